@@ -1,6 +1,7 @@
 """`rampgate router`: the parts, put together."""
 
 import contextlib
+import json
 import logging
 import math
 import os
@@ -19,6 +20,7 @@ from rampgate.router.settings import PoolSettings
 from rampgate.signals import until_signalled
 from rampgate.spec.base import digest
 from rampgate.spec.resources import Key
+from rampgate.spec.router_status import read_router_status
 from rampgate.spec.status import Status
 
 log = logging.getLogger(__name__)
@@ -48,7 +50,7 @@ def run_router(credentials: Credentials, settings: PoolSettings, parting: Path |
     logs.configure()
     last = cache.load(settings.cache, settings.key) if settings.cache else None
     if last is None and parting and (text := parting.read_text()):
-        last = Status.model_validate_json(text)
+        last = read_router_status(json.loads(text))
     uvloop.run(_serve(credentials, settings, last or Status()))
 
 

@@ -4,10 +4,12 @@ import logging
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from rampgate.spec.resources import Key
+from rampgate.spec.router_status import read_router_status
 from rampgate.spec.status import Status
 
 log = logging.getLogger(__name__)
@@ -15,7 +17,7 @@ log = logging.getLogger(__name__)
 
 class _Cached(BaseModel, defer_build=True):
     rollout: str
-    status: Status
+    status: dict[str, Any]
 
 
 def load(path: Path, key: Key) -> Status | None:
@@ -26,12 +28,13 @@ def load(path: Path, key: Key) -> Status | None:
     except (OSError, ValidationError) as error:
         log.warning("the cached routing is unreadable", extra={"error": type(error).__name__})
         return None
-    return cached.status if cached.rollout == str(key) else None
+    status = read_router_status(cached.status)
+    return status if status.state and cached.rollout == str(key) else None
 
 
 def save(path: Path, key: Key, status: Status) -> None:
     """The file is whole or absent, and only its owner may read it: it holds the hashes' keys."""
-    text = _Cached(rollout=str(key), status=status).model_dump_json(exclude_none=True)
+    text = _Cached(rollout=str(key), status=status.dump()).model_dump_json()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -15,10 +15,10 @@ from rampgate.kube.blocking import BlockingApi
 from rampgate.kube.cache import Cache
 from rampgate.kube.calls import ROLLOUTS, Object
 from rampgate.kube.credentials import Credentials
-from rampgate.kube.rollouts import read_status
 from rampgate.kube.tickets import Caller
 from rampgate.routing import routing_of
 from rampgate.spec.resources import Key
+from rampgate.spec.router_status import read_router_status
 from rampgate.spec.state import State
 from rampgate.spec.status import Status
 
@@ -72,7 +72,7 @@ class Follower:
         if item is None:
             log.warning("There is no rollout %s. Whatever served last goes on serving.", key)
         else:
-            status = read_status(item).status
+            status = read_router_status(item.get("status"))
             # With its state lost or unreadable, a status can still carry a rollback.
             self._last = status if status.state else self._with_rollback_of(status)
         # Nobody judges a deleted rollout's candidate any more.
@@ -81,9 +81,12 @@ class Follower:
         self._publish(self._last)
 
     def _with_rollback_of(self, status: Status) -> Status:
-        return (
-            self._last.replace(commands=status.commands) if status.pending.rollback else self._last
-        )
+        last, state = self._last, self._last.state
+        if status.phase == "RolledBack" and state and state.run:
+            last = Status(
+                phase=status.phase, state=state.replace(serving=state.run.control, run=None)
+            )
+        return last.replace(commands=status.commands) if status.pending.rollback else last
 
 
 @contextlib.asynccontextmanager
