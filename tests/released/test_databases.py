@@ -1,0 +1,65 @@
+"""A run that release 0.1.0 stored goes on as it would have under that release."""
+
+import contextlib
+
+import pytest
+
+from rampgate.spec.resources import Key
+from rampgate.store.store import Store
+from tests.released import resuming
+from tests.released.release import assert_released_router_accepts
+from tests.support.postgres import Postgres
+from tests.support.processes import eventually
+
+KEY = Key("default", "bot")
+
+
+@pytest.fixture(params=["sqlite-shadow", "sqlite-canary", "postgres-canary"])
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def database(name, tmp_path):
+    with Postgres() if name.startswith("postgres") else contextlib.nullcontext() as postgres:
+        yield resuming.restore(name, tmp_path, postgres)
+
+
+def test_the_run_goes_on_with_its_plan_arms_and_sums_and_takes_released_batches(
+    name, database, tmp_path
+):
+    expected = resuming.fixture(name, "expected.json")
+    with contextlib.closing(Store(database)) as store:
+        looks = store.looks.series(KEY, store.statuses.load(KEY).state.run.id)
+    shown = [[look.time, look.stage, [m.control.units for m in look.metrics]] for look in looks]
+    assert shown == expected.pop("looks")
+
+    moment = resuming.fixture(name, "inputs.json")["dumpedAt"] + resuming.RESUMED_AFTER
+    with (
+        resuming.Outside().serving() as outside,
+        resuming.rampgate_run(tmp_path, database, moment) as up,
+    ):
+        for step, read in resuming.steps(name, up, outside):
+            _await_equal(step, read, expected.pop(step))
+    assert not expected
+
+
+@pytest.mark.parametrize("name", ["sqlite-shadow", "sqlite-canary"])
+def test_a_released_router_accepts_a_stored_status_as_this_code_writes_it(database):
+    with contextlib.closing(Store(database)) as store:
+        status = store.statuses.load(KEY)
+    [revision] = assert_released_router_accepts(status)
+    assert revision
+
+    later = status.dump()
+    later["state"]["serving"]["backend"]["newField"] = True
+    with pytest.raises(AssertionError, match=r"state\.serving\.backend\.newField"):
+        assert_released_router_accepts(later)
+
+
+def _await_equal(step, read, expected):
+    def equal():
+        assert read() == expected, step
+        return True
+
+    eventually(equal, timeout=30, interval=0.2)
