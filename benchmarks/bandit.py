@@ -9,7 +9,7 @@ candidate served. An even split's is the mean gap.
 import numpy as np
 
 from rampgate.routing import stage_cohort
-from tests.decision.world import HELPFUL, World, canary, plan_of, rates
+from tests.support.decisions import HELPFUL, World, canary, plan_of, rates
 
 PLAN = plan_of({"bandit": {"percent": 50, "duration": "8m"}}, canary(50), primary=HELPFUL)
 FIELDS = {
@@ -28,7 +28,7 @@ def one_pick(seed, arms, requests):
     world = world_of(seed, arms)
     world.look()
     world.until(lambda seen: seen.run.stage == 1, requests=requests, explain=False)
-    track = world.evidence.cohorts[stage_cohort(0)].tracks[0]
+    track = world.evidence.cohorts[stage_cohort(0)].metrics[0]
     served, gaps = np.array([track.arm(1 + i).n for i in range(5)]), max(arms) - np.array(arms)
     right = world.run.candidate.name == f"v{2 + np.argmax(arms)}"
     return served @ gaps / served.sum() / gaps.mean(), right, served.sum()

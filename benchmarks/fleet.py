@@ -22,12 +22,12 @@ import httpx
 import uvloop
 from msgspec import msgpack
 
-from rampgate.evidence.wire import SHIP_INTERVAL, Batch, Increment, Receipt, Tally
+from rampgate.evidence.batch import SHIP_INTERVAL, Batch, CohortBatch, Increment, Receipt
 from rampgate.kube.calls import DEPLOYMENTS, ROLLOUTS, SERVICES
 from rampgate.routing import CANARY
-from tests.kube.site import LASTING, Controller, Site
 from tests.support.cluster import ControlPlane
 from tests.support.processes import eventually
+from tests.support.tenant import LASTING, ControllerProcess, Tenant
 
 SECONDS = 30
 
@@ -59,11 +59,11 @@ def declare(site, name):
 
 
 def main(count, folder, stack):
-    site = Site(stack.enter_context(ControlPlane(folder)), contextlib.ExitStack())
+    site = Tenant(stack.enter_context(ControlPlane(folder)), contextlib.ExitStack())
     site.cluster.install()
     for number in range(count):
         declare(site, f"bot-{number}")
-    controller = stack.enter_context(Controller(site.cluster, f"sqlite:///{folder}/db"))
+    controller = stack.enter_context(ControllerProcess(site.cluster, f"sqlite:///{folder}/db"))
 
     def every(kind):
         return site.send(kind.list(site.namespace))["items"]
@@ -91,8 +91,8 @@ async def report(session, url, run, number):
             Increment(chance.getrandbits(63), index % 2, now, [1, 0])
             for index in range(2 * max(round(now - sent), 1))
         ]
-        tallies, sent = [Tally(CANARY, users)], now
-        batch = Batch(f"boot-{number}", sequence, now, "", run, matched=len(users), tallies=tallies)
+        tallies, sent = [CohortBatch(CANARY, users)], now
+        batch = Batch(f"boot-{number}", sequence, now, "", run, matched=len(users), cohorts=tallies)
         async with session.post(url, data=msgpack.encode(batch), raise_for_status=True) as answer:
             pause = msgpack.decode(await answer.read(), type=Receipt).pause
         await asyncio.sleep(max(pause, SHIP_INTERVAL))

@@ -9,12 +9,12 @@ only in the largest twentieth. "Plain" is the same bound without the variance ad
 import numpy as np
 
 from rampgate.decision.conclude import conclude
-from rampgate.evidence.ledger import Ledger
+from rampgate.evidence.fold import CohortSums
 from rampgate.spec.state import Limit
 from rampgate.stats.estimate import compare
 from rampgate.stats.sequential import radius
 from rampgate.stats.sums import Sums
-from tests.decision.world import plan_of
+from tests.support.decisions import plan_of
 
 MARGIN, RUNS = 0.1, 400
 BATCHES = np.diff(np.geomspace(100, 100_000, 50).astype(int), prepend=0)
@@ -51,8 +51,8 @@ def on_a_few(share):
 
 def one_run(random, plan, draw, harm):
     """The verdict, the units that it took, and whether the plain bound had cleared by then."""
-    ledger, plain = Ledger.empty(plan), False
-    control, candidate = (ledger.tracks[0].arms.setdefault(arm, Sums()) for arm in (0, 1))
+    ledger, plain = CohortSums.empty(plan), False
+    control, candidate = (ledger.metrics[0].arms.setdefault(arm, Sums()) for arm in (0, 1))
     for batch in BATCHES:
         control.add(np.ones(batch), draw(random, batch))
         candidate.add(np.ones(batch), harm(random, draw(random, batch)))

@@ -7,7 +7,7 @@ Each user's gain of 8 pp decays from their own first answer by the candidate.
 
 import numpy as np
 
-from tests.decision.world import HELPFUL, World, canary, plan_of, rates
+from tests.support.decisions import HELPFUL, World, canary, plan_of, rates
 
 USERS, HOUR = 10_000, 3600
 HOLDBACK = plan_of(

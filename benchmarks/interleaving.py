@@ -12,12 +12,12 @@ import random as draft_coins
 
 import numpy as np
 
+from rampgate.responses.interleave import team_draft
 from rampgate.routing import stage_cohort
-from rampgate.scoring.interleave import team_draft
 from rampgate.stats.estimate import compare
 from rampgate.stats.sequential import log_likelihood_ratio, win_level
 from rampgate.stats.sums import Sums
-from tests.decision.world import World, canary, plan_of
+from tests.support.decisions import World, canary, plan_of
 
 ITEMS, SHOWN, QUERIES, LISTS = 30, 10, 3, 150_000
 ATTENTION = 1 / np.arange(1, SHOWN + 1)

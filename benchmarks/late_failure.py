@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rampgate.evidence.ledger import Ledger
-from rampgate.evidence.track import WINDOW_MINUTES, Window
+from rampgate.evidence.cohort_sums import WINDOW_MINUTES, Window
+from rampgate.evidence.fold import CohortSums
 from rampgate.routing import CANARY
 from rampgate.stats.sums import Sums
-from tests.decision.world import ERRORS, REFUSALS, World, canary, plan_of, rates
+from tests.support.decisions import ERRORS, REFUSALS, World, canary, plan_of, rates
 
 PER_MINUTE, BURST, DAY = 600, 3, 1440
 RATES = {"errors": 0.001, "slow": 0.027, "refusals": 0.05}
@@ -88,7 +88,7 @@ def suspects(counts):
                 0,
                 totals={arm: (requests[arm], bad[arm]) for arm in (0, 1)},
                 firsts={arm: Sums.of_events(firsts[arm], users[arm]) for arm in (0, 1)},
-                strikes={0.5: dict(enumerate(struck))},
+                bad_events={0.5: dict(enumerate(struck))},
             )
 
 
@@ -97,8 +97,8 @@ def falsely_rolled_back(seed):
     world.look()
     for index, rate in enumerate(RATES.values()):
         for window in suspects(fortnight(world.random, rate)):
-            ledger = world.evidence.cohorts[CANARY] = Ledger.empty(PLAN)
-            ledger.tracks[index].windows = [window]
+            ledger = world.evidence.cohorts[CANARY] = CohortSums.empty(PLAN)
+            ledger.metrics[index].windows = [window]
             if world.look(explain=False).verdict == "rollback":
                 return True
     return False

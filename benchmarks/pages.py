@@ -21,13 +21,13 @@ import httpx
 from playwright.sync_api import sync_playwright
 from sqlalchemy import delete, update
 
-from rampgate.evidence.wire import Batch, Reply, Sample
+from rampgate.evidence.batch import Batch, RedactedExchange, RedactedResponse
 from rampgate.spec.status import Status
-from rampgate.store.looks import KEPT
+from rampgate.store.history import LOOKS_KEPT
 from rampgate.store.store import Store
 from rampgate.store.tables import LookRow
-from tests.kube.site import NAME, Controller, Site
 from tests.support.cluster import ControlPlane
+from tests.support.tenant import NAME, ControllerProcess, Tenant
 
 POLICY = {
     "unit": {"header": "x-user-id"},
@@ -53,7 +53,7 @@ def lengthen(store, key, status, looks):
     """Give the run its looks, five seconds apart, and a full set of captured pairs. The store thins
     looks as they come, so only those that it would have kept are written, under their numbers."""
     run, chance, now = status.state.run, random.Random(0), time.time()
-    stride = 1 << (looks // KEPT).bit_length()
+    stride = 1 << (looks // LOOKS_KEPT).bit_length()
     with store.database.write(key) as tx:
         tx.connection.execute(delete(LookRow))
     for number in range(0, looks, stride):
@@ -65,10 +65,13 @@ def lengthen(store, key, status, looks):
     with store.database.write(key) as tx:
         for factor in (-stride, -1):  # By way of negative numbers, which collide with none.
             tx.connection.execute(update(LookRow).values(number=LookRow.number * factor))
-    replies = [Reply(arm, f"v{arm + 1}", 200, 900, "Some words. " * 150) for arm in (0, 1)]
+    replies = [
+        RedactedResponse(arm, f"v{arm + 1}", 200, 900, "Some words. " * 150) for arm in (0, 1)
+    ]
     body = '{"messages": [{"role": "user", "content": "Where is my order?"}]}'
     samples = [
-        Sample(f"r{n}", "stage-0", n, now, "/", body, replies, capture=True) for n in range(500)
+        RedactedExchange(f"r{n}", "stage-0", n, now, "/", body, replies, capture=True)
+        for n in range(500)
     ]
     store.evidence.ingest(key, run, Batch("boot", 1, now, "", run.id, samples=samples), now)
 
@@ -109,13 +112,13 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ControlPlane(Path(folder)) as cluster:
         cluster.install()
         database = f"sqlite:///{folder}/rampgate.db"
-        site = Site(cluster, contextlib.ExitStack())
+        site = Tenant(cluster, contextlib.ExitStack())
         backends = {
             role: {"name": name, "url": f"http://127.0.0.1:1/{name}"}
             for role, name in (("stable", "v1"), ("candidate", "v2"))
         }
         site.apply(POLICY, **backends)
-        with Controller(cluster, database, "--external-routers"):
+        with ControllerProcess(cluster, database, "--external-routers"):
             status = Status.model_validate(site.until(saying="'verdict'"))
         with contextlib.closing(Store(database)) as store:
             lengthen(store, site.key(), status, options.looks)
@@ -123,7 +126,7 @@ def main():
         for name in names:
             site.apply(POLICY, name, **backends)
         account = cluster.account(site.namespace, "rampgate-reviewer", "rampgate-on-call")
-        with Controller(cluster, database, "--external-routers") as controller:
+        with ControllerProcess(cluster, database, "--external-routers") as controller:
             for name in names:
                 site.until(name, saying="'verdict'", timeout=300)
             time.sleep(10)  # Two hundred runs that begin at once are no usual load.

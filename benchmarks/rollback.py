@@ -17,10 +17,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.kube.site import LASTING, NAME, Controller, Router, Site
 from tests.support.cluster import ControlPlane
 from tests.support.postgres import Postgres
 from tests.support.processes import eventually
+from tests.support.tenant import LASTING, NAME, ControllerProcess, RouterProcess, Tenant
 
 COMMAND_ROUNDS = 15
 
@@ -72,13 +72,13 @@ def show(what, seconds):
 
 
 def main(count, folder, stack):
-    site = Site(stack.enter_context(ControlPlane(folder)), stack)
+    site = Tenant(stack.enter_context(ControlPlane(folder)), stack)
     site.cluster.install()
     postgres = stack.enter_context(Postgres())
-    controller = Controller(site.cluster, postgres.database(), "--external-routers")
+    controller = ControllerProcess(site.cluster, postgres.database(), "--external-routers")
     stack.enter_context(controller)
     site.apply(LASTING, stable=site.backend("v1"), candidate=site.backend("v2"))
-    routers = [stack.enter_context(Router(site, controller.url, folder)) for _ in range(2)]
+    routers = [stack.enter_context(RouterProcess(site, controller.url, folder)) for _ in range(2)]
     user = eventually(lambda: "v2" in (arms := routers[0].arms()) and arms).index("v2")
     controller.process.kill()
     postgres.stop()

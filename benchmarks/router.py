@@ -22,8 +22,8 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.router_proxies import Job, Running, nginx, nginx_with, rampgate, serving, traefik
-from tests.router.sockets import post
 from tests.support.processes import eventually, free_port
+from tests.support.sockets import post
 
 PROXIES = (rampgate, traefik, nginx)
 STREAMS = 5000

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.router.rig import SHADOW, Controller, canary, status_of, version
 from tests.support.processes import Process, eventually, free_port
 from tests.support.programs import program
+from tests.support.router import SHADOW, RecordingController, canary, status_of, version
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Job:
 class Running:
     port: int
     pid: int
-    controller: Controller | None = None
+    controller: RecordingController | None = None
     made: int = 0
     """The requests that it has been sent."""
 
@@ -64,7 +64,7 @@ def serving(port: int, *command):
 @contextmanager
 def rampgate(job: Job, folder: Path):
     """One worker, guarding errors and latency and shipping its evidence."""
-    port, controller = free_port(), Controller()
+    port, controller = free_port(), RecordingController()
     status = status_of(
         version("v1", f"http://127.0.0.1:{job.stable}"),
         version("v2", f"http://127.0.0.1:{job.candidate}"),

@@ -4,8 +4,8 @@ import asyncio
 import signal
 import sys
 
-from rampgate.router.pool import RouterPool
-from rampgate.router.settings import PoolSettings
+from rampgate.router.settings import RouterSettings
+from rampgate.router.supervisor import Supervisor
 from rampgate.spec.resources import Key
 from rampgate.spec.status import Status
 
@@ -14,7 +14,7 @@ async def main(port: str, controller: str, status: str) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     key, listen = Key("default", "benchmark"), ("127.0.0.1", int(port))
-    pool = RouterPool(PoolSettings(key=key, listen=listen, controller=controller, drain=0))
+    pool = Supervisor(RouterSettings(key=key, listen=listen, controller=controller, drain=0))
     pool.publish(Status.model_validate_json(status))
     async with pool:
         await stop.wait()

@@ -11,7 +11,7 @@ import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from rampgate.scoring.scorer import Scorer
-from tests.scoring.scenes import completion, delta, plan_of, scene_of, streamed, whole
+from tests.support.exchanges import completion, delta, plan_of, scene_of, streamed, whole
 
 HEAD = {"id": "chatcmpl-" + "x" * 29, "created": 1, "model": "m", "system_fingerprint": "fp_0123"}
 WORDS = ["Your ", "order ", "left ", "the ", "depot ", "today, ", "and ", "comes ", "soon. "]

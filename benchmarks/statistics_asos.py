@@ -18,7 +18,8 @@ import polars as pl
 
 from rampgate.stats import sequential
 from rampgate.stats.estimate import compare
-from rampgate.stats.fixed import fixed_test, normal_quantile
+from rampgate.stats.fixed import fixed_test
+from rampgate.stats.sample_size import normal_quantile
 from rampgate.stats.sums import Sums
 
 ALPHA, POWER = 0.05, 0.8

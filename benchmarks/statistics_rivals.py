@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from rampgate.offline.running import Rows, unit_sums
+from rampgate.simulate.sampled_sums import SampledRows, unit_sums
 from rampgate.spec.state import CANDIDATE, CONTROL
 
 LOOK = 30
@@ -35,7 +35,7 @@ class Series:
     """All that stable served, enrolled or not."""
 
     @classmethod
-    def of(cls, rows: Rows, baseline: float, margin: float) -> "Series":
+    def of(cls, rows: SampledRows, baseline: float, margin: float) -> "Series":
         parts = rows.arm == CANDIDATE, rows.arm == CONTROL, rows.arm != CANDIDATE
         return cls(baseline, margin, *(unit_sums(rows[part], TIMES).T[:6] for part in parts))
 

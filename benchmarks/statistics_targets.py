@@ -16,8 +16,8 @@ from zlib import crc32
 import numpy as np
 
 from benchmarks import statistics_rivals as rivals
-from benchmarks.statistics_rows import FIXED_UNITS, HARMS, OTHER, ROWS, USUAL
-from rampgate.offline.simulate import endings
+from benchmarks.statistics_scenarios import FIXED_UNITS, HARMS, OTHER, ROWS, USUAL
+from rampgate.simulate.simulation import run_in_parallel
 from rampgate.spec.state import CANDIDATE
 
 TRAFFIC = {"usual": USUAL, "other": OTHER}
@@ -96,7 +96,7 @@ TARGETS = [
 
 def run_rows(names, traffic, runs, seed):
     results = defaultdict(list)
-    for name, some in endings({n: ROWS[n].simulator(traffic) for n in names}, runs, seed):
+    for name, some in run_in_parallel({n: ROWS[n].simulator(traffic) for n in names}, runs, seed):
         results[name] += some
         if len(results[name]) == runs:
             print(f"{len(results)} of {len(names)} scenarios", file=sys.stderr)

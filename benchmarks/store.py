@@ -17,23 +17,23 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from rampgate.evidence import wire
+from rampgate.evidence import batch as batch_module
 from rampgate.spec.resources import Key
 from rampgate.spec.status import MetricStatus
 from rampgate.store.store import Store
-from tests.store.scenes import ERRORS, Scene, T, key_of, outcome, report
 from tests.support.postgres import Postgres
+from tests.support.store import ERRORS, StoredRun, T, key_of, outcome_metric, posted
 
 RATE = 30_000
 """Rows a second on the simulated clock."""
-BATCH = int(RATE * wire.SHIP_INTERVAL)
+BATCH = int(RATE * batch_module.SHIP_INTERVAL)
 GUARDRAILS = [
     ERRORS,
     {"name": "latency", "latency": {}, "margin": "15%"},
     {"name": "refusals", "check": {"refusal": {}}, "margin": "2pp"},
 ]
 # The window is short, so that units fall due, and are settled, as fast as they come.
-SALES = outcome(outcome={"event": "sale", "window": "2s"})
+SALES = outcome_metric(outcome={"event": "sale", "window": "2s"})
 RIGHT = {"name": "right", "label": {"jsonPath": "$.class"}, "margin": "2pp"}
 
 
@@ -44,7 +44,7 @@ class Bench:
         self.chance = random.Random(1)
 
     def scene(self, primary):
-        return Scene(self.store, next(self._names), primary=primary, guardrails=GUARDRAILS)
+        return StoredRun(self.store, next(self._names), primary=primary, guardrails=GUARDRAILS)
 
     def server_cpu(self):
         seconds = Counter()
@@ -72,21 +72,21 @@ class Bench:
 
     def batch(self, scene, keys, at):
         values = [0.0, 0.0] * bool(scene.run.plan.primary) + [1.0, 0.0] * len(GUARDRAILS)
-        step = wire.SHIP_INTERVAL / len(keys)
+        step = batch_module.SHIP_INTERVAL / len(keys)
         increments = [
-            wire.Increment(key, key & 1, T + at - step * place, values)
+            batch_module.Increment(key, key & 1, T + at - step * place, values)
             for place, key in enumerate(keys)
         ]
         latency = len(scene.run.plan.metrics) - 2
         histograms = {latency: {arm: dict.fromkeys(range(2400, 2700), 5) for arm in (0, 1)}}
-        tally = wire.Tally("canary", increments, histograms=histograms)
-        return scene.batch(at, tallies=[tally], matched=len(keys))
+        tally = batch_module.CohortBatch("canary", increments, histograms=histograms)
+        return scene.batch(at, cohorts=[tally], matched=len(keys))
 
 
 def steps(rows):
     """The simulated time of each batch, and its rows' numbers."""
     for step in range(rows // BATCH):
-        yield (step + 1) * wire.SHIP_INTERVAL, range(step * BATCH, (step + 1) * BATCH)
+        yield (step + 1) * batch_module.SHIP_INTERVAL, range(step * BATCH, (step + 1) * BATCH)
 
 
 def evidence(bench, rows, primary, users=None):
@@ -94,18 +94,18 @@ def evidence(bench, rows, primary, users=None):
     for at, numbers in steps(rows):
         drawn = bench.chance.sample(range(users), BATCH) if users else numbers
         batch = bench.batch(scene, [key_of(user) for user in drawn], at)
-        scene.report(report("anyone", at))
+        scene.report(posted("anyone", at))
         yield BATCH, [lambda batch=batch, at=at: scene.ingest(batch, at)]
 
 
 def outcomes(bench, rows, ids, size=BATCH):
     """Prompt reports about 100,000 enrolled units, whose windows are open."""
-    scene = bench.scene(outcome())
+    scene = bench.scene(outcome_metric())
     for _, numbers in steps(100_000):
         scene.ingest(bench.batch(scene, [key_of(user) for user in numbers], 0))
     for at, numbers in steps(rows):
         reports = [
-            report(bench.chance.randrange(100_000), at, id=str(n) if ids else None) for n in numbers
+            posted(bench.chance.randrange(100_000), at, id=str(n) if ids else None) for n in numbers
         ]
         parts = [reports[start : start + size] for start in range(0, BATCH, size)]
         yield BATCH, [lambda part=part: scene.report(*part) for part in parts]
@@ -116,10 +116,12 @@ def labels(bench, rows):
     scene = bench.scene(RIGHT)
     for at, numbers in steps(rows):
         predictions = [
-            wire.Prediction(str(n), "canary", key_of(n % 100_000), T + at, 0, {n & 1: n % 3})
+            batch_module.Prediction(
+                str(n), "canary", key_of(n % 100_000), T + at, 0, {n & 1: n % 3}
+            )
             for n in numbers
         ]
-        truths = [report(None, at, 1.0, "label", request=str(n)) for n in numbers]
+        truths = [posted(None, at, 1.0, "label", request=str(n)) for n in numbers]
         batch = scene.batch(at, predictions=predictions)
         yield BATCH, [lambda b=batch, t=truths, at=at: (scene.ingest(b, at), scene.report(*t))]
 
@@ -139,10 +141,10 @@ def filled(bench, units):
     """A run whose units have all been settled. They come in key order, which loads faster."""
     scene, size, spacing = bench.scene(SALES), min(units, 50_000), (2**64 // units - 2) | 1
     for at, start in enumerate(range(0, units, size), 1):
-        scene.report(report("anyone", at))
+        scene.report(posted("anyone", at))
         keys = [n * spacing - 2**63 for n in range(start, start + size)]
         scene.ingest(bench.batch(scene, keys, at), at)
-    scene.report(report("anyone", 1000))
+    scene.report(posted("anyone", 1000))
     while scene.gather(1000).feeds["sales"].unheard:
         pass
     assert scene.totals(1000, arm=0)[0] + scene.totals(1000, arm=1)[0] == units
@@ -152,7 +154,7 @@ def filled(bench, units):
 def busy_look(bench, scene, at):
     """The CPU time of a look at which 100 units fall due."""
     users = [bench.chance.getrandbits(60) for _ in range(100)]
-    scene.report(*(report(user, at) for user in users[:40]))
+    scene.report(*(posted(user, at) for user in users[:40]))
     scene.ingest(bench.batch(scene, [key_of(user) for user in users], at), at)
     return bench.timed([lambda: scene.gather(at + 5)])[1]
 
@@ -176,7 +178,7 @@ def fleet(bench, _):
     for at in (5, 10, 15):
         batches = [bench.batch(s, [key_of((at, n)) for n in range(20)], at) for s in scenes]
         for scene in scenes:
-            scene.report(report((at, 0), at))
+            scene.report(posted((at, 0), at))
         pairs = zip(scenes, batches, strict=True)
         work = {
             "a batch of 20 units": [lambda s=s, b=b, at=at: s.ingest(b, at) for s, b in pairs],

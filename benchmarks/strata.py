@@ -10,8 +10,8 @@ from collections import Counter
 
 import numpy as np
 
-from rampgate.evidence.summary import Counters, Stratum
-from tests.decision.world import START, Gateway, canary, plan_of
+from rampgate.evidence.look_context import ProviderCounts, Stratum
+from tests.support.decisions import START, Gateway, canary, plan_of
 
 COUNTED = {"name": "counted", "prometheus": {"events": "e", "total": "t"}}
 SHARED = {"unit": {"request": {}}, "deadline": "3h"}
@@ -44,7 +44,7 @@ class Pooling(Trending):
     def serve(self, count):
         super().serve(count)
         totals = np.sum([(s.control, s.candidate) for s in self.strata.values()], axis=0).tolist()
-        self.know(counters={"counted": Counters((Stratum(0.5, *map(tuple, totals)),))})
+        self.know(counters={"counted": ProviderCounts((Stratum(0.5, *map(tuple, totals)),))})
         self.command(notes={})
 
 

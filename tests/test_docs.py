@@ -7,9 +7,9 @@ import pytest
 import typer
 
 from rampgate.cli.main import app
-from rampgate.decision.admission import problems_in
-from rampgate.spec.documents import parse_documents
+from rampgate.lifecycle.admission import problems_in
 from rampgate.spec.load import read_policy, resources_in
+from rampgate.spec.yaml_files import parse_documents
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -3,17 +3,20 @@
 Routers call this on the status that they watch, which is why a rollback needs no controller.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Literal
 
 from rampgate.spec.base import Empty, digest
-from rampgate.spec.policy import Capture, PolicySpec, Unit
-from rampgate.spec.stages import Canary, Stage
+from rampgate.spec.policy import CaptureSettings, PolicySpec, Unit
+from rampgate.spec.stages import CanaryStage, Stage
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Limit, Run, Slice, State, Version
 from rampgate.spec.status import Status
 
 BASELINE = "baseline"
 """The cohort of all stable traffic, kept while a run is measuring."""
+
 CANARY = "canary"
 """The cohort in which every canary stage up to 50% pools."""
 
@@ -21,7 +24,7 @@ Mode = Literal["split", "shadow", "interleave"]
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class Allocation:
     """How units are divided at this point of a run."""
 
     mode: Mode
@@ -47,15 +50,15 @@ class Routing:
     stable: Version
     """Serves unenrolled units, and is the fallback. In a holdback it is the promoted candidate."""
     run: Run | None = None
-    trial: Trial | None = None
+    allocation: Allocation | None = None
 
     @property
     def revision(self) -> str:
         """Changes when traffic moves. Routers report it, which confirms a shift."""
-        if not (self.run and self.trial):
+        if not (self.run and self.allocation):
             return digest([self.stable.identity])
-        slices = [part.dump() for part in self.trial.slices]
-        return digest([self.stable.identity, self.run.id, self.trial.cohort, slices])
+        slices = [part.dump() for part in self.allocation.slices]
+        return digest([self.stable.identity, self.run.id, self.allocation.cohort, slices])
 
 
 def routing_of(status: Status) -> Routing | None:
@@ -69,7 +72,7 @@ def routing_of(status: Status) -> Routing | None:
         return Routing(state, target if target and awake else state.serving)
     if state.returning and state.returning.share and (target := state.returning_to):
         return _handover(state, target, state.returning.share)
-    return Routing(state, state.serving, state.run, trial_of(state.run) if state.run else None)
+    return Routing(state, state.serving, state.run, allocation_of(state.run) if state.run else None)
 
 
 def rollback_target(status: Status, to: str | None) -> Version | None:
@@ -96,7 +99,7 @@ def enrolled_share(plan: PolicySpec, cohort: str) -> float:
     return 1 - stage.holdback.percent / 100 if stage and stage.holdback else 0.5
 
 
-def trial_of(run: Run) -> Trial | None:
+def allocation_of(run: Run) -> Allocation | None:
     """None while no request goes to the candidate. An approval keeps the stage before it going
     only if that was a canary or a shadow."""
     if run.entered_at is None:
@@ -107,11 +110,11 @@ def trial_of(run: Run) -> Trial | None:
     sampled = (Slice(end=fraction, arm=CANDIDATE),)
     if stage.shadow:
         warm = run.entered_at + stage.shadow.warmup if index == run.stage else 0.0
-        return Trial("shadow", cohort, own_salt, sampled, 0.5, warm)
+        return Allocation("shadow", cohort, own_salt, sampled, 0.5, warm)
     if stage.interleave and index == run.stage:
-        return Trial("interleave", cohort, own_salt, sampled, 0.5)
+        return Allocation("interleave", cohort, own_salt, sampled, 0.5)
     if stage.bandit and index == run.stage:
-        return Trial("split", cohort, own_salt, run.slices, 0.5)
+        return Allocation("split", cohort, own_salt, run.slices, 0.5)
     if stage.holdback:
         return _split(run.salt, cohort, 1 - fraction)
     if stage.canary:
@@ -125,8 +128,8 @@ def _handover(state: State, target: Version, share: float) -> Routing:
         unit=state.unit or Unit(request=Empty()),
         protocol=state.protocol,
         match=state.match,
-        stages=(Stage(canary=Canary(percent=50)),),
-        capture=Capture(samples=0),
+        stages=(Stage(canary=CanaryStage(percent=50)),),
+        capture=CaptureSettings(samples=0),
     ).with_implied_guardrail()
     run = Run(
         id="handover",
@@ -137,15 +140,55 @@ def _handover(state: State, target: Version, share: float) -> Routing:
         started_at=0,
         limits={metric.name: Limit(amount=1) for metric in plan.metrics},
     )
-    trial = Trial("split", run.id, run.salt, (Slice(end=share, arm=CANDIDATE),), share)
+    trial = Allocation("split", run.id, run.salt, (Slice(end=share, arm=CANDIDATE),), share)
     return Routing(state, state.serving, run, trial)
 
 
-def _split(salt: str, cohort: str, share: float) -> Trial:
+def _split(salt: str, cohort: str, share: float) -> Allocation:
     """Matched cohorts: the candidate's buckets grow from one end, the control's from the other."""
     slices = (
         Slice(end=share, arm=CANDIDATE),
         Slice(end=max(share, 1 - share), arm=UNENROLLED),
         Slice(end=1, arm=CONTROL),
     )
-    return Trial("split", cohort, salt, slices, share)
+    return Allocation("split", cohort, salt, slices, share)
+
+
+# Keyed hashes that turn a unit's id into what is stored, and into its bucket.
+
+
+def unit_key(key: str, unit: bytes) -> int:
+    """The signed 64-bit number that stands for a unit everywhere past the router."""
+    return int.from_bytes(blake2b(unit, key=key.encode(), digest_size=8).digest(), signed=True)
+
+
+def bucket(salt: str, unit: int) -> float:
+    """Where in [0, 1) a unit key falls under this salt."""
+    hashed = blake2b(unit.to_bytes(8, signed=True), key=salt.encode(), digest_size=6)
+    return int.from_bytes(hashed.digest()) / 2**48
+
+
+def unit_text(value: object) -> bytes | None:
+    """A JSON value as an id, such that 42, 42.0 and "42" are one unit. None if it is no id."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        return None
+    return str(value).strip().encode(errors="replace") or None
+
+
+# Who serves how many, read from the very routing that routers follow.
+
+
+def shares_by_arm(routing: Routing) -> dict[int, float]:
+    """By arm, the share of all units whose answers it gives. UNENROLLED stands for
+    `routing.stable`, which has those in no arm, and everyone unless units are split."""
+    trial = routing.allocation
+    if trial is None or trial.mode != "split":
+        return {UNENROLLED: 1.0}
+    found, start = defaultdict[int, float](float), 0.0
+    for part in trial.slices:
+        found[part.arm] += part.end - start
+        start = part.end
+    found[UNENROLLED] += 1 - start
+    return dict(found)

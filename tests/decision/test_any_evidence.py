@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rampgate.decision.look import look
 from rampgate.spec.state import Run
-from tests.decision.world import (
+from tests.support.decisions import (
     ENDINGS,
     ERRORS,
     HELPFUL,
@@ -20,8 +20,8 @@ from tests.decision.world import (
     milliseconds,
     plan_of,
     rates,
-    shadow,
-)  # fmt: skip
+    shadow,  # fmt: skip
+)
 
 COST = {"name": "cost", "response": {"jsonPath": "$.c"}, "better": "lower", "margin": "20%"}
 PRIMARIES = [None, HELPFUL, HELPFUL | {"burnIn": "1m"}, RESOLVED, RESOLVED | {"effect": "20%"}]

@@ -3,12 +3,12 @@ import re
 import pytest
 
 from rampgate.decision.conclude import conclude
-from rampgate.evidence.ledger import Ledger
-from rampgate.evidence.summary import Coverage
+from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.look_context import Coverage
 from rampgate.routing import CANARY
 from rampgate.spec.state import Limit
 from rampgate.stats.sums import Sums
-from tests.decision.world import (
+from tests.support.decisions import (
     ERRORS,
     HELPFUL,
     LATENCY,
@@ -19,8 +19,8 @@ from tests.decision.world import (
     metric_of,
     milliseconds,
     plan_of,
-    rates,
-)  # fmt: skip
+    rates,  # fmt: skip
+)
 
 RAMP = (canary(1), canary(5), canary(25), canary(50))
 APPROVAL = {"approval": {}}
@@ -35,9 +35,9 @@ def world_of(*stages, gain=0.1, guardrails=(ERRORS,), models=None, **plan):
 
 def support_bot(method, **more):
     plan = plan_of(primary=RESOLVED | {"baseline": 0.42}, guardrails=[REFUSALS], method=method)
-    ledger = Ledger.empty(plan)
+    ledger = CohortSums.empty(plan)
     for track, events in zip(
-        ledger.tracks, ((168, 200), more.pop("refused", (20, 40))), strict=True
+        ledger.metrics, ((168, 200), more.pop("refused", (20, 40))), strict=True
     ):
         track.arms = {arm: Sums.of_events(count, 400) for arm, count in enumerate(events)}
     ledger.enrolled = {0: 400, 1: 400}
@@ -307,5 +307,5 @@ def test_one_outlier_keeps_a_number_from_clearing_on_thin_evidence():
         world = World(plan_of(canary(50, "0"), guardrails=[cost]), cost=milliseconds())
         world.look()
         world.serve(world.visitors(2000))
-        world.evidence.cohorts[CANARY].tracks[0].arms[0].merge(Sums.of(1, [outlier]))
+        world.evidence.cohorts[CANARY].metrics[0].arms[0].merge(Sums.of(1, [outlier]))
         assert world.look().verdict == verdict

@@ -1,8 +1,8 @@
 """Answers are read at once, while labels come later and for only some of them."""
 
-from rampgate.evidence import wire
+from rampgate.evidence import batch
 from rampgate.routing import CANARY
-from tests.decision.world import World, metric_of, plan_of, rates
+from tests.support.decisions import World, metric_of, plan_of, rates
 
 ACCURACY = {"name": "accuracy", "label": {"jsonPath": "$.y"}, "margin": "5pp"}
 
@@ -15,7 +15,7 @@ def labelled(answers, unreadable, labels, right):
     ledger = world.evidence.cohorts[CANARY]
     more = {arm: max(answers - count, 0) for arm, count in ledger.requests.items()}
     unread = {arm: round(unreadable * (ledger.requests[arm] + n)) for arm, n in more.items()}
-    ledger.fold(wire.Tally(CANARY, requests=more, unreadable={0: unread}), {})
+    ledger.fold(batch.CohortBatch(CANARY, requests=more, unreadable={0: unread}), {})
     world.now += 60
     return world.look()
 

@@ -3,8 +3,8 @@ import pytest
 from pytest import approx
 
 from rampgate.decision.feasibility import amount_for, refusal, units_needed
-from rampgate.evidence.summary import Feed
-from tests.decision.world import (
+from rampgate.evidence.look_context import OutcomeFeed
+from tests.support.decisions import (
     ERRORS,
     LATENCY,
     REFUSALS,
@@ -14,8 +14,8 @@ from tests.decision.world import (
     milliseconds,
     plan_of,
     rates,
-    shadow,
-)  # fmt: skip
+    shadow,  # fmt: skip
+)
 
 RELATIVE = REFUSALS | {"margin": "20%"}
 
@@ -152,8 +152,8 @@ def test_a_run_stuck_on_too_small_a_step_is_told_so():
 @pytest.mark.parametrize(
     ("feed", "verdict", "cause"),
     [
-        (Feed(open=300), "progress", "300 more wait for their 1h window"),
-        (Feed(open=300, unheard=900), "hold", "no resolved report has come"),
+        (OutcomeFeed(open=300), "progress", "300 more wait for their 1h window"),
+        (OutcomeFeed(open=300, unheard=900), "hold", "no resolved report has come"),
     ],
 )
 def test_a_baseline_that_waits_for_outcomes_says_why(feed, verdict, cause):

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from rampgate.evidence.summary import Counters, Reading, Stratum
-from tests.decision.world import ERRORS, Gateway, World, canary, plan_of, rates, shadow
+from rampgate.evidence.look_context import ProviderCounts, QueryResult, Stratum
+from tests.support.decisions import ERRORS, Gateway, World, canary, plan_of, rates, shadow
 
 QUEUE = {"name": "queue", "prometheus": {"query": "queue_depth", "min": 1, "max": 10}}
 FAILED = {
@@ -16,9 +16,9 @@ FAILED = {
 
 def after_reading(age=0, **reading):
     world = World(plan_of(guardrails=[ERRORS, QUEUE]), errors=rates(0))
-    world.know(readings={"queue": Reading(world.now)})
+    world.know(query_results={"queue": QueryResult(world.now)})
     assert world.until(steps=12).message == "Holding at 50%: queue has no reading in this stage."
-    world.know(readings={"queue": Reading(world.now - age, **reading)})
+    world.know(query_results={"queue": QueryResult(world.now - age, **reading)})
     return world.look()
 
 
@@ -37,10 +37,10 @@ def test_a_reading_must_lie_between_its_bounds(value, verdict):
     assert after_reading(value=value).verdict == verdict
 
 
-@pytest.mark.parametrize("readings", [{}, {"queue": Reading(0, error="connection refused")}])
+@pytest.mark.parametrize("readings", [{}, {"queue": QueryResult(0, error="connection refused")}])
 def test_nobody_is_exposed_while_a_guardrail_cannot_be_read(readings):
     world = World(plan_of(guardrails=[ERRORS, QUEUE]))
-    world.know(readings=readings)
+    world.know(query_results=readings)
     seen = world.look()
     assert (seen.run.share, "queue" in seen.message) == (0, True)
 
@@ -79,10 +79,10 @@ def test_counts_that_are_not_current_hold():
 
 def test_counts_that_are_no_numbers_hold():
     world = World(by_weights(canary(50, "0")))
-    world.know(counters={"failed": Counters()})
+    world.know(counters={"failed": ProviderCounts()})
     world.look()
     strata = (Stratum(0.5, (0, 9000), (0, 9000)), Stratum(0.5, (0, 10), (math.nan, 10)))
-    world.know(counters={"failed": Counters(strata)})
+    world.know(counters={"failed": ProviderCounts(strata)})
     assert world.look().reason == "QueryFailed"
 
 

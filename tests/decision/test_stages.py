@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from rampgate.evidence.summary import Gate
-from rampgate.routing import CANARY, trial_of
+from rampgate.evidence.look_context import PreflightProgress
+from rampgate.routing import CANARY, allocation_of
 from rampgate.spec.state import UNENROLLED
-from tests.decision.world import (
+from tests.support.decisions import (
     ERRORS,
     HELPFUL,
     RESOLVED,
@@ -13,8 +13,8 @@ from tests.decision.world import (
     metric_of,
     plan_of,
     rates,
-    shadow,
-)  # fmt: skip
+    shadow,  # fmt: skip
+)
 
 PREFLIGHT = {"preflight": {"cases": [{"name": "greets", "request": {"q": "hello"}}]}}
 INTERLEAVE = {"interleave": {"percent": 10, "jsonPath": "$.items", "duration": "1m"}}
@@ -27,10 +27,14 @@ ACCURACY = {"name": "accuracy", "label": {"jsonPath": "$.y"}, "margin": "2pp"}
 @pytest.mark.parametrize(
     ("gate", "verdict", "words"),
     [
-        (Gate(1, 6), "progress", "1 of 6 are done"),
-        (Gate(1, 6, problem="no router answers"), "hold", "no router answers"),
-        (Gate(3, 6, regressions=("greets refused",)), "rollback", "1 case regressed (greets"),
-        (Gate(6, 6, remarks=("greets is flaky",)), "progress", "v2 now serves 5%"),
+        (PreflightProgress(1, 6), "progress", "1 of 6 are done"),
+        (PreflightProgress(1, 6, problem="no router answers"), "hold", "no router answers"),
+        (
+            PreflightProgress(3, 6, regressions=("greets refused",)),
+            "rollback",
+            "1 case regressed (greets",
+        ),
+        (PreflightProgress(6, 6, remarks=("greets is flaky",)), "progress", "v2 now serves 5%"),
     ],
 )
 def test_preflight_blocks_only_on_a_regression(gate, verdict, words):
@@ -130,7 +134,7 @@ def test_a_bandit_stays_within_its_share_and_never_moves_a_unit_between_arms():
     while world.step().run.stage == 0:
         arms = world.arms_of(users)
         assert (arms == before)[before != UNENROLLED].all()
-        assert trial_of(world.run).slices[-3].end <= 0.4
+        assert allocation_of(world.run).slices[-3].end <= 0.4
         before = arms
     assert (before > 0).mean() == pytest.approx(0.4, abs=0.02)
 

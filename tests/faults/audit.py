@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from rampgate.routing import CANARY
 from rampgate.spec.state import CANDIDATE
-from rampgate.store.tables import ReportRow
+from rampgate.store.tables import OutcomeRow
 from tests.faults.promises import COUNTS, OUTCOMES
 from tests.faults.record import settled
 
@@ -53,9 +53,9 @@ def _counts(story, status):
     yield Count(COUNTS, "users of v2", canary.enrolled[CANDIDATE], len(users), lost)
 
     with world.store.database.read() as connection:
-        rows = connection.scalar(select(func.count()).select_from(ReportRow))
+        rows = connection.scalar(select(func.count()).select_from(OutcomeRow))
     yield Count(OUTCOMES, "acknowledged outcomes", rows, len(application.acknowledged))
     sales = sum(sale.model == "v2" for sale in application.sales)
     missing = max(len(live) - evidence.coverage.matched, 0)
-    bought = round(canary.tracks[0].arm(CANDIDATE).total)
+    bought = round(canary.metrics[0].arm(CANDIDATE).total)
     yield Count(OUTCOMES, "buyers from v2", bought, sales, min(missing, lost))

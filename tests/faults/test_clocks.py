@@ -10,15 +10,15 @@ import httpx
 import pytest
 
 from rampgate import clock
-from rampgate.control.config import Config
+from rampgate.app.admin_server import running_controller
+from rampgate.control.access import SharedToken
 from rampgate.control.file_source import FileSource
-from rampgate.control.local_access import SharedToken
-from rampgate.router.settings import PoolSettings
+from rampgate.router.settings import RouterSettings
 from rampgate.router.worker import Worker
 from rampgate.routing import CANARY, stage_cohort
+from rampgate.spec.config import Config
 from rampgate.spec.state import CANDIDATE
-from rampgate.spec.status import Commands, Invite
-from rampgate.web.server import serving
+from rampgate.spec.status import Commands, PreviewCommand
 from tests.support.models import ModelServer
 from tests.support.processes import eventually
 from tests.support.standalone import resources
@@ -64,15 +64,15 @@ def skewed(request, store, tmp_path, monkeypatch):
             file = tmp_path / "rollout.yaml"
             file.write_text(resources(policy, {"stable": stable, "candidate": candidate}))
             source, address = FileSource(file, store), listener.getsockname()
-            async with serving(
+            async with running_controller(
                 source, store, SharedToken(None), Config(), (address[0], 0)
             ) as admin:
-                worker = Worker(PoolSettings(key=source.key, listen=address, controller=admin))
+                worker = Worker(RouterSettings(key=source.key, listen=address, controller=admin))
                 source.follow(worker.publish)
                 served = asyncio.create_task(worker.serve(listener))
                 pair = Pair(source, store, admin, f"http://127.0.0.1:{address[1]}")
                 try:
-                    await until(lambda: pair.state.run.entered_at and worker.report().delivered_at)
+                    await until(lambda: pair.state.run.entered_at and worker.stats().delivered_at)
                     yield pair
                 finally:
                     worker.stop(0)
@@ -95,8 +95,8 @@ async def test_outcomes_fall_in_their_windows_and_guardrails_windows_keep_time(s
         models = await asyncio.to_thread(list, map(serve_and_sell, range(30)))
         await until(lambda: pair.evidence().coverage.matched == 30)
         settled = pair.evidence(later=60).cohorts[CANARY]
-        assert settled.tracks[0].arm(CANDIDATE).total == pytest.approx(models.count("v2"))
-        assert settled.tracks[1].minute == pytest.approx(time.time() / 60, abs=2)
+        assert settled.metrics[0].arm(CANDIDATE).total == pytest.approx(models.count("v2"))
+        assert settled.metrics[1].minute == pytest.approx(time.time() / 60, abs=2)
 
 
 @pytest.mark.parametrize(("warmup", "counted"), [("0s", 1), ("5m", 0)])
@@ -109,7 +109,7 @@ async def test_a_warm_up_lasts_its_own_time(skewed, warmup, counted):
 
 @pytest.mark.parametrize(("left", "model"), [(300, "v2"), (-300, "v1")])
 async def test_a_preview_expires_on_time(skewed, left, model):
-    invite = Invite(digest=hashlib.sha256(b"pass").hexdigest(), expires=time.time() + left)
+    invite = PreviewCommand(digest=hashlib.sha256(b"pass").hexdigest(), expires=time.time() + left)
     async with skewed({"shadow": {"duration": "1h"}}) as pair:
         await pair.source.command(pair.source.key, Commands(preview=invite))
         await until(lambda: pair.state.previews)

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from rampgate.control.file_source import FileSource
-from rampgate.control.reconciler import Reconciler
-from rampgate.control.recorder import Recorder
+from rampgate.control.history import HistoryWriter
+from rampgate.control.reconcile import Reconciler
 from rampgate.errors import Unreachable
 from rampgate.routing import routing_of
 from rampgate.spec.status import Command, Commands, Rollback
@@ -35,7 +35,7 @@ def source(file, store):
 
 class Replica:
     def __init__(self, source, store):
-        self.source, self.recorder = source, Recorder(store)
+        self.source, self.recorder = source, HistoryWriter(store)
         self._reconciler = Reconciler(source, store, self.recorder, (), time.time)
 
     async def look(self, **commands):
@@ -75,7 +75,7 @@ async def test_a_replica_that_leads_again_keeps_what_the_one_between_did_not(sou
 async def test_a_deposed_leader_does_not_set_the_stored_status_back(source, store):
     running = await Replica(source, store).look()
     await Replica(source, store).look(rollback=Rollback())
-    deposed = Recorder(store)
+    deposed = HistoryWriter(store)
     deposed.record(source.key, running, time.time(), changed=True, lines=[])
     await deposed.close()
     assert store.statuses.load(source.key).phase == "RolledBack"
@@ -92,12 +92,12 @@ def no_room_past(size):
 
 
 async def test_a_rollback_on_a_full_disk_outlives_a_restart(file, source, store, tmp_path):
-    assert routing_of(await Replica(source, store).look()).trial
+    assert routing_of(await Replica(source, store).look()).allocation
     with no_room_past((tmp_path / "rampgate.db-wal").stat().st_size):
         await source.command(source.key, Commands(rollback=Rollback()))
         restarted = FileSource(file, store)
     assert not store.statuses.load(source.key).commands
-    assert not routing_of(restarted.status(source.key)).trial
+    assert not routing_of(restarted.status(source.key)).allocation
 
     await Replica(restarted, store).look()
     await Replica(restarted, store).look(retry=Command(run=1))

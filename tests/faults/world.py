@@ -4,16 +4,16 @@ import contextlib
 import json
 
 from rampgate.kube.calls import ROLLOUTS
-from rampgate.kube.lease import LEASES
+from rampgate.kube.leader_election import LEASES
 from rampgate.kube.rollouts import status_of
 from rampgate.spec.resources import Key
 from rampgate.store.store import Store
 from tests.faults.links import Network
 from tests.faults.parts import ApiServer, Part, SmallPostgres
-from tests.kube.site import NAME, Site
 from tests.support.cluster import SYSTEM
 from tests.support.models import ModelServer
 from tests.support.processes import free_port
+from tests.support.tenant import NAME, Tenant
 
 
 class World:
@@ -21,7 +21,7 @@ class World:
         self._folder, self._stack = folder, stack
         self.cluster = stack.enter_context(ApiServer(folder))
         self.cluster.install()
-        self.site = Site(self.cluster, contextlib.ExitStack())
+        self.site = Tenant(self.cluster, contextlib.ExitStack())
         self.key = self.site.key()
         self.postgres = stack.enter_context(SmallPostgres(max_wal_size="64MB", min_wal_size="32MB"))
         self._database = self.postgres.database()

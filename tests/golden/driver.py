@@ -14,20 +14,20 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
-from rampgate.assignment import bucket, unit_key
 from rampgate.cli import terminal
 from rampgate.cli.main import main
-from rampgate.decision import lifecycle
-from rampgate.decision.inputs import Pods, Snapshot
-from rampgate.decision.scaling import orders
-from rampgate.evidence import summary, wire
-from rampgate.evidence.ledger import Ledger, Settled
+from rampgate.evidence import batch as batch_module
+from rampgate.evidence import look_context
+from rampgate.evidence.fold import CohortSums, UnitOutcome
+from rampgate.judge.grading import tallies
+from rampgate.lifecycle import steps
+from rampgate.lifecycle.scaling import replicas_to_set
+from rampgate.lifecycle.snapshot import Pods, Snapshot
+from rampgate.metrics.exchange import Scores
+from rampgate.metrics.latency import slow_value
 from rampgate.router.draft import Draft
-from rampgate.router.recorder import Entry, Recorder, Timed
-from rampgate.routing import BASELINE, enrolled_share, routing_of, stage_cohort
-from rampgate.scoring.outcome import slow_value
-from rampgate.scoring.rulings import tallies
-from rampgate.scoring.scene import Scores
+from rampgate.router.recorder import Entry, RunRecorder, Timed
+from rampgate.routing import BASELINE, bucket, enrolled_share, routing_of, stage_cohort, unit_key
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
@@ -69,7 +69,7 @@ def routing(stored, unit_ids=()):
     if found is None:
         return None
     shown = {"revision": found.revision, "stable": found.stable.name}
-    if trial := found.trial:
+    if trial := found.allocation:
         shown |= {"mode": trial.mode, "cohort": trial.cohort, "share": trial.share}
         shown |= {"countedFrom": trial.counted_from} if trial.counted_from else {}
     if trial and unit_ids:
@@ -99,50 +99,54 @@ class Driver:
         self._pods[workload] = replace(self._pods.get(workload, Pods(template="a")), **fields)
 
     def routers(self, **fields):
-        self._known["coverage"] = summary.Coverage(**fields)
+        self._known["coverage"] = look_context.Coverage(**fields)
 
     def preflight(self, done, total, **fields):
-        self._known["preflight"] = summary.Gate(done, total, **fields)
+        self._known["preflight"] = look_context.PreflightProgress(done, total, **fields)
 
     def votes(self, stage, stable, candidate):
         self._known["votes"] = {stage_cohort(stage): (stable, candidate)}
 
     def feed(self, metric, **fields):
-        self._known.setdefault("feeds", {})[metric] = summary.Feed(**fields)
+        self._known.setdefault("feeds", {})[metric] = look_context.OutcomeFeed(**fields)
 
     def judge(self, metric, unsure=0, problem=None, **agreement):
-        judging = summary.Judging(Agreement(**agreement), unsure, problem)
+        judging = look_context.JudgeState(Agreement(**agreement), unsure, problem)
         self._known.setdefault("judges", {})[metric] = judging
 
     def reading(self, metric, value=None, error=None):
-        self._known.setdefault("readings", {})[metric] = summary.Reading(self.now, value, error)
+        self._known.setdefault("query_results", {})[metric] = look_context.QueryResult(
+            self.now, value, error
+        )
 
     def decide(self):
         """One pass of the controller, from the stored status to the stored status."""
         self._looks += 1
         snapshot = self._snapshot()
         if self.outage and not snapshot.status.state:
-            status = lifecycle.unusable(snapshot, self.now, "StoreUnavailable", self.outage)
+            status = steps.unusable(snapshot, self.now, "StoreUnavailable", self.outage)
         elif not (snapshot.status.state or snapshot.rollout):
-            status = lifecycle.unusable(snapshot, self.now, "InvalidSpec", self.problem)
+            status = steps.unusable(snapshot, self.now, "InvalidSpec", self.problem)
         else:
-            draft = lifecycle.prepare(snapshot, self.now, f"{self.seed} {self._looks}")
+            draft = steps.prepare(snapshot, self.now, f"{self.seed} {self._looks}")
             if (run := draft.state.run) and self.outage:
-                lifecycle.wait(draft, run, "StoreUnavailable", self.outage)
+                steps.hold(draft, run, "StoreUnavailable", self.outage)
             elif run:
-                lifecycle.weigh(draft, run, self._evidence(run))
-            status = lifecycle.finish(draft)
+                steps.take_look(draft, run, self._evidence(run))
+            status = steps.finish(draft)
         self.status = status.dump()
-        self.replicas = {w.name: count for w, count in orders(snapshot, status, True).items()}
+        self.replicas = {
+            w.name: count for w, count in replicas_to_set(snapshot, status, True).items()
+        }
 
     def serve(self, requests):
         """Route so many requests by the status, and add their values to the evidence."""
         found = routing_of(Status.model_validate(self.status))
         if not (found and found.run and requests) or found.state.returning:
             return
-        run, trial, batch = found.run, found.trial, Draft()
+        run, trial, batch = found.run, found.allocation, Draft()
         outbox = SimpleNamespace(drafts={run.id: batch}, urgent=SimpleNamespace(set=lambda: None))
-        recorder, late = Recorder(run, outbox, Mock()), defaultdict(list)
+        recorder, late = RunRecorder(run, outbox, Mock()), defaultdict(list)
         for _ in range(requests):
             unit = unit_key(found.state.key, b"%d" % (self.draw() * self.users))
             arm = trial.arm(bucket(trial.salt, unit)) if trial else UNENROLLED
@@ -159,7 +163,7 @@ class Driver:
             elif arm == CANDIDATE and self.now >= trial.counted_from:
                 pair = {CONTROL: run.control.name, CANDIDATE: run.candidate.name}
                 self._record(recorder, late, trial.cohort, unit, trial.share, pair)
-        self._store(run, [*batch.completed().tallies, *tallies(run.plan, late.pop("grades", ()))])
+        self._store(run, [*batch.completed().cohorts, *tallies(run.plan, late.pop("grades", ()))])
         for (cohort, index), settled in late.items():
             units = self._units[run.id, cohort]
             units |= self._ledgers[run.id][cohort].settle(index, settled, units)
@@ -186,10 +190,10 @@ class Driver:
             if math.isnan(value):
                 scores.unreadable += [] if metric.errors else [(index, arm)]
             elif metric.latency:
-                scores.bins.append((index, arm, wire.bin_of(value)))
+                scores.bins.append((index, arm, batch_module.bin_of(value)))
                 scores.values[arm][index] = slow_value(value, threshold, True)
             elif metric.drift:
-                name = str(value) if metric.drift.of == "classes" else wire.bin_of(value)
+                name = str(value) if metric.drift.of == "classes" else batch_module.bin_of(value)
                 scores.bins.append((index, arm, name))
                 scores.values[arm][index] = 0.0
             else:
@@ -199,8 +203,8 @@ class Driver:
         """Outcomes, grades and labels, which here arrive with no delay."""
         plan, cohort, unit = recorder.run_now.plan, entry.cohort, entry.unit
         if plan.metrics[index].judge:
-            replies = [wire.Reply(arm, "", 200, 0, "") for arm in values]
-            sample = wire.Sample("", cohort, unit, self.now, "", "", replies)
+            replies = [batch_module.RedactedResponse(arm, "", 200, 0, "") for arm in values]
+            sample = batch_module.RedactedExchange("", cohort, unit, self.now, "", "", replies)
             grades = {arm: None if math.isnan(v) else bool(v) for arm, v in values.items()}
             late["grades"].append((index, sample, grades))
         elif plan.metrics[index].label:
@@ -211,12 +215,12 @@ class Driver:
             adjusted = index == 0 and plan.primary and plan.primary.covariate
             before = 20 * self.draw() if adjusted else 0.0
             value += before  # A unit keeps its habit, whatever its arm.
-            settled = Settled(unit, arm, self.now, 1, value, before, [(1.0, value)])
+            settled = UnitOutcome(unit, arm, self.now, 1, value, before, [(1.0, value)])
             late[cohort, index].append(settled)
 
     def _store(self, run, cohort_tallies):
         for tally in cohort_tallies:
-            ledger = self._ledgers[run.id].setdefault(tally.cohort, Ledger.empty(run.plan))
+            ledger = self._ledgers[run.id].setdefault(tally.cohort, CohortSums.empty(run.plan))
             units = self._units[run.id, tally.cohort]
             units |= ledger.fold(tally, units)
 
@@ -233,9 +237,9 @@ class Driver:
 
     def _evidence(self, run):
         counters = {
-            name: summary.Counters(
+            name: look_context.ProviderCounts(
                 tuple(
-                    summary.Stratum(share, tuple(control), tuple(candidate), mirrored)
+                    look_context.Stratum(share, tuple(control), tuple(candidate), mirrored)
                     for (_, share, mirrored), (control, candidate) in stages.items()
                 ),
                 self.counter_problem,
@@ -243,7 +247,7 @@ class Driver:
             for (run_id, name), stages in self._counts.items()
             if run_id == run.id
         }
-        return summary.Evidence(self._ledgers[run.id], counters=counters, **self._known)
+        return look_context.Evidence(self._ledgers[run.id], counters=counters, **self._known)
 
     def _snapshot(self):
         status = Status.model_validate(self.status)

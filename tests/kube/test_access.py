@@ -5,16 +5,15 @@ import contextlib
 import httpx
 import pytest
 
-from rampgate.control.cluster.access import ClusterAuthorizer
+from rampgate.cluster.rbac import ClusterAuthorizer
 from rampgate.errors import Unreachable, UserError
-from rampgate.kube import tickets
-from rampgate.kube.api import Api
-from rampgate.kube.blocking import BlockingApi
-from rampgate.kube.calls import POLICIES, ROLLOUTS, Kind, Refused
-from rampgate.kube.credentials import load_credentials
-from tests.kube.site import LASTING, NAME, Site
+from rampgate.kube import certificate_tokens
+from rampgate.kube.async_client import AsyncKubeClient
+from rampgate.kube.calls import POLICIES, ROLLOUTS, ApiRefused, Kind
+from rampgate.kube.client import KubeClient, load_credentials
 from tests.support.cluster import SYSTEM
 from tests.support.processes import eventually
+from tests.support.tenant import LASTING, NAME, Tenant
 
 SECRETS = Kind("v1", "Secret", "secrets")
 ELSEWHERE = {"serving": {"backend": {"url": "http://127.0.0.1:1"}}}
@@ -32,7 +31,7 @@ ALLOWED = {
 @pytest.fixture(scope="module")
 def home(cluster, controller):
     with contextlib.ExitStack() as stack:
-        site = Site(cluster, stack)
+        site = Tenant(cluster, stack)
         site.apply(LASTING, stable=site.backend("v1"), candidate=site.backend("v2"))
         site.until(run=1)
         yield site
@@ -46,7 +45,7 @@ def admin(controller, home, token, method="GET", path="", **options):
 
 def abilities(controller, home, token):
     """All that this token's holder manages to do to the rollout."""
-    api = BlockingApi(load_credentials(home.cluster.write_kubeconfig({"token": token})))
+    api = KubeClient(load_credentials(home.cluster.write_kubeconfig({"token": token})))
     key, touch = home.key(), {"metadata": {"labels": {"touched": "yes"}}}
     calls = {
         "read": ROLLOUTS.get(key),
@@ -69,7 +68,7 @@ def abilities(controller, home, token):
         try:
             api.send(call)
             managed.add(name)
-        except Refused as error:
+        except ApiRefused as error:
             assert error.code == 403, error
     for name, (method, path, body) in requests.items():
         code = admin(controller, home, token, method, path, json=body).status_code
@@ -116,21 +115,21 @@ def test_a_token_bound_to_our_audience_is_taken_and_another_is_not(controller, h
     assert "state" not in codes["rampgate"].json()
 
 
-@pytest.mark.parametrize("token", [None, "nonsense", f"{tickets.PREFIX}never-filed"])
+@pytest.mark.parametrize("token", [None, "nonsense", f"{certificate_tokens.PREFIX}never-filed"])
 def test_a_caller_with_no_valid_token_is_refused(controller, home, token):
     assert admin(controller, home, token).status_code == 401
 
 
 async def test_a_controller_that_may_not_check_tokens_asks_callers_to_try_again(site):
     kubeconfig = site.cluster.kubeconfig_of(site.namespace, site.cluster.account(site.namespace))
-    async with Api(load_credentials(kubeconfig)) as api:
+    async with AsyncKubeClient(load_credentials(kubeconfig)) as api:
         with pytest.raises(Unreachable, match="cannot check tokens"):
             await ClusterAuthorizer(api).identify(site.cluster.token)
 
 
 def test_a_client_certificate_gets_its_own_rights_through_a_ticket(controller, home):
     kubeconfig = home.cluster.certificate_kubeconfig("oncall-1", home.namespace)
-    caller = tickets.Caller(BlockingApi(load_credentials(kubeconfig)))
+    caller = certificate_tokens.TokenSource(KubeClient(load_credentials(kubeconfig)))
     with pytest.raises(UserError, match="needs the ClusterRole rampgate-ticket"):
         caller.token()
 
@@ -139,7 +138,9 @@ def test_a_client_certificate_gets_its_own_rights_through_a_ticket(controller, h
     ticket = eventually(caller.token)
     assert admin(controller, home, ticket).status_code == 200
     assert admin(controller, home, ticket, path="/captures").status_code == 403
-    filed = home.send(tickets.SIGNING_REQUESTS.get(tickets.place_of(ticket)))
-    assert ticket.removeprefix(tickets.PREFIX) not in str(filed)
+    filed = home.send(
+        certificate_tokens.SIGNING_REQUESTS.get(certificate_tokens.request_key(ticket))
+    )
+    assert ticket.removeprefix(certificate_tokens.PREFIX) not in str(filed)
     filed["metadata"]["creationTimestamp"] = "2020-01-01T00:00:00Z"
-    assert tickets.holder(filed) is None
+    assert certificate_tokens.requester_of(filed) is None

@@ -7,13 +7,13 @@ import pytest
 import yaml
 
 from rampgate.errors import UserError
-from rampgate.kube.calls import POLICIES, ROLLOUTS, Call, Refused
+from rampgate.kube.calls import POLICIES, ROLLOUTS, ApiCall, ApiRefused
 from rampgate.spec.crd import render
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.rollout import RolloutSpec
-from tests.kube.site import QUICK
 from tests.support.cluster import MANIFESTS
+from tests.support.tenant import QUICK
 
 STABLE = {"name": "v1", "service": {"name": "v1", "port": 8000}}
 ROLLOUT = {"policy": "bot", "stable": STABLE}
@@ -32,7 +32,7 @@ def guardrail(**fields):
 def submit(site, kind, changes):
     body = kind.new(site.key(), spec=copy.deepcopy(FORMS[kind][1]) | changes)
     path = kind.path(site.namespace, dryRun="All", fieldValidation="Strict")
-    return site.send(Call("POST", path, body))["spec"]
+    return site.send(ApiCall("POST", path, body))["spec"]
 
 
 def test_the_committed_definitions_are_those_of_the_models():
@@ -98,7 +98,7 @@ def test_a_common_mistake_is_refused_at_the_door_as_it_is_in_a_file(site, kind, 
     model, base = FORMS[kind]
     with pytest.raises(UserError):
         parse(model, base | changes)
-    with pytest.raises(Refused, match=cause):
+    with pytest.raises(ApiRefused, match=cause):
         submit(site, kind, changes)
 
 

@@ -4,8 +4,8 @@ import yaml
 from lupa.lua51 import LuaRuntime
 
 from rampgate.kube.calls import ROLLOUTS
-from tests.kube.site import LASTING
 from tests.support.cluster import MANIFESTS
+from tests.support.tenant import LASTING
 
 
 def health(rollout):

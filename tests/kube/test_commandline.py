@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from rampgate.cli.cluster_router import allowed_cores
+from rampgate.app.router import allowed_cores
 from rampgate.errors import Unreachable, UserError
-from rampgate.kube.commandline import Cluster
+from rampgate.kube.rollouts import KubeRollouts
 from rampgate.spec.status import Commands, Rollback
-from tests.kube.site import LASTING, NAME
 from tests.support.processes import free_port
+from tests.support.tenant import LASTING, NAME
 
 STABLE = {"name": "v1", "url": "http://127.0.0.1:1"}
 
@@ -25,23 +25,23 @@ def test_of_several_kubeconfigs_the_first_names_the_context(cluster, tmp_path, m
     (tmp_path / "empty").touch()
     files = (tmp_path / "empty", tmp_path / "missing", cluster.kubeconfig, tmp_path / "later")
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(map(str, files)))
-    assert Cluster().namespace == "default"
-    assert Cluster(context="other").namespace == "other"
-    assert Cluster(context="other", namespace="given").namespace == "given"
-    assert Cluster().whoami() == "admin"
+    assert KubeRollouts().namespace == "default"
+    assert KubeRollouts(context="other").namespace == "other"
+    assert KubeRollouts(context="other", namespace="given").namespace == "given"
+    assert KubeRollouts().whoami() == "admin"
 
 
 def test_a_credential_plugin_is_run(cluster):
     version = "client.authentication.k8s.io/v1"
     answer = {"apiVersion": version, "kind": "ExecCredential", "status": {"token": cluster.token}}
     plugin = {"apiVersion": version, "command": "echo", "args": [json.dumps(answer)]}
-    assert Cluster(cluster.write_kubeconfig({"exec": plugin})).whoami() == "admin"
+    assert KubeRollouts(cluster.write_kubeconfig({"exec": plugin})).whoami() == "admin"
 
 
 def test_a_rollback_takes_nothing_from_one_that_still_waits(site):
     site.apply(LASTING, stable=STABLE)
     site.command(pause={}, rollback={"to": "v0"})
-    cluster = Cluster(site.cluster.kubeconfig, namespace=site.namespace)
+    cluster = KubeRollouts(site.cluster.kubeconfig, namespace=site.namespace)
     cluster.command(NAME, Commands(rollback=Rollback(reason="INC-42")))
     assert site.status()["commands"] == {"pause": {}, "rollback": {"reason": "INC-42"}}
 
@@ -62,9 +62,9 @@ def test_each_failure_names_its_cause(site, tmp_path):
     }
     for cause, arguments in causes.items():
         with pytest.raises(UserError, match=cause):
-            Cluster(*arguments).command(NAME, Commands(rollback=Rollback()))
+            KubeRollouts(*arguments).command(NAME, Commands(rollback=Rollback()))
     with pytest.raises(Unreachable, match="Connection refused"):
-        Cluster(plane.write_kubeconfig({"token": plane.token}, port=free_port())).get(NAME)
+        KubeRollouts(plane.write_kubeconfig({"token": plane.token}, port=free_port())).get(NAME)
 
 
 def test_the_way_to_the_admin_api_says_what_it_lacks(site):
@@ -73,7 +73,7 @@ def test_the_way_to_the_admin_api_says_what_it_lacks(site):
         (viewer, "Role rampgate-connect in rampgate-system"),
         (site.cluster.kubeconfig, "no controller pod is ready in rampgate-system"),
     ]:
-        with pytest.raises(UserError, match=cause), Cluster(kubeconfig).admin():
+        with pytest.raises(UserError, match=cause), KubeRollouts(kubeconfig).admin():
             pass
 
 
@@ -81,10 +81,10 @@ def test_the_way_to_the_admin_api_says_what_it_lacks(site):
     ("module", "slow"),
     [
         (
-            "rampgate.kube.commandline",
+            "rampgate.kube.rollouts",
             {"httpx", "aiohttp", "numpy", "kubernetes.client.api.core_v1_api"},
         ),
-        ("rampgate.cli.cluster_router", {"numpy", "scipy", "fastapi", "sqlalchemy"}),
+        ("rampgate.app.router", {"numpy", "scipy", "fastapi", "sqlalchemy"}),
     ],
 )
 def test_nothing_slow_is_imported(module, slow):

@@ -5,12 +5,12 @@ import signal
 
 import pytest
 
-from rampgate.kube.lease import LEASES
+from rampgate.kube.leader_election import LEASES
 from rampgate.spec.resources import Key
-from tests.kube.site import LASTING, NAME, Controller, Router, Traffic
 from tests.support.cluster import SYSTEM
 from tests.support.postgres import Postgres
 from tests.support.processes import eventually
+from tests.support.tenant import LASTING, NAME, ControllerProcess, NewUsers, RouterProcess
 
 LEASE = Key(SYSTEM, "rampgate")
 
@@ -32,7 +32,7 @@ def units(site):
 
 def evidence_flows(site, router):
     before = eventually(lambda: units(site))
-    with Traffic(router):
+    with NewUsers(router):
         eventually(lambda: units(site) > before + 20)
 
 
@@ -45,8 +45,10 @@ def parts(site):
 
 
 def test_each_part_restarts_and_a_rollback_needs_only_the_api_server(site, parts, tmp_path):
-    controller = parts(Controller(site.cluster, f"sqlite:///{tmp_path}/db", "--external-routers"))
-    router = parts(Router(site, controller.url, tmp_path))
+    controller = parts(
+        ControllerProcess(site.cluster, f"sqlite:///{tmp_path}/db", "--external-routers")
+    )
+    router = parts(RouterProcess(site, controller.url, tmp_path))
     before = begin(site, router)
 
     controller.process.kill()
@@ -70,8 +72,10 @@ def test_each_part_restarts_and_a_rollback_needs_only_the_api_server(site, parts
 
 
 def test_a_router_drops_the_candidate_of_a_deleted_rollout_and_serves_on(site, parts, tmp_path):
-    controller = parts(Controller(site.cluster, f"sqlite:///{tmp_path}/db", "--external-routers"))
-    router = parts(Router(site, controller.url, tmp_path))
+    controller = parts(
+        ControllerProcess(site.cluster, f"sqlite:///{tmp_path}/db", "--external-routers")
+    )
+    router = parts(RouterProcess(site, controller.url, tmp_path))
     begin(site, router)
     controller.process.stop()
     assert "holderIdentity" not in site.send(LEASES.get(LEASE))["spec"]
@@ -85,14 +89,14 @@ def test_a_router_drops_the_candidate_of_a_deleted_rollout_and_serves_on(site, p
 def test_two_controllers_on_postgresql_ride_out_every_failure(site, parts, tmp_path):
     postgres = parts(Postgres())
     database = postgres.database()
-    first = parts(Controller(site.cluster, database, "--external-routers"))
-    second = parts(Controller(site.cluster, database, "--external-routers"))
+    first = parts(ControllerProcess(site.cluster, database, "--external-routers"))
+    second = parts(ControllerProcess(site.cluster, database, "--external-routers"))
 
     def leader():
         holder = site.send(LEASES.get(LEASE))["spec"]["holderIdentity"]
         return next(each for each in (first, second) if holder.endswith(each.url[7:]))
 
-    router = parts(Router(site, second.url, tmp_path))
+    router = parts(RouterProcess(site, second.url, tmp_path))
     before = begin(site, router)
     assert leader() is first
     evidence_flows(site, router)  # Through the replica that does not lead.

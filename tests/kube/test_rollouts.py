@@ -3,8 +3,8 @@
 import json
 
 from rampgate.kube.calls import POLICIES, ROLLOUTS
-from tests.kube.site import LASTING, NAME, QUICK, Router, Traffic
 from tests.support.processes import eventually
+from tests.support.tenant import LASTING, NAME, QUICK, NewUsers, RouterProcess
 
 ROLLBACK = '{"status":{"commands":{"rollback":{"reason":"INC-42"}}}}'
 
@@ -15,8 +15,8 @@ def test_a_good_candidate_is_promoted_and_a_bad_one_rolled_back(site, controller
         site.cluster.apply(site.namespace, *documents)
 
     apply(site.backend("v2"))
-    with Router(site, controller.url, tmp_path) as router:
-        with Traffic(router):
+    with RouterProcess(site, controller.url, tmp_path) as router:
+        with NewUsers(router):
             site.kubectl("wait", "--for=condition=Promoted", f"mr/{NAME}", "--timeout=120s")
         eventually(lambda: set(router.arms()) == {"v2"})
         assert site.cli("wait", NAME).returncode == 0
@@ -28,7 +28,7 @@ def test_a_good_candidate_is_promoted_and_a_bad_one_rolled_back(site, controller
             "v2",
         ) * 2
         assert site.condition("Promoted") == "False"
-        with Traffic(router) as traffic:
+        with NewUsers(router) as traffic:
             status = site.until(phase="RolledBack", serving="v2")
         assert set(traffic.answers) == {"v2"}
         assert "errors" in status["message"]
@@ -51,7 +51,7 @@ def test_on_call_rolls_back_with_kubectl_alone_and_is_in_the_history(site, contr
     site.apply(LASTING, stable=site.backend("v1"), candidate=site.backend("v2"))
     on_call = site.cluster.account(site.namespace, "rampgate-on-call")
     kubeconfig = site.cluster.kubeconfig_of(site.namespace, on_call)
-    with Router(site, controller.url, tmp_path) as router:
+    with RouterProcess(site, controller.url, tmp_path) as router:
         eventually(lambda: "v2" in router.arms())
         assert site.cli("pause", NAME, kubeconfig=kubeconfig).returncode == 0
         site.until(phase="Holding", reason="Paused")

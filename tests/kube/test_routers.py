@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rampgate.control.cluster.objects import (
+from rampgate.cluster.routers.manifests import (
     ACCOUNTS,
     BUDGETS,
     PARTING_NOTE,
@@ -12,11 +12,11 @@ from rampgate.control.cluster.objects import (
     mounted_in,
     selector_of,
 )
-from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, PODS, ROLLOUTS, SERVICES, Call, dig
+from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, PODS, ROLLOUTS, SERVICES, ApiCall, dig
 from rampgate.spec.resources import Key
-from tests.kube.site import LASTING, NAME
 from tests.support.cluster import NAMESPACES
 from tests.support.processes import eventually
+from tests.support.tenant import LASTING, NAME
 
 RUNS_ROUTERS = True
 ROUTERS = f"{NAME}-rampgate"
@@ -72,7 +72,7 @@ def test_routers_come_up_behind_a_service_and_the_run_waits_for_them(site):
     restricted = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
     site.send(NAMESPACES.patch(Key("", site.namespace), restricted))
     pod = PODS.new(site.key("router"), spec=deployment["spec"]["template"]["spec"])
-    assert site.send(Call("POST", PODS.path(site.namespace, dryRun="All"), pod))
+    assert site.send(ApiCall("POST", PODS.path(site.namespace, dryRun="All"), pod))
 
 
 def test_a_router_may_watch_and_feed_its_own_rollout_alone(site):

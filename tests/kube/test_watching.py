@@ -6,16 +6,16 @@ import time
 
 import pytest
 
-from rampgate.control.cluster.source import ClusterSource
+from rampgate.cluster.source import ClusterSource
 from rampgate.control.source import Conflict
-from rampgate.kube.api import Api
-from rampgate.kube.cache import Cache
+from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import ROLLOUTS
-from rampgate.kube.credentials import load_credentials
-from rampgate.kube.lease import Election
+from rampgate.kube.client import load_credentials
+from rampgate.kube.informer import Informer
+from rampgate.kube.leader_election import LeaderElection
 from rampgate.kube.rollouts import read_status
 from rampgate.spec.status import Status
-from tests.kube.site import LASTING
+from tests.support.tenant import LASTING
 
 STABLE = {"name": "v1", "url": "http://127.0.0.1:1"}
 
@@ -51,7 +51,7 @@ async def link(cluster):
     server = await asyncio.start_server(link.relay, "127.0.0.1", 0)
     port = server.sockets[0].getsockname()[1]
     kubeconfig = cluster.write_kubeconfig({"token": cluster.token}, port=port)
-    async with Api(load_credentials(kubeconfig)) as link.api:
+    async with AsyncKubeClient(load_credentials(kubeconfig)) as link.api:
         yield link
     server.close()
     link.close()
@@ -76,7 +76,7 @@ async def following(cache):
 async def test_a_rollback_and_a_deletion_are_seen_after_a_watch_falls_silent(site, link):
     for name in ("bot", "other"):
         site.apply(LASTING, name, stable=STABLE)
-    cache = Cache(link.api, ROLLOUTS, lambda *_: None, site.namespace, watch_seconds=1)
+    cache = Informer(link.api, ROLLOUTS, lambda *_: None, site.namespace, watch_seconds=1)
     async with following(cache):
         link.fall_silent()
         site.command(rollback={})
@@ -87,7 +87,7 @@ async def test_a_rollback_and_a_deletion_are_seen_after_a_watch_falls_silent(sit
 
 async def test_a_watch_whose_version_has_expired_lists_again(site, api):
     site.apply(LASTING, stable=STABLE)
-    cache = Cache(api, ROLLOUTS, lambda *_: None, site.namespace, watch_seconds=1)
+    cache = Informer(api, ROLLOUTS, lambda *_: None, site.namespace, watch_seconds=1)
     async with following(cache):
         cache.items.clear()  # As if it had missed the object, and its place were long past.
         async with asyncio.timeout(60):
@@ -98,7 +98,7 @@ async def test_a_watch_whose_version_has_expired_lists_again(site, api):
 
 async def test_a_leader_that_is_cut_off_stops_before_another_starts(site, api, link):
     lease = site.key("lease")
-    first, second = Election(link.api, lease, "a", 3), Election(api, lease, "b", 3)
+    first, second = LeaderElection(link.api, lease, "a", 3), LeaderElection(api, lease, "b", 3)
     while not first.leading:
         await first.attempt()
     deadline = time.monotonic() + 60
@@ -114,7 +114,7 @@ async def test_a_leader_that_is_cut_off_stops_before_another_starts(site, api, l
 async def test_a_write_is_refused_after_a_command_or_the_loss_of_the_lease(site, api):
     site.apply(LASTING, stable=STABLE)
     lease, changed = site.key("lease"), []
-    election = Election(api, lease, "a")
+    election = LeaderElection(api, lease, "a")
     source = ClusterSource(api, election, None)
     async with source.watching(changed.append, lambda key: None):
         await source.write(await source.read(site.key()), Status(phase="Idle"))

@@ -2,12 +2,12 @@
 
 import pytest
 
-from rampgate.control.cluster.workloads import Workloads, template_of
+from rampgate.cluster.workloads import WorkloadWatch, template_of
 from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, Kind
 from rampgate.spec.backend import Workload
 from rampgate.spec.resources import Key
-from tests.kube.site import LASTING, Router
 from tests.support.processes import eventually
+from tests.support.tenant import LASTING, RouterProcess
 
 DEFINITIONS = Kind(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions"
@@ -43,7 +43,7 @@ def test_a_candidate_is_scaled_then_served_then_drained_then_scaled_down(
     site, controller, tmp_path
 ):
     site.apply(LASTING, stable=site.backend("v1"), candidate=deployed(site, "v2", 0, replicas=8))
-    with Router(site, controller.url, tmp_path) as router:
+    with RouterProcess(site, controller.url, tmp_path) as router:
         eventually(lambda: replicas(site, "v2") == 4)
         assert set(router.arms()) == {"v1"}
         report(site, "v2", 4)
@@ -65,7 +65,7 @@ def test_a_candidate_that_never_became_ready_is_rolled_back_at_once(site, contro
 def test_a_rollback_to_a_scaled_down_version_scales_it_up_first(site, controller, tmp_path):
     versions = {"stable": deployed(site, "v1", 2), "candidate": deployed(site, "v2", 2)}
     site.apply(LASTING, scaleDownAfter="0s", **versions)
-    with Router(site, controller.url, tmp_path) as router:
+    with RouterProcess(site, controller.url, tmp_path) as router:
         site.command(promote={"run": 1, "reason": "test"})
         eventually(lambda: replicas(site, "v1") == 0)
         report(site, "v1", 0)
@@ -116,7 +116,7 @@ async def test_any_kind_with_a_scale_subresource_is_a_workload(site, api):
     site.send(DEFINITIONS.create(DEFINITIONS.new(Key("", "modelpools.models.example"), spec=spec)))
     eventually(lambda: site.create(POOLS, "a", spec={"replicas": 2}, status={"readyReplicas": 1}))
     site.create(POOLS, "odd", spec={"template": "text"})
-    workloads = Workloads(api, lambda target: None)
+    workloads = WorkloadWatch(api, lambda target: None)
     pool = Workload(kind=POOLS.name, name="a", api_version=POOLS.api_version)
     try:
         pods = await workloads.pods(site.namespace, pool)

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from rampgate.decision.look import look
-from rampgate.evidence.summary import Evidence
-from tests.lifecycle.world import POLICY, World, backend
+from rampgate.evidence.look_context import Evidence
+from tests.support.lifecycle import POLICY, World, backend
 
 NAMES = st.sampled_from(["v1", "v2", "v3"])
 STAGES = st.sampled_from(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lifecycle.world import POLICY, World, backend
+from tests.support.lifecycle import POLICY, World, backend
 
 WITH_APPROVAL = POLICY | {"stages": [*POLICY["stages"], {"approval": {}}]}
 WITH_HOLDBACK = POLICY | {

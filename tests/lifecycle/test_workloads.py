@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lifecycle.world import World, backend, deployed
+from tests.support.lifecycle import World, backend, deployed
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_a_rollback_to_a_scaled_down_version_shifts_as_its_pods_come_up(world):
     assert (world.orders(), world.servers) == ({"v1": 4}, {"v2"})
     world.set_pods("v1", desired=4, ready=1)
     world.look()
-    assert (world.routing.trial.share, world.servers) == (0.25, {"v1", "v2"})
+    assert (world.routing.allocation.share, world.servers) == (0.25, {"v1", "v2"})
     world.set_pods("v1", ready=4)
     assert (world.look().phase, world.servers, world.orders()) == ("RolledBack", {"v1"}, {})
 

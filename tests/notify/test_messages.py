@@ -7,17 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rampgate.control.config import Config
-from rampgate.control.notifying import Notifying
-from rampgate.decision.inputs import Snapshot
 from rampgate.errors import UserError
+from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.notify import pagerduty, slack
-from rampgate.notify.message import Message
+from rampgate.notify.extension import NotifyExtension
+from rampgate.notify.notification import Notification
+from rampgate.spec.config import Config, PagerDutyConfig, SlackConfig
 from rampgate.spec.load import parse
-from rampgate.spec.notifiers import PagerDuty, Slack
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
-from rampgate.spec.state import Entry
+from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import MetricStatus, Status
 
 SECRET = {"env": "PATH"}
@@ -38,11 +37,11 @@ REFUSALS = MetricStatus(
 
 def entry(**fields):
     usual = {"id": "a-1", "time": 0, "run": 1, "kind": "transition", "phase": "RolledBack"}
-    return Entry(**usual | {"reason": "Why", "message": "Because.", "alert": True} | fields)
+    return HistoryEntry(**usual | {"reason": "Why", "message": "Because.", "alert": True} | fields)
 
 
 def message(**fields):
-    return Message(
+    return Notification(
         namespace="a", rollout="b", incident="i", entry=entry(**fields), metrics=(REFUSALS,)
     )
 
@@ -53,7 +52,7 @@ def rollout(notify):
 
 @pytest.fixture
 def notifying():
-    return Notifying(parse(Config, {"notifiers": NOTIFIERS}).notifiers, store=None)
+    return NotifyExtension(parse(Config, {"notifiers": NOTIFIERS}).notifiers, store=None)
 
 
 @pytest.mark.parametrize(
@@ -99,22 +98,22 @@ def test_a_mistake_in_the_configuration_is_named(notifier, saying):
 @given(st.lists(st.sampled_from(["<!channel>", "&", "*b*", "\x1b[2J", "é", "x" * 997]), min_size=1))
 def test_no_text_is_markup_or_too_long(pieces):
     said = message(message="".join(pieces))
-    body = json.loads(slack.post(Slack(url=SECRET), said, 0).body)
+    body = json.loads(slack.post(SlackConfig(url=SECRET), said, 0).body)
     section = body["blocks"][1]["text"]
     assert (section["type"], body["mrkdwn"]) == ("plain_text", False)
     for text in (section["text"], body["text"]):
         assert len(text) <= 3000 and not set(text) & set("<>\x1b")
     assert said.text.startswith(html.unescape(section["text"]).removesuffix("…"))
-    summary = json.loads(pagerduty.post(PagerDuty(routing_key=SECRET), said, 0).body)["payload"][
-        "summary"
-    ]
+    summary = json.loads(pagerduty.post(PagerDutyConfig(routing_key=SECRET), said, 0).body)[
+        "payload"
+    ]["summary"]
     assert len(summary.encode()) <= 1024 and "\x1b" not in summary
 
 
 def test_a_rollback_has_its_numbers():
     posts = (
-        slack.post(Slack(url=SECRET), message(), 0),
-        pagerduty.post(PagerDuty(routing_key=SECRET), message(), 0),
+        slack.post(SlackConfig(url=SECRET), message(), 0),
+        pagerduty.post(PagerDutyConfig(routing_key=SECRET), message(), 0),
     )
     for post in posts:
         for figure in ("stable 5.0%", "candidate 10.0%", "+2.1 to +7.9 pp", "margin 2 pp", "212"):

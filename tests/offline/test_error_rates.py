@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import binom
 
 from benchmarks import statistics_asos, statistics_rivals
-from benchmarks.statistics_rows import ROWS, USUAL
+from benchmarks.statistics_scenarios import ROWS, USUAL
 from benchmarks.statistics_targets import rival_runs
 
 

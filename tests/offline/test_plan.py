@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from benchmarks.statistics_rows import POLICY
+from benchmarks.statistics_scenarios import POLICY
 
 TRAFFIC = "--requests-per-minute", 600
 CLICKED = {"name": "clicked", "outcome": {"event": "click"}, "better": "higher", "baseline": 0.1}

@@ -6,9 +6,9 @@ import json
 import numpy as np
 import pytest
 
+from rampgate.analyze import file_formats
+from rampgate.analyze.experiment_log import LogLayout, read_log
 from rampgate.errors import UserError
-from rampgate.offline import files
-from rampgate.offline.log import Layout, read_log
 
 CLEAN = "user,arm,ok,cost\n1,old,true,1.25\n2,new,false,1200.5\n2,new,true,\n"
 RECORDS = [
@@ -24,7 +24,7 @@ def read(tmp_path):
     def read(content, name="log.csv", columns=("ok", "cost"), **layout):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_log(path, Layout("arm", "old", "new", **{"unit": "user"} | layout), columns)
+        return read_log(path, LogLayout("arm", "old", "new", **{"unit": "user"} | layout), columns)
 
     return read
 
@@ -60,10 +60,10 @@ SAME = {
 }
 
 
-@pytest.mark.parametrize("block", [files.BLOCK, 70])
+@pytest.mark.parametrize("block", [file_formats.BLOCK, 70])
 @pytest.mark.parametrize("form", SAME)
 def test_reads_the_same_rows(read, form, block, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK", block)
+    monkeypatch.setattr(file_formats, "BLOCK", block)
     log = read(SAME[form])
     assert_clean(log)
     assert not log.notes
@@ -112,9 +112,9 @@ def test_a_decimal_mark_can_be_given(read):
     assert read(content, decimal=".").values["cost"][0] == 1.25
 
 
-@pytest.mark.parametrize("block", [files.BLOCK, 40])
+@pytest.mark.parametrize("block", [file_formats.BLOCK, 40])
 def test_lines_are_counted_through_quoted_line_breaks(read, block, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK", block)
+    monkeypatch.setattr(file_formats, "BLOCK", block)
     rows = "".join(f'{n},old,"two\nlines, ""quoted""",1,2\n' for n in range(20))
     with pytest.raises(UserError, match="line 42: 'oops'"):
         read(f"user,arm,text,ok,cost\n{rows}99,new,x,1,oops\n")

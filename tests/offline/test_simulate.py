@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from benchmarks.statistics_rows import ONE_REQUEST, OTHER, POLICY, ROWS, USUAL, WITH_SHADOW
-from rampgate.evidence import wire
-from rampgate.evidence.ledger import Ledger
-from rampgate.offline import simulate
-from rampgate.offline.diffusion import Diffusion
-from rampgate.offline.expectation import Expectation
+from benchmarks.statistics_scenarios import ONE_REQUEST, OTHER, POLICY, ROWS, USUAL, WITH_SHADOW
+from rampgate.evidence import batch
+from rampgate.evidence.fold import CohortSums
+from rampgate.simulate import simulation
+from rampgate.simulate.expected_sums import Diffusion, ExpectedSums
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 from rampgate.stats.estimate import compare
 
@@ -19,7 +18,7 @@ SUMS = ("units", "n", "y", "nn", "yy", "ny")
 def ramp(simulator, seed, stages=(2, 3), seconds=600):
     """A stream and its expectation, through some stages whatever the evidence says."""
     stream = simulator.stream(np.random.default_rng(seed), seed << 45)
-    expected = Expectation(simulator.setting, simulator.traffic, simulator.truths)
+    expected = ExpectedSums(simulator.setting, simulator.traffic, simulator.truths)
     for step, stage in enumerate(stages):
         trial = simulator.setting.trial(stage, 0)
         stream.extend(trial, step * seconds, (step + 1) * seconds)
@@ -36,29 +35,29 @@ def tally(stream, start, end, metrics):
     rows = evidence[0][0]
     each = zip(rows.unit.tolist(), rows.arm.tolist(), rows.time, values.tolist(), strict=True)
     strikes = [
-        wire.Strike(index, *strike)
+        batch.BadEvent(index, *strike)
         for index, (_, bad) in enumerate(evidence)
         for strike in zip(bad.unit.tolist(), bad.arm.tolist(), bad.share, bad.time, strict=True)
     ]
     outside = values[rows.arm == UNENROLLED].sum(axis=0).tolist()
-    return wire.Tally("canary", [wire.Increment(*row) for row in each], strikes, outside)
+    return batch.CohortBatch("canary", [batch.Increment(*row) for row in each], strikes, outside)
 
 
 def test_simulated_sums_are_those_that_the_live_ledger_keeps():
     simulator = ROWS["refusals doubled"].simulator(USUAL)
     stream, _ = ramp(simulator, 1)
-    live, units, looks = Ledger.empty(simulator.setting.plan), {}, np.arange(1, 9) * 150.0
+    live, units, looks = CohortSums.empty(simulator.setting.plan), {}, np.arange(1, 9) * 150.0
     for now, ours in zip(looks, stream.ledgers(looks), strict=True):
         units |= live.fold(tally(stream, now - 150, now, range(4)), units)
         assert ours.enrolled == live.enrolled
-        for track, kept in zip(ours.tracks, live.tracks, strict=True):
+        for track, kept in zip(ours.metrics, live.metrics, strict=True):
             assert track.unenrolled == approx(kept.unenrolled)
             for arm in (CONTROL, CANDIDATE):
                 assert [getattr(track.arm(arm), name) for name in SUMS] == approx(
                     [getattr(kept.arm(arm), name) for name in SUMS]
                 )
-            counts = {(p, a): n for p, by in track.strikes.items() for a, n in by.items() if n}
-            assert counts == {(p, a): n for p, by in kept.strikes.items() for a, n in by.items()}
+            counts = {(p, a): n for p, by in track.bad_events.items() for a, n in by.items() if n}
+            assert counts == {(p, a): n for p, by in kept.bad_events.items() for a, n in by.items()}
 
 
 @pytest.mark.parametrize("traffic", [USUAL, OTHER])
@@ -68,7 +67,7 @@ def test_drawn_traffic_has_the_rates_and_the_correlation_that_were_asked_for(tra
     drawn, due = next(stream.ledgers(np.array([seconds]))), expected.ledger("canary", seconds)
     assert drawn.enrolled[CANDIDATE] == approx(due.enrolled[CANDIDATE], rel=0.03)
     for index, rates in ((0, (0.42, 0.50)), (1, (0.05, 0.10))):
-        found, wanted = (compare(*each.tracks[index].arms.values()) for each in (drawn, due))
+        found, wanted = (compare(*each.metrics[index].arms.values()) for each in (drawn, due))
         assert (found.control, found.candidate) == approx(rates, rel=0.08)
         assert (wanted.control, wanted.candidate) == approx(rates)
         assert found.variance == approx(wanted.variance, rel=0.3)
@@ -81,7 +80,7 @@ def test_a_diffusion_errs_as_much_as_its_variance_says_and_keeps_its_start():
         drawn = next(stream.ledgers(np.array([400.0])))
         diffusion = Diffusion(expected, "canary", drawn, 400.0, np.random.default_rng(seed))
         ledgers = drawn, diffusion.ledger(400.0), diffusion.ledger(2000.0), diffusion.ledger(9000.0)
-        estimates = [compare(*ledger.tracks[0].arms.values()) for ledger in ledgers]
+        estimates = [compare(*ledger.metrics[0].arms.values()) for ledger in ledgers]
         scores.append([(e.difference - 0.045) / np.sqrt(e.variance) for e in estimates])
     scores = np.array(scores).T
     assert scores[1] == approx(scores[0], abs=0.05)
@@ -104,7 +103,7 @@ def test_the_seed_alone_decides_the_result(command, monkeypatch):
 
     alone = good("--scenario", "good")
     assert good("--scenario", "good", "--seed", 1) != alone
-    monkeypatch.setattr(simulate, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(simulation, "_WORTH_PROCESSES", 0)
     assert good("--scenario", "aa", "--scenario", "good") == alone
 
 

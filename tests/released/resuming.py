@@ -17,7 +17,7 @@ from pathlib import Path
 import psycopg
 import yaml
 
-from tests.scoring.judges import leaning
+from tests.support.judge_server import leaning
 from tests.support.models import ModelServer, Reply
 from tests.support.standalone import Standalone
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from rampgate.control.cluster.follower import Follower
-from rampgate.router import cache
+from rampgate.cluster.routers.rollout_watch import RolloutWatch
+from rampgate.router import supervisor
 from rampgate.routing import routing_of
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
@@ -42,13 +42,13 @@ def objects_in(value):
 
 def split_of(status):
     routing = routing_of(status)
-    return routing.stable, routing.trial, routing.revision, routing.state.key
+    return routing.stable, routing.allocation, routing.revision, routing.state.key
 
 
 def followed(*statuses):
     """What a router's watch publishes after it has seen each of these."""
     published = []
-    follower = Follower(None, KEY, published.append, Status())
+    follower = RolloutWatch(None, KEY, published.append, Status())
     for status in statuses:
         follower._changed(KEY, None, {"metadata": {}, "status": status})
     return published[-1]
@@ -69,9 +69,9 @@ def test_unknown_fields_at_any_depth_change_no_arm_and_hide_no_rollback(name, da
     )
 
     commanded = later | {"commands": {"rollback": {"newField": 1}, "newCommand": {}}}
-    assert routing_of(followed(released(name), commanded)).trial is None
+    assert routing_of(followed(released(name), commanded)).allocation is None
     del later["state"]["run"]
-    assert routing_of(followed(released(name), later)).trial is None
+    assert routing_of(followed(released(name), later)).allocation is None
 
 
 def test_each_single_unknown_field_is_ignored_in_a_cache_and_refused_in_a_policy(tmp_path):
@@ -80,10 +80,10 @@ def test_each_single_unknown_field_is_ignored_in_a_cache_and_refused_in_a_policy
         later = released()
         objects_in(later)[index]["newField"] = 1
         path.write_text(json.dumps({"rollout": str(KEY), "status": later, "newField": 1}))
-        loaded = cache.load(path, KEY)
+        loaded = supervisor.load_cached_status(path, KEY)
         assert split_of(loaded) == split_of(Status.model_validate(released()))
-        cache.save(path, KEY, loaded)
-        assert cache.load(path, KEY) == loaded
+        supervisor.save_cached_status(path, KEY, loaded)
+        assert supervisor.load_cached_status(path, KEY) == loaded
         if (plan := later["state"]["run"]["plan"]) != released()["state"]["run"]["plan"]:
             with pytest.raises(ValidationError, match="newField"):
                 PolicySpec.model_validate(plan)
@@ -128,14 +128,14 @@ def test_an_unknown_value_that_routing_does_not_need_keeps_the_split(path, value
 )
 def test_stable_serves_everyone_where_the_split_cannot_be_understood(path, value):
     routing = routing_of(followed(released(), changed(path, value)))
-    assert (routing.stable.name, routing.trial) == ("v1", None)
+    assert (routing.stable.name, routing.allocation) == ("v1", None)
 
 
 def test_a_rollback_is_obeyed_even_if_the_serving_version_is_unreadable():
     later = changed("state.serving.backend", {"name": "v1", "socket": "a"})
-    assert routing_of(followed(released(), later)).trial
+    assert routing_of(followed(released(), later)).allocation
     routing = routing_of(followed(released(), later | {"phase": "RolledBack"}))
-    assert (routing.stable.name, routing.trial) == ("v1", None)
+    assert (routing.stable.name, routing.allocation) == ("v1", None)
 
 
 def test_unknown_capture_settings_keep_all_text_in_the_router():

@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
-from tests.kube.conftest import cluster, controller, site  # noqa: F401
-from tests.kube.site import LASTING, Router
+from tests.kube.conftest import (
+    controller,  # noqa: F401
+    site,  # noqa: F401
+)
 from tests.released.release import assert_released_router_accepts, released_source
+from tests.support.cluster import cluster  # noqa: F401
 from tests.support.processes import eventually
+from tests.support.tenant import LASTING, RouterProcess
 
 
 def test_a_released_router_splits_ships_and_obeys(site, controller, tmp_path, monkeypatch):  # noqa: F811
@@ -14,7 +18,7 @@ def test_a_released_router_splits_ships_and_obeys(site, controller, tmp_path, mo
     statuses = [site.until(run=1)]
     monkeypatch.setenv("PYTHONPATH", str(source))
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    with Router(site, controller.url, tmp_path) as router:
+    with RouterProcess(site, controller.url, tmp_path) as router:
         assert list(Path(source, "rampgate/router/__pycache__").glob("proxy.*")), "not the release"
         eventually(lambda: set(router.arms()) == {"v1", "v2"})
         arms = router.arms()

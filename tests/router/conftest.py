@@ -3,13 +3,13 @@ import logging
 import pytest
 
 from rampgate.router import limits
-from tests.router.rig import Rig
+from tests.support.router import RunningRouter
 
 
 @pytest.fixture
 def bare(tmp_path, caplog):
     """A router with no routing. An exception that its event loop swallows fails the test."""
-    rig = Rig(tmp_path)
+    rig = RunningRouter(tmp_path)
     yield rig
     rig.close()
     logged = caplog.get_records("call") + caplog.get_records("teardown")

@@ -10,11 +10,11 @@ import time
 import pytest
 import trustme
 
-from rampgate.router import limits, origin
+from rampgate.router import backends, limits
 from rampgate.spec.state import CANDIDATE, CONTROL
-from tests.router.rig import SHADOW, version
-from tests.router.sockets import answer, chunk, post
 from tests.support.processes import eventually, free_port
+from tests.support.router import SHADOW, version
+from tests.support.sockets import answer, chunk, post
 
 CHUNKED = "POST / HTTP/1.1\r\nHost: r\r\nx-user-id: {}\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -47,9 +47,9 @@ def authority(tmp_path, monkeypatch):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    origin.tls_context.cache_clear()
+    backends.tls_context.cache_clear()
     yield authority
-    origin.tls_context.cache_clear()
+    backends.tls_context.cache_clear()
 
 
 def tls_server(rig, authority, name):
@@ -217,7 +217,7 @@ def test_a_candidates_unreadable_header_is_a_problem_and_not_its_error(rig, monk
 def test_a_router_that_cannot_read_stables_header_is_unready(rig):
     rig.route(stable={"headers": {"x-api-key": {"secret": {"name": "absent", "key": "k"}}}})
     assert rig.post(None).status == 503
-    assert not rig.call(rig.worker.report).ready
+    assert not rig.call(rig.worker.stats).ready
 
 
 @pytest.mark.parametrize("trusted", [True, False])

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from rampgate.spec.state import CANDIDATE, CONTROL
-from tests.router.rig import ERRORS, SHADOW, canary, key_of
-from tests.router.sockets import STREAM, answer, chunk, post
 from tests.support.processes import eventually
+from tests.support.router import ERRORS, SHADOW, canary, key_of
+from tests.support.sockets import STREAM, answer, chunk, post
 
 SLOW = 1
 
@@ -95,7 +95,7 @@ def test_only_discordant_pairs_strike_and_a_metric_counts_in_both_arms_or_neithe
     rig.candidate.always(answer(status=candidate))
     assert rig.post().status == stable
     evidence = rig.evidence()
-    assert [(s.arm, s.share) for s in evidence.strikes()] == [(arm, 0.5) for arm in struck]
+    assert [(s.arm, s.share) for s in evidence.bad_events()] == [(arm, 0.5) for arm in struck]
     assert both(evidence) == ((1, stable == 500), (1, candidate == 500))
     assert both(evidence, SLOW) == ((0, 0), (0, 0))
 

@@ -7,13 +7,13 @@ from itertools import islice
 
 import pytest
 
-from rampgate.evidence.wire import bin_value
+from rampgate.evidence.batch import bin_value
 from rampgate.routing import routing_of
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Preview, Slice
 from rampgate.spec.status import Commands, Rollback
-from tests.router.rig import ERRORS, canary, key_of, status_of, units_in, version
-from tests.router.sockets import answer, post
 from tests.support.processes import eventually
+from tests.support.router import ERRORS, canary, key_of, status_of, units_in, version
+from tests.support.sockets import answer, post
 
 SLOW = 1
 """The latency metric's index."""
@@ -87,12 +87,12 @@ def test_errors_strike_in_every_arm_and_are_never_fast(rig):
     for arm in arms:
         rig.post(rig.unit(arm))
     evidence = rig.evidence()
-    assert [(s.metric, s.unit, s.arm, s.share) for s in evidence.strikes()] == [
+    assert [(s.metric, s.unit, s.arm, s.share) for s in evidence.bad_events()] == [
         (0, key_of(rig.unit(arm)), arm, 0.1) for arm in arms
     ]
     assert [evidence.values(arm) for arm in arms] == [(1, 1)] * 3
     assert [evidence.values(arm, SLOW) for arm in arms] == [(0, 0)] * 3
-    assert not any(tally.histograms for tally in evidence.tallies())
+    assert not any(tally.histograms for tally in evidence.cohorts())
 
 
 def test_only_the_policys_statuses_are_errors(rig):
@@ -110,7 +110,7 @@ def test_a_hung_request_is_enrolled_and_counted_slow_while_it_hangs_and_only_onc
     client = rig.connect()
     client.send(post(rig.unit(CANDIDATE)))
     eventually(lambda: rig.controller.values(CANDIDATE, SLOW) == (1, 1))
-    assert [(s.metric, s.arm) for s in rig.controller.strikes()] == [(SLOW, CANDIDATE)]
+    assert [(s.metric, s.arm) for s in rig.controller.bad_events()] == [(SLOW, CANDIDATE)]
     go.set()
     client.read()
     evidence = rig.evidence()
@@ -137,7 +137,7 @@ def test_stable_is_measured_until_the_limits_are_frozen(rig):
     evidence = rig.evidence()
     assert evidence.values(CONTROL, 0, "baseline") == (5, 0)
     assert evidence.values(CONTROL, SLOW, "baseline") == (0, 0)
-    tallies = evidence.tallies("baseline")
+    tallies = evidence.cohorts("baseline")
     bins = [pair for tally in tallies for pair in tally.histograms.get(SLOW, {}).get(0, {}).items()]
     assert sum(count for _, count in bins) == 5
     assert min(bin_value(index) for index, _ in bins) >= 29
@@ -164,7 +164,7 @@ def test_a_rollback_cuts_nothing_in_flight_and_its_evidence_stays_with_its_run(r
     eventually(lambda: latest()[1] == 0)
     evidence = rig.evidence()
     assert evidence.values(CANDIDATE) == (1, 0)
-    assert {batch.run for batch in evidence.batches if batch.tallies} == {"run-1"}
+    assert {batch.run for batch in evidence.batches if batch.cohorts} == {"run-1"}
 
 
 def test_a_testers_token_reaches_the_candidate_until_it_expires_and_is_no_evidence(rig):

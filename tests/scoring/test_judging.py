@@ -6,15 +6,15 @@ import time
 
 import pytest
 
-from rampgate.control.extension import Context
-from rampgate.control.judging import Judging, judges_for
+from rampgate.control.extension import ExtensionContext
 from rampgate.errors import UserError
-from rampgate.evidence.wire import Reply, Sample
-from rampgate.spec.judges import JudgeConfig
-from rampgate.store import judging
-from tests.scoring.judges import judge_server, shown_to
-from tests.store.scenes import DAY, ERRORS, KEY, OTHER, Scene, T, count_rows
+from rampgate.evidence.batch import RedactedExchange, RedactedResponse
+from rampgate.judge.extension import JudgeExtension, judge_clients
+from rampgate.spec.config import JudgeConfig
+from rampgate.store import judge
 from tests.support import models
+from tests.support.judge_server import judge_server, shown_to
+from tests.support.store import DAY, ERRORS, KEY, OTHER, StoredRun, T, count_rows
 
 GOOD, BAD, VAGUE = "Tomorrow.", "A brilliant question!", "Perhaps."
 REFUSALS = {"name": "refusals", "check": {"refusal": {}}, "margin": "2pp"}
@@ -27,22 +27,25 @@ class Bench:
             "judge": {"question": question, "minLabels": 10},
             "margin": "5pp",
         }
-        self.scene = Scene(
+        self.scene = StoredRun(
             store, number=number, boot=f"b{number}", guardrails=[judged, REFUSALS, ERRORS]
         )
         self.store, self.now, self.sent = store, T, 0
         config = JudgeConfig(**{"url": server.url, "model": "referee"} | config)
-        judges = judges_for({"default": config}, store, lambda: self.now)
-        self.extension = Judging(judges, store, lambda: self.now)
+        judges = judge_clients({"default": config}, store, lambda: self.now)
+        self.extension = JudgeExtension(judges, store, lambda: self.now)
 
     def send(self, *texts, times=1, faults=()):
         """One text is the candidate's in the canary. Two are a shadow pair."""
         arms = range(2 - len(texts), 2)
         replies = [
-            Reply(a, "v", 200, 1, t, [], [*faults]) for a, t in zip(arms, texts, strict=True)
+            RedactedResponse(a, "v", 200, 1, t, [], [*faults])
+            for a, t in zip(arms, texts, strict=True)
         ]
         cohort, units = "stage-0" if texts[1:] else "canary", range(self.sent, self.sent + times)
-        samples = [Sample(f"r{n}", cohort, n, T, "/", "{}", replies, judges=[0]) for n in units]
+        samples = [
+            RedactedExchange(f"r{n}", cohort, n, T, "/", "{}", replies, judges=[0]) for n in units
+        ]
         self.sent += times
         self.scene.ship(samples=samples)
 
@@ -52,7 +55,7 @@ class Bench:
 
     async def work(self, until=lambda state: False):
         """Until the queue is empty."""
-        context = Context(lambda: {KEY: self.scene.run}, lambda key: None)
+        context = ExtensionContext(lambda: {KEY: self.scene.run}, lambda key: None)
         task, deadline = asyncio.create_task(self.extension.work(context)), time.monotonic() + 60
         while count_rows(self.store, "jobs") and not until(await self.state()):
             assert time.monotonic() < deadline and not task.done()
@@ -149,7 +152,7 @@ async def test_calibration_carries_to_the_next_run_but_not_to_another_question_o
 
 
 async def test_the_sure_verdicts_for_review_are_a_fair_draw(store, server, monkeypatch):
-    monkeypatch.setattr(judging, "SURE_KEPT", 40)
+    monkeypatch.setattr(judge, "SURE_KEPT", 40)
     bench = Bench(store, server, concurrency=16)
     bench.send(GOOD, times=60)
     await bench.work()
@@ -184,14 +187,16 @@ async def test_unsure_verdicts_count_as_unread_until_a_person_labels_them(store,
     bench = Bench(store, server)
     bench.send(GOOD, VAGUE, times=3)
     await bench.work()
-    assert bench.scene.gather().cohorts["stage-0"].tracks[0].unreadable == {1: 3}
+    assert bench.scene.gather().cohorts["stage-0"].metrics[0].unreadable == {1: 3}
     bench.label(bench.review("unsure")[0], False)
-    assert bench.scene.gather().cohorts["stage-0"].tracks[0].unreadable == {1: 2}
+    assert bench.scene.gather().cohorts["stage-0"].metrics[0].unreadable == {1: 2}
 
 
 async def test_a_pair_is_judged_though_its_request_also_measures_stable(store, server):
     bench = Bench(store, server)
-    alone = Sample("r0", "baseline", 0, T, "/", "{}", [Reply(0, "v", 200, 1, GOOD)], judges=[0])
+    alone = RedactedExchange(
+        "r0", "baseline", 0, T, "/", "{}", [RedactedResponse(0, "v", 200, 1, GOOD)], judges=[0]
+    )
     bench.scene.ship(samples=[alone])
     bench.send(GOOD, BAD)
     await bench.work()

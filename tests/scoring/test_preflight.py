@@ -5,17 +5,17 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from rampgate.control.preflight import Preflighting
-from rampgate.evidence.wire import Exchange
-from rampgate.scoring.gate import IN_FLIGHT, LEASE
-from tests.scoring.judges import judge_server
-from tests.scoring.scenes import chat, completion
-from tests.store.scenes import KEY, Scene, T, new_run
+from rampgate.evidence.batch import RawResponse
+from rampgate.preflight.attempts import IN_FLIGHT, LEASE
+from rampgate.preflight.extension import PreflightExtension
+from tests.support.exchanges import chat, completion
+from tests.support.judge_server import judge_server
 from tests.support.models import ModelServer, Reply
 from tests.support.processes import rampgate
 from tests.support.standalone import resources
+from tests.support.store import KEY, StoredRun, T, new_run
 
-DOWN = Exchange(failure="connection refused")
+DOWN = RawResponse(failure="connection refused")
 
 
 def case(name, **fields):
@@ -28,7 +28,11 @@ class Stage:
 
     def __init__(self, store, *cases):
         run = new_run(protocol="openai", stages=[{"preflight": {"cases": cases}}])
-        self.scene, self.extension, self.now = Scene(store, run=run), Preflighting({}, store), T
+        self.scene, self.extension, self.now = (
+            StoredRun(store, run=run),
+            PreflightExtension({}, store),
+            T,
+        )
 
     async def ship(self, answers=None, boot="boot"):
         batch = self.scene.batch(answers=answers or {}, boot=boot)

@@ -12,11 +12,11 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.model_selection import train_test_split
 from sklearn.tree import DecisionTreeClassifier
 
-from rampgate.evidence.wire import Exchange
-from rampgate.scoring.reading import DIALECTS, read
-from tests.scoring.servers import llama_server, mlserver
+from rampgate.evidence.batch import RawResponse
+from rampgate.responses.parse import PARSERS, parse_response
 from tests.scoring.test_rollouts import QUICK, SHADOW, values
 from tests.support.processes import eventually
+from tests.support.real_model_servers import llama_server, mlserver
 from tests.support.standalone import Standalone
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -134,8 +134,8 @@ def test_a_real_servers_other_apis_are_read_as_its_clients_read_them(llama):
             with api.with_streaming_response.create(
                 model="smol", stream=stream, extra_body=options, **fields
             ) as raw:
-                exchange = Exchange(200, raw.headers["content-type"], body=raw.read())
-            reading = read(DIALECTS[protocol], exchange)
+                exchange = RawResponse(200, raw.headers["content-type"], body=raw.read())
+            reading = parse_response(PARSERS[protocol], exchange)
             assert reading.problem is None, exchange.body
             assert "Paris" in reading.answer.messages[0].text
             assert reading.answer.usage.output > 0

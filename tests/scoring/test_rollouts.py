@@ -11,8 +11,8 @@ import openai
 import pytest
 import yaml
 
-from tests.scoring.judges import judge_server
-from tests.scoring.scenes import completion, delta, sse
+from tests.support.exchanges import completion, delta, sse
+from tests.support.judge_server import judge_server
 from tests.support.models import ModelServer, Reply, chat_answer
 from tests.support.processes import eventually, rampgate
 from tests.support.standalone import Standalone

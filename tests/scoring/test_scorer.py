@@ -3,12 +3,12 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from rampgate.evidence.wire import Exchange, bin_of
-from rampgate.scoring import outcome
-from rampgate.scoring.labels import score_label
+from rampgate.evidence.batch import RawResponse, bin_of
+from rampgate.metrics import errors, latency
+from rampgate.metrics.label import score_label
 from rampgate.scoring.scorer import Scorer
-from rampgate.spec.sources import Label
-from tests.scoring.scenes import (
+from rampgate.spec.sources import LabelSource
+from tests.support.exchanges import (
     chat,
     chat_stream,
     completion,
@@ -31,10 +31,10 @@ USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
     [
         (chat("Hi"), 0, 1, 0),
         (whole({}, 429), 1, 1, None),
-        (Exchange(milliseconds=100, failure="timed out"), 1, 1, None),
+        (RawResponse(milliseconds=100, failure="timed out"), 1, 1, None),
         (replace(chat("Hi"), failure="broke off"), 1, 1, None),
         (whole({"error": "inside a 200"}), 1, 1, None),
-        (Exchange(milliseconds=100, abandoned=True), None, 1, None),
+        (RawResponse(milliseconds=100, abandoned=True), None, 1, None),
         (streamed(delta(content="Hi"), milliseconds=100, abandoned=True), 0, 1, None),
     ],
 )
@@ -73,8 +73,8 @@ def test_the_fast_path_and_the_scorer_agree():
         status, broken, abandoned = facts
         exchange = whole(b"?", status, failure="broke" if broken else None, abandoned=abandoned)
         assert scorer.score(scene_of(exchange, thresholds={0: 500})).values[1] == [
-            outcome.slow_value(100, 500, outcome.succeeded(*facts, statuses)),
-            outcome.error_value(*facts, statuses),
+            latency.slow_value(100, 500, errors.succeeded(*facts, statuses)),
+            errors.error_value(*facts, statuses),
         ]
 
 
@@ -203,13 +203,13 @@ def test_one_label_scores_both_models_or_neither():
 )
 def test_each_measure_has_its_own_denominator(source, expected):
     pairs = [(1, 1), (1, 0), (0, 1), (0, 0), (None, 1), (None, 0)]
-    label = Label.model_validate({"jsonPath": "$"} | source)
+    label = LabelSource.model_validate({"jsonPath": "$"} | source)
     assert [score_label(label, *pair) for pair in pairs] == expected
 
 
 def test_a_class_is_one_however_it_is_spelt():
-    label, ones = Label(json_path="$"), [1, 1.0, "1", " 1.0", True, "true", [1], [["1"]]]
+    label, ones = LabelSource(json_path="$"), [1, 1.0, "1", " 1.0", True, "true", [1], [["1"]]]
     assert all(score_label(label, *pair) == 1 for pair in itertools.product(ones, ones))
     assert score_label(label, "9007199254740993", "9007199254740992") == 0
-    scored = Label(json_path="$", threshold=0.5, positive="fraud")
+    scored = LabelSource(json_path="$", threshold=0.5, positive="fraud")
     assert [score_label(scored, p, "fraud") for p in (0.5, [0.49], "?")] == [1, 0, 0]

@@ -8,8 +8,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rampgate.decision.admission import problems_in
 from rampgate.errors import UserError
+from rampgate.lifecycle.admission import problems_in
 from rampgate.spec.backend import Backend
 from rampgate.spec.load import parse, read_policy, read_resources
 from rampgate.spec.policy import PolicySpec

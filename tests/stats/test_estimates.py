@@ -11,9 +11,10 @@ from rampgate.stats import evalues
 from rampgate.stats.distributions import kolmogorov, percentile, share_beyond, total_variation
 from rampgate.stats.estimate import combine, compare, compare_enrolled
 from rampgate.stats.fixed import fixed_test, sample_ratio_p
-from rampgate.stats.sequential import radius, units_to_clear, upper_bound
+from rampgate.stats.sample_size import units_to_clear
+from rampgate.stats.sequential import radius, upper_bound
 from rampgate.stats.sums import Sums
-from rampgate.stats.thompson import chances_of_best
+from rampgate.stats.thompson_sampling import chances_of_best
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50)
 seeds = st.integers(0, 2**32)

@@ -1,7 +1,7 @@
 from collections import Counter
 
-from rampgate.store import jobs
-from tests.store.scenes import DAY, ERRORS, KEY, OTHER, Scene, T, count_rows, sample
+from rampgate.store import judge as judge_module
+from tests.support.store import DAY, ERRORS, KEY, OTHER, StoredRun, T, count_rows, sample
 
 
 def kept(scene, at=0, **paging):
@@ -9,7 +9,7 @@ def kept(scene, at=0, **paging):
 
 
 def test_failures_take_all_but_a_fifth_of_a_full_set(store):
-    scene = Scene(store, capture={"samples": 10})
+    scene = StoredRun(store, capture={"samples": 10})
     scene.ship(samples=[sample(f"o{n}", n) for n in range(15)])
     assert kept(scene).total == 10
     scene.ship(samples=[sample(f"f{n}", n, "failure") for n in range(15)])
@@ -20,14 +20,14 @@ def test_failures_take_all_but_a_fifth_of_a_full_set(store):
 
 
 def test_a_long_canary_leaves_room_for_the_shadows_pairs(store):
-    scene = Scene(store, capture={"samples": 10})
+    scene = StoredRun(store, capture={"samples": 10})
     scene.ship(samples=[sample(f"d{n}", 0, "disagreement", "stage-0") for n in range(10)])
     scene.ship(samples=[sample(f"f{n}", 9, "failure") for n in range(50)])
     assert Counter(s.cohort for s in kept(scene).samples) == {"stage-0": 5, "canary": 5}
 
 
 def test_a_capture_is_read_only_by_its_rollout_and_only_until_it_expires(store):
-    scene = Scene(store, capture={"retention": "1d"})
+    scene = StoredRun(store, capture={"retention": "1d"})
     scene.ship(samples=[sample("r"), sample("unoffered", capture=False)])
     assert kept(scene).samples == [store.captures.get(KEY, "r", T)] == [sample("r")]
     assert store.captures.get(OTHER, "r", T) is store.captures.get(KEY, "r\0", T) is None
@@ -38,14 +38,14 @@ def test_a_capture_is_read_only_by_its_rollout_and_only_until_it_expires(store):
 
 
 def test_capture_can_be_turned_off(store):
-    Scene(store, capture={"samples": 0}).ship(samples=[sample("r")])
+    StoredRun(store, capture={"samples": 0}).ship(samples=[sample("r")])
     assert count_rows(store, "captures") == 0
 
 
 def test_the_judges_queue_is_bounded(store, monkeypatch):
-    monkeypatch.setattr(jobs, "LONGEST_QUEUE", 7)
+    monkeypatch.setattr(judge_module, "LONGEST_QUEUE", 7)
     judge = {"name": "kind", "judge": {"question": "Is it kind?"}, "margin": "2pp"}
-    scene = Scene(store, guardrails=[judge, ERRORS])
+    scene = StoredRun(store, guardrails=[judge, ERRORS])
     for batch in "abc":
         scene.ship(samples=[sample(f"{batch}{n}", capture=False, judges=[0]) for n in range(5)])
     assert count_rows(store, "jobs") == 7

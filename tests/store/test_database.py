@@ -18,13 +18,12 @@ from sqlalchemy import text
 from rampgate import clock
 from rampgate.errors import UserError
 from rampgate.store import engines
-from rampgate.store.database import StoreUnavailable
-from rampgate.store.schema import VERSION_TABLE
+from rampgate.store.database import VERSION_TABLE, StoreUnavailable
 from rampgate.store.store import Store
 from rampgate.store.tables import Row
-from tests.store.scenes import KEY, SECRET, Scene, T, count_rows, entry, outcome, report
 from tests.support.postgres import Postgres
 from tests.support.processes import free_port
+from tests.support.store import KEY, SECRET, StoredRun, T, count_rows, entry, outcome_metric, posted
 
 only_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 only_postgres = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
@@ -82,7 +81,7 @@ def test_no_failure_shows_the_password(url, postgres, connect):
 
 @only_sqlite
 def test_the_files_are_private_and_hold_no_raw_id(store, tmp_path):
-    Scene(store, primary=outcome()).report(report("ann@example.com", 1, id="order-4711"))
+    StoredRun(store, primary=outcome_metric()).report(posted("ann@example.com", 1, id="order-4711"))
     files = list(tmp_path.iterdir())
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
     content = b"".join(file.read_bytes() for file in files)
@@ -105,8 +104,8 @@ def test_a_full_disk_stores_nothing_and_passes(store):
         with store.database.exclusive("test") as connection:
             connection.execute(text(f"PRAGMA max_page_count = {pages}"))
 
-    scene = Scene(store)
-    batch = scene.batch(tallies=[scene.tally(range(2000))])
+    scene = StoredRun(store)
+    batch = scene.batch(cohorts=[scene.tally(range(2000))])
     allow(1)
     with pytest.raises(StoreUnavailable, match="full"):
         scene.ingest(batch)
@@ -118,7 +117,7 @@ def test_a_full_disk_stores_nothing_and_passes(store):
 WRITER = """
 import itertools, sys
 from rampgate.store.store import Store
-from tests.store.scenes import KEY, SECRET, T, report
+from tests.support.store import KEY, SECRET, T, report
 
 store = Store(sys.argv[1])
 for call in itertools.count(1):
@@ -133,7 +132,7 @@ def test_what_was_acknowledged_survives_kill_9(url, store):
         lines = [writer.stdout.readline() for _ in range(20)]
         writer.kill()
         acknowledged = int([*lines, *writer.stdout][-1])
-    again = [report(n, 0, id=f"{call + 1}/{n}") for call in range(acknowledged) for n in range(50)]
+    again = [posted(n, 0, id=f"{call + 1}/{n}") for call in range(acknowledged) for n in range(50)]
     assert store.outcomes.add(KEY, SECRET, None, again, T).stored == 0
     assert count_rows(store, "reports") in (len(again), len(again) + 50)
 
@@ -146,9 +145,9 @@ def fragile():
 
 @only_postgres
 def test_a_crash_of_postgres_is_an_outage_and_no_more(fragile, connect):
-    scene = Scene(connect(fragile.database()))
+    scene = StoredRun(connect(fragile.database()))
     scene.expose(["ann"])
-    batch = scene.batch(tallies=[scene.tally(["bob"])])
+    batch = scene.batch(cohorts=[scene.tally(["bob"])])
     fragile.stop()
     with pytest.raises(StoreUnavailable):
         scene.ingest(batch)
@@ -173,7 +172,7 @@ def test_a_frozen_postgres_hangs_nobody(fragile, connect, monkeypatch):
 
 @only_postgres
 def test_a_database_that_comes_back_empty_holds_the_run(url, postgres, store):
-    scene = Scene(store)
+    scene = StoredRun(store)
     name = url.rpartition("/")[2]
     postgres.execute(f"DROP DATABASE {name} WITH (FORCE)")
     postgres.execute(f"CREATE DATABASE {name}")
@@ -197,7 +196,7 @@ def test_connections_to_a_demoted_primary_are_dropped(url, postgres, store, conn
 
 @only_sqlite
 def test_a_backup_taken_in_mid_run_restores_with_its_loss_declared(store, tmp_path, connect):
-    scene = Scene(store)
+    scene = StoredRun(store)
     scene.expose(range(10), at=1)
     with contextlib.closing(sqlite3.connect(tmp_path / "rampgate.db")) as live:
         live.execute("VACUUM INTO ?", [str(tmp_path / "backup.db")])

@@ -3,14 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rampgate.evidence import wire
-from rampgate.evidence.ledger import Ledger
+from rampgate.evidence import batch as batch_module
+from rampgate.evidence.fold import CohortSums
 from rampgate.store.evidence import Ingested
-from tests.store.scenes import KEY, OTHER, Scene, T, key_of, new_run, outcome, sample
+from tests.support.store import KEY, OTHER, StoredRun, T, key_of, new_run, outcome_metric, sample
 
 
 def test_a_returning_unit_is_one_unit(store):
-    scene = Scene(store)
+    scene = StoredRun(store)
     scene.expose(["ann", "bob"], failed=1)
     scene.expose(["ann"])
     scene.expose(["cy"], arm=0)
@@ -20,8 +20,8 @@ def test_a_returning_unit_is_one_unit(store):
 
 
 def test_a_resend_counts_once_whichever_replica_gets_it(store, connect):
-    scene = Scene(store)
-    batch = scene.batch(tallies=[scene.tally(range(5))], matched=7, anonymous=2, lost=1, shed=3)
+    scene = StoredRun(store)
+    batch = scene.batch(cohorts=[scene.tally(range(5))], matched=7, anonymous=2, lost=1, shed=3)
     assert scene.ingest(batch) is Ingested.STORED
     assert connect().evidence.ingest(KEY, scene.run, batch, T) is Ingested.REPEATED
     coverage = scene.gather().coverage
@@ -33,7 +33,7 @@ def test_replicas_that_write_at_once_lose_nothing(connect):
     run = new_run()
 
     def route(boot):
-        scene = Scene(connect(), run=run, boot=boot)
+        scene = StoredRun(connect(), run=run, boot=boot)
         for _ in range(10):
             scene.expose(range(50))
         return scene
@@ -45,8 +45,8 @@ def test_replicas_that_write_at_once_lose_nothing(connect):
 
 
 def test_a_batch_for_an_ended_run_is_only_a_heartbeat(store):
-    scene = Scene(store)
-    stale = scene.batch(run="earlier", tallies=[scene.tally([1])], matched=1, problems=["no key"])
+    scene = StoredRun(store)
+    stale = scene.batch(run="earlier", cohorts=[scene.tally([1])], matched=1, problems=["no key"])
     assert scene.ingest(stale, at=3) is Ingested.HEARTBEAT
     evidence = scene.gather(3)
     assert not evidence.cohorts
@@ -55,21 +55,27 @@ def test_a_batch_for_an_ended_run_is_only_a_heartbeat(store):
 
 
 def test_a_replica_that_has_yet_to_see_the_run_keeps_its_evidence(store):
-    scene = Scene(store)
-    store.evidence.ingest(KEY, None, scene.batch(tallies=[scene.tally([1])]), T)
+    scene = StoredRun(store)
+    store.evidence.ingest(KEY, None, scene.batch(cohorts=[scene.tally([1])]), T)
     assert scene.totals() == (1, 1, 0)
 
 
 def test_no_rollout_feeds_another_even_under_its_run_id(store):
-    scene = Scene(store)
-    batch = scene.batch(tallies=[scene.tally([1])])
+    scene = StoredRun(store)
+    batch = scene.batch(cohorts=[scene.tally([1])])
     assert store.evidence.ingest(OTHER, None, batch, T) is Ingested.HEARTBEAT
-    store.evidence.ingest(OTHER, scene.run, scene.batch(tallies=[scene.tally([1])]), T)
+    store.evidence.ingest(OTHER, scene.run, scene.batch(cohorts=[scene.tally([1])]), T)
     assert not scene.gather().cohorts
 
 
 def increment(unit=1, arm=1, time=T, values=(1, 0)):
-    return {"tallies": [wire.Tally("canary", [wire.Increment(unit, arm, time, list(values))])]}
+    return {
+        "tallies": [
+            batch_module.CohortBatch(
+                "canary", [batch_module.Increment(unit, arm, time, list(values))]
+            )
+        ]
+    }
 
 
 MALFORMED = {
@@ -77,20 +83,30 @@ MALFORMED = {
     "unknown arm": increment(arm=2),
     "unit past 64 bits": increment(unit=2**63),
     "time is NaN": increment(time=math.nan),
-    "unknown cohort": {"tallies": [wire.Tally("stage-9")]},
-    "unknown metric": {"tallies": [wire.Tally("canary", strikes=[wire.Strike(-1, 1, 1, 0.5, T)])]},
-    "share past 1": {"tallies": [wire.Tally("canary", strikes=[wire.Strike(0, 1, 1, 2, T)])]},
-    "bin past any float": {"tallies": [wire.Tally("canary", histograms={0: {1: {10**9: 1}}})]},
+    "unknown cohort": {"tallies": [batch_module.CohortBatch("stage-9")]},
+    "unknown metric": {
+        "tallies": [
+            batch_module.CohortBatch("canary", bad_events=[batch_module.BadEvent(-1, 1, 1, 0.5, T)])
+        ]
+    },
+    "share past 1": {
+        "tallies": [
+            batch_module.CohortBatch("canary", bad_events=[batch_module.BadEvent(0, 1, 1, 2, T)])
+        ]
+    },
+    "bin past any float": {
+        "tallies": [batch_module.CohortBatch("canary", histograms={0: {1: {10**9: 1}}})]
+    },
     "negative count": {"lost": -5},
     "NUL in an id": {"samples": [sample("a\0")]},
     "no such judge": {"samples": [sample("a", judges=[0])]},
-    "no such label": {"predictions": [wire.Prediction("r", "canary", 1, T, 0, {1: 1})]},
-    "no interleaving": {"impressions": [wire.Impression("r", "canary", 1, T, {})]},
+    "no such label": {"predictions": [batch_module.Prediction("r", "canary", 1, T, 0, {1: 1})]},
+    "no interleaving": {"impressions": [batch_module.Impression("r", "canary", 1, T, {})]},
 }
 
 
 def test_a_malformed_batch_is_refused_whole(store):
-    scene = Scene(store)
+    scene = StoredRun(store)
     for name, fields in MALFORMED.items():
         with pytest.raises(ValueError, match="The batch"):
             scene.ship(sequence=1, matched=1, **fields)
@@ -100,40 +116,42 @@ def test_a_malformed_batch_is_refused_whole(store):
 
 
 def test_the_stored_ledger_is_the_one_that_folding_in_memory_gives(store):
-    scene = Scene(store)
-    ledger, units = Ledger.empty(scene.run.plan), {}
+    scene = StoredRun(store)
+    ledger, units = CohortSums.empty(scene.run.plan), {}
     for step in range(6):
         tally = scene.tally(range(step * 7, step * 7 + 20), at=step * 40, failed=step % 2)
-        tally.strikes = [wire.Strike(0, key_of(f"x{step % 3}"), -1, 0.5, T + step * 40)]
-        scene.ship(step * 40, tallies=[tally])
+        tally.bad_events = [
+            batch_module.BadEvent(0, key_of(f"x{step % 3}"), -1, 0.5, T + step * 40)
+        ]
+        scene.ship(step * 40, cohorts=[tally])
         units |= ledger.fold(tally, units)
     assert scene.gather(240).cohorts["canary"] == ledger
 
 
 def test_a_run_that_was_never_opened_is_wiped_for_good(store):
-    run = new_run(primary=outcome())
+    run = new_run(primary=outcome_metric())
     assert store.evidence.gather(KEY, run, T).coverage.wiped
-    assert Scene(store, run=run).gather().coverage.wiped
-    assert not Scene(store, number=2).gather().coverage.wiped
+    assert StoredRun(store, run=run).gather().coverage.wiped
+    assert not StoredRun(store, number=2).gather().coverage.wiped
 
 
 def test_a_jump_in_sequence_is_loss_at_the_usual_rate(store):
-    scene = Scene(store)
+    scene = StoredRun(store)
     scene.ship(10, matched=100)
     scene.ship(20, matched=100, sequence=22)
     assert scene.gather(20).coverage.lost == pytest.approx(20 * 100)
 
 
 def test_batches_from_before_the_run_are_not_its_loss(store):
-    scene = Scene(store)
+    scene = StoredRun(store)
     scene.ship(0, matched=3, sequence=1_000_000)
     assert scene.gather().coverage.lost == 3
 
 
 def test_a_silent_router_is_a_gap_until_it_is_heard_again(store):
-    scene = Scene(store)
+    scene = StoredRun(store)
     for step in range(8):
-        scene.ship(step * wire.SHIP_INTERVAL, matched=50, problems=["no key"])
+        scene.ship(step * batch_module.SHIP_INTERVAL, matched=50, problems=["no key"])
     assert scene.gather(3).coverage.lost == 0
     silent = scene.gather(60).coverage
     assert (silent.lost, silent.problems) == (pytest.approx(100), ())
@@ -142,14 +160,14 @@ def test_a_silent_router_is_a_gap_until_it_is_heard_again(store):
 
 
 def test_a_router_that_closed_leaves_no_gap(store):
-    scene = Scene(store)
+    scene = StoredRun(store)
     scene.ship(matched=50, closing=True)
     assert scene.gather(60).coverage.lost == 0
 
 
 def test_a_shift_is_confirmed_by_every_live_router(store):
-    one = Scene(store)
-    two = Scene(store, run=one.run, boot="two")
+    one = StoredRun(store)
+    two = StoredRun(store, run=one.run, boot="two")
 
     def confirmed(at):
         return store.evidence.confirmed(KEY, "new", T + at)
@@ -168,7 +186,7 @@ def test_a_shift_is_confirmed_by_every_live_router(store):
 
 
 def test_a_router_that_was_asked_to_pause_may_have_held_more(store):
-    scene = Scene(store)
+    scene = StoredRun(store)
     for step in range(5):
         scene.ship(step * 6, matched=600)
     assert scene.gather(36).coverage.lost == 0
@@ -177,11 +195,11 @@ def test_a_router_that_was_asked_to_pause_may_have_held_more(store):
 
 def busy_pair(store):
     """Two routers at 200 requests a second each, last heard at second 10."""
-    one = Scene(store)
-    two = Scene(store, run=one.run, boot="two")
+    one = StoredRun(store)
+    two = StoredRun(store, run=one.run, boot="two")
     for step in range(41):
-        one.ship(step * wire.SHIP_INTERVAL, matched=50)
-        two.ship(step * wire.SHIP_INTERVAL, matched=50)
+        one.ship(step * batch_module.SHIP_INTERVAL, matched=50)
+        two.ship(step * batch_module.SHIP_INTERVAL, matched=50)
     return one, two
 
 
@@ -197,7 +215,7 @@ def test_a_router_that_vanished_in_an_outage_may_have_held_all_of_it(store):
 
 def test_an_outage_is_seen_though_a_new_router_is_the_first_to_be_heard(store):
     one, _ = busy_pair(store)
-    Scene(store, run=one.run, boot="restarted").ship(69.5)
+    StoredRun(store, run=one.run, boot="restarted").ship(69.5)
     one.ingest(one.batch(10.25, matched=50), at=70)
     assert one.gather(71).coverage.lost == pytest.approx(100 + 60 * 200)
 
@@ -220,13 +238,13 @@ def test_a_router_that_died_before_an_outage_lost_none_of_it(store):
 
 def test_a_time_in_which_no_router_served_is_no_outage(store):
     one, _ = busy_pair(store)
-    Scene(store, run=one.run, boot="restarted").ship(3600)
+    StoredRun(store, run=one.run, boot="restarted").ship(3600)
     assert one.gather(3601).coverage.lost == pytest.approx(200)
 
 
 def test_a_late_batch_from_a_bandit_is_taken_though_the_pick_has_fewer_arms(store):
     stages = [{"bandit": {"percent": 20, "duration": "1h"}}, {"canary": {"percent": 50}}]
-    picked = new_run(primary=outcome(), stages=stages).replace(entrants=("v2", "v3"))
-    scene = Scene(store, run=picked)
+    picked = new_run(primary=outcome_metric(), stages=stages).replace(entrants=("v2", "v3"))
+    scene = StoredRun(store, run=picked)
     scene.expose(["ann"], arm=2, cohort="stage-0")
     assert scene.totals(metric=1, arm=2, cohort="stage-0") == (1, 1, 0)

@@ -1,23 +1,23 @@
-from rampgate.evidence import wire
-from tests.store.scenes import Scene, T, count_rows, key_of, report
+from rampgate.evidence import batch
+from tests.support.store import StoredRun, T, count_rows, key_of, posted
 
 
 def labelled(store, **source):
     metric = {"name": "right", "label": {"jsonPath": "$.class"} | source, "margin": "2pp"}
-    return Scene(store, primary=metric)
+    return StoredRun(store, primary=metric)
 
 
 def predict(scene, request, predicted, at=0, cohort="canary", user=None):
-    prediction = wire.Prediction(request, cohort, key_of(user or request), T + at, 0, predicted)
+    prediction = batch.Prediction(request, cohort, key_of(user or request), T + at, 0, predicted)
     scene.ship(at, predictions=[prediction])
 
 
 def label(request, truth, at=1):
-    return report(None, at, truth, "label", request=request)
+    return posted(None, at, truth, "label", request=request)
 
 
 def strikes(scene, at, cohort="canary"):
-    return scene.gather(at).cohorts[cohort].tracks[0].strikes
+    return scene.gather(at).cohorts[cohort].metrics[0].bad_events
 
 
 def test_a_label_may_come_before_or_after_its_prediction(store):
@@ -75,7 +75,7 @@ def test_an_unenrolled_units_label_is_in_neither_arm(store):
     scene = labelled(store)
     predict(scene, "r", {-1: 1})
     scene.report(label("r", 1.0))
-    track = scene.gather(1).cohorts["canary"].tracks[0]
+    track = scene.gather(1).cohorts["canary"].metrics[0]
     assert (track.unenrolled, track.arms) == ((1, 1), {})
 
 

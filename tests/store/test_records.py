@@ -5,34 +5,34 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rampgate.spec.status import MetricStatus
-from rampgate.store import looks
+from rampgate.store import history
 from rampgate.store.outbox import CLAIM_SECONDS, Notice
-from tests.store.scenes import (
+from tests.support.store import (
     KEY,
     OTHER,
-    Scene,
+    StoredRun,
     T,
     count_rows,
     entry,
     new_run,
-    outcome,
-    report,
+    outcome_metric,
+    posted,
     sample,
     status_of,
 )
 
 
 def test_a_status_comes_back_as_it_was_saved(store, connect):
-    status = status_of(new_run(primary=outcome()), message="naïve \0 ' text")
+    status = status_of(new_run(primary=outcome_metric()), message="naïve \0 ' text")
     store.statuses.save(KEY, status)
     assert connect().statuses.load(KEY).dump() == status.dump()
     assert store.statuses.load(OTHER) is None
 
 
 def test_a_later_rollout_of_the_same_name_starts_blank(store):
-    scene = Scene(store)
-    scene.ship(tallies=[scene.tally([1])], samples=[sample("r")])
-    scene.report(report("ann", 0, id="once"))
+    scene = StoredRun(store)
+    scene.ship(cohorts=[scene.tally([1])], samples=[sample("r")])
+    scene.report(posted("ann", 0, id="once"))
     store.statuses.save(KEY, status_of(scene.run))
     store.history.record(KEY, [entry("a")])
     store.looks.add(KEY, scene.run.id, T, 0, [])
@@ -41,11 +41,11 @@ def test_a_later_rollout_of_the_same_name_starts_blank(store):
     assert store.runs.list(KEY) == store.history.read(KEY) == []
     assert store.looks.series(KEY, scene.run.id) == []
     assert not scene.gather().cohorts
-    assert scene.report(report("ann", 0, id="once")).stored == 1
+    assert scene.report(posted("ann", 0, id="once")).stored == 1
 
 
 def test_a_run_keeps_its_last_state_and_its_public_status(store):
-    run = Scene(store).run
+    run = StoredRun(store).run
     store.runs.update(KEY, run.id, status_of(run.replace(won=True)), None)
     store.runs.open(KEY, 1, run)
     store.runs.update(KEY, run.id, status_of(None, phase="Promoted"), T + 5)
@@ -57,9 +57,9 @@ def test_a_run_keeps_its_last_state_and_its_public_status(store):
 
 
 def test_of_several_attempts_to_start_the_one_that_ran_is_listed(store):
-    _, ran, _ = (Scene(store).run for _ in range(3))
+    _, ran, _ = (StoredRun(store).run for _ in range(3))
     store.runs.update(KEY, ran.id, status_of(ran), None)
-    second = Scene(store, number=2).run
+    second = StoredRun(store, number=2).run
     assert [record.id for record in store.runs.list(KEY)] == [ran.id, second.id]
 
 
@@ -124,8 +124,8 @@ def test_one_replica_claims_a_notice_until_the_claim_lapses(store, connect):
 
 
 def test_a_long_runs_looks_stay_few_even_and_current(store, monkeypatch):
-    monkeypatch.setattr(looks, "KEPT", 16)
-    run = Scene(store).run
+    monkeypatch.setattr(history, "LOOKS_KEPT", 16)
+    run = StoredRun(store).run
     for step in range(150):
         metric = MetricStatus(name="errors", role="guardrail", verdict="clear", difference=step)
         store.looks.add(KEY, run.id, T + step, step // 100, [metric])

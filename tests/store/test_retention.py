@@ -3,16 +3,16 @@ import pytest
 from rampgate.store import retention
 from rampgate.store.outbox import Notice
 from rampgate.store.tables import Row
-from tests.store.scenes import (
+from tests.support.store import (
     DAY,
     KEY,
     OTHER,
-    Scene,
+    StoredRun,
     T,
     count_rows,
     entry,
-    outcome,
-    report,
+    outcome_metric,
+    posted,
     sample,
     status_of,
 )
@@ -25,9 +25,9 @@ def small_chunks(monkeypatch):
 
 
 def busy(store, key=KEY, **options):
-    scene = Scene(store, key, primary=outcome(), **options)
-    scene.ship(tallies=[scene.tally(range(10))], samples=[sample("r")], matched=10)
-    scene.report(*(report(user, 1) for user in range(10)))
+    scene = StoredRun(store, key, primary=outcome_metric(), **options)
+    scene.ship(cohorts=[scene.tally(range(10))], samples=[sample("r")], matched=10)
+    scene.report(*(posted(user, 1) for user in range(10)))
     store.runs.update(key, scene.run.id, status_of(scene.run, options.get("number", 1)), None)
     store.looks.add(key, scene.run.id, T, 0, [])
     return scene
@@ -62,7 +62,7 @@ def test_a_run_that_is_going_loses_nothing_however_old(store):
 
 def test_old_reports_go_once_no_run_needs_them(store):
     scene = busy(store)
-    scene.report(report("ann", 20 * DAY))
+    scene.report(posted("ann", 20 * DAY))
     store.runs.update(KEY, scene.run.id, status_of(None), T + 1)
     store.prune(T + 31 * DAY)
     assert (count_rows(store, "reports"), count_rows(store, "routers")) == (1, 0)

@@ -1,24 +1,24 @@
 import pytest
 
-from rampgate.evidence import wire
-from tests.store.scenes import Scene, T, key_of, report
+from rampgate.evidence import batch
+from tests.support.store import StoredRun, T, key_of, posted
 
 
 @pytest.fixture
 def scene(store):
     merged = {"interleave": {"percent": 10, "jsonPath": "$.items", "window": "100s"}}
-    return Scene(store, stages=[merged, {"canary": {"percent": 50}}])
+    return StoredRun(store, stages=[merged, {"canary": {"percent": 50}}])
 
 
 def show(scene, user, request, at=0, now=None):
     teams = {"old": 0, "new": 1, "newer": 1}
-    impression = wire.Impression(request, "stage-0", key_of(user), T + at, teams)
+    impression = batch.Impression(request, "stage-0", key_of(user), T + at, teams)
     scene.ship(now or at, impressions=[impression])
 
 
 def click(scene, request, *items, at=1, now=None):
     scene.report(
-        *(report(None, at, event="click", request=request, item=i) for i in items), now=now
+        *(posted(None, at, event="click", request=request, item=i) for i in items), now=now
     )
 
 

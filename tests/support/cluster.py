@@ -13,9 +13,8 @@ import pytest
 import trustme
 import yaml
 
-from rampgate.kube.blocking import BlockingApi
-from rampgate.kube.calls import POLICIES, Call, Kind
-from rampgate.kube.credentials import load_credentials
+from rampgate.kube.calls import POLICIES, ApiCall, Kind
+from rampgate.kube.client import KubeClient, load_credentials
 from rampgate.spec.resources import Key
 from tests.support.processes import Process, eventually, free_port
 from tests.support.programs import program
@@ -39,7 +38,7 @@ class ControlPlane:
         self.token = secrets.token_hex(16)
         (folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         self.kubeconfig = self.write_kubeconfig({"token": self.token})
-        self.api = BlockingApi(load_credentials(self.kubeconfig))
+        self.api = KubeClient(load_credentials(self.kubeconfig))
 
     def __enter__(self):
         peer = f"http://127.0.0.1:{free_port()}"
@@ -140,7 +139,7 @@ class ControlPlane:
 
     def token_of(self, namespace, account, audience=None):
         body = {"spec": {"audiences": [audience] if audience else []}}
-        call = Call("POST", ACCOUNTS.path(namespace, account, "token"), body)
+        call = ApiCall("POST", ACCOUNTS.path(namespace, account, "token"), body)
         return self.api.send(call)["status"]["token"]
 
     def kubeconfig_of(self, namespace, account):

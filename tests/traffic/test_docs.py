@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rampgate.control.config import Config
+from rampgate.spec.config import Config
 from rampgate.spec.load import parse
 from tests.support.processes import rampgate
-from tests.traffic.routes import backend
+from tests.support.routes import backend
 from tests.traffic.test_pairing import found
 
 ROOT = Path(__file__).parents[2]

@@ -2,12 +2,12 @@
 
 import pytest
 
+from rampgate.spec.compatibility import mismatches
 from rampgate.spec.load import parse
-from rampgate.spec.pairing import mismatches
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.rollout import RolloutSpec
-from tests.prometheus.runs import counters, threshold
-from tests.traffic.routes import backend
+from tests.support.provider_runs import counters, threshold
+from tests.support.routes import backend
 
 CANARY = {"canary": {"percent": 50}}
 TRAFFIC = {"httpRoute": {"name": "bot"}, "mode": "weights"}

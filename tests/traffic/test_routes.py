@@ -7,15 +7,15 @@ import time
 import pytest
 import yaml
 
+from rampgate.cluster.routes.ownership import OWNERSHIP_ANNOTATION
 from rampgate.kube.calls import DEPLOYMENTS, ROLLOUTS, SERVICES, Kind
 from rampgate.spec.resources import Key
-from rampgate.traffic.claims import CLAIMS_NOTE
-from tests.kube.site import Controller, Site
-from tests.prometheus.runs import threshold
-from tests.prometheus.server import Exporter, Prometheus
 from tests.support.cluster import cluster  # noqa: F401
 from tests.support.processes import eventually
-from tests.traffic.routes import ROUTES, add_service, backend, ref, rule, set_endpoint, weights
+from tests.support.prometheus import Exporter, Prometheus
+from tests.support.provider_runs import threshold
+from tests.support.routes import ROUTES, add_service, backend, ref, rule, set_endpoint, weights
+from tests.support.tenant import ControllerProcess, Tenant
 
 DEFINITIONS = Kind(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions"
@@ -64,11 +64,11 @@ def controller(cluster, exporter, tmp_path_factory):  # noqa: F811
             "wrong": prometheus.settings(url=exporter.url),
         }
         (config := folder / "config.yaml").write_text(yaml.safe_dump({"prometheus": servers}))
-        with Controller(cluster, f"sqlite:///{folder}/db", f"--config={config}") as running:
+        with ControllerProcess(cluster, f"sqlite:///{folder}/db", f"--config={config}") as running:
             yield running
 
 
-class Shop(Site):
+class Shop(Tenant):
     def __init__(self, plane, stack):
         super().__init__(plane, stack)
         for name in ("bot-v1", "bot-v2"):
@@ -252,7 +252,7 @@ def test_routers_whose_service_had_clients_before_the_route_keep_running(shop):
     shop.start_routers()
     eventually(lambda: shop.get(SERVICES))
     shop.roll_out(mode="router", candidate=None)
-    eventually(lambda: CLAIMS_NOTE in shop.get(ROUTES)["metadata"]["annotations"])
+    eventually(lambda: OWNERSHIP_ANNOTATION in shop.get(ROUTES)["metadata"]["annotations"])
     time.sleep(13)
     assert shop.routers() == 2
     shop.kubectl("label", "service", "bot", "rampgate.dev/route-only=true")

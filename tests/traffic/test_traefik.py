@@ -8,16 +8,16 @@ from pathlib import Path
 import pytest
 import yaml
 
+from rampgate.cluster.routes.gateway_api import GRPC_ROUTE
 from rampgate.kube.calls import DEPLOYMENTS, ROLLOUTS, SERVICES
-from rampgate.traffic.gateway_api import GRPC_ROUTE
-from tests.kube.site import Controller, Site
-from tests.prometheus.server import Prometheus
 from tests.support.cluster import ControlPlane
+from tests.support.network_namespace import own_network
 from tests.support.processes import eventually
 from tests.support.programs import program
-from tests.traffic.gateway import PARENT, Clients, Model, RouterPod, Traefik
-from tests.traffic.network import own_network
-from tests.traffic.routes import ROUTES, add_service, backend, ref, rule, weights
+from tests.support.prometheus import Prometheus
+from tests.support.routes import ROUTES, add_service, backend, ref, rule, weights
+from tests.support.tenant import ControllerProcess, Tenant
+from tests.support.traefik import PARENT, Clients, Model, RouterPod, Traefik
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -42,7 +42,7 @@ class World:
     cluster: ControlPlane
     traefik: Traefik
     prometheus: Prometheus
-    controller: Controller
+    controller: ControllerProcess
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +56,13 @@ def world(shared, tmp_path_factory):
         with Traefik(cluster) as traefik, Prometheus(folder, traefik.metrics) as prometheus:
             config = folder / "config.yaml"
             config.write_text(yaml.safe_dump({"prometheus": {"default": prometheus.settings()}}))
-            with Controller(cluster, f"sqlite:///{folder}/db", f"--config={config}") as controller:
+            with ControllerProcess(
+                cluster, f"sqlite:///{folder}/db", f"--config={config}"
+            ) as controller:
                 yield World(cluster, traefik, prometheus, controller)
 
 
-class Shop(Site):
+class Shop(Tenant):
     """v1 serves behind the gateway, v2 is as good, and v3 fails every other request."""
 
     def __init__(self, world, stack, folder):

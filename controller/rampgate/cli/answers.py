@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import typer
 
-from rampgate.cli.commanding import PATIENCE, leave
+from rampgate.cli.client import RolloutClient, call, path_of, target_of
 from rampgate.cli.options import (
     Format,
     Kubeconfig,
@@ -21,7 +21,7 @@ from rampgate.cli.options import (
     RolloutName,
     Server,
 )
-from rampgate.cli.target import Target, call, path_of, target_of
+from rampgate.cli.run_control import PATIENCE, leave
 from rampgate.cli.terminal import console, errors, plain, print_json, say
 from rampgate.errors import UserError
 from rampgate.spec.quantities import format_duration, parse_duration
@@ -38,7 +38,7 @@ RunNumber = Annotated[int | None, typer.Option("--run", min=1, help="Default: th
 app = typer.Typer()
 
 
-class Kind(StrEnum):
+class ReviewChoice(StrEnum):
     ALL = "all"
     UNSURE = "unsure"
     SURE = "sure"
@@ -48,7 +48,9 @@ class Kind(StrEnum):
 @app.command(rich_help_panel=PANEL)
 def review(
     name: RolloutName,
-    kind: Annotated[Kind, typer.Option("--only", help="Which verdicts to show.")] = Kind.ALL,
+    kind: Annotated[
+        ReviewChoice, typer.Option("--only", help="Which verdicts to show.")
+    ] = ReviewChoice.ALL,
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many to show.")] = 50,
     label: Annotated[
         list[str] | None,
@@ -84,12 +86,12 @@ def _label_option(text: str) -> tuple[str, bool]:
     return id, _ANSWERS[answer]
 
 
-def _label(client: "httpx.Client", target: Target, path: str, id: str, label: bool) -> Any:
+def _label(client: "httpx.Client", target: RolloutClient, path: str, id: str, label: bool) -> Any:
     body = {"label": label, "by": (target.whoami() or "")[:256] or None}
     return call(client, "POST", f"{path}/{id}", json=body).json()
 
 
-def _go_through(client: "httpx.Client", target: Target, path: str, items: list[Any]) -> None:
+def _go_through(client: "httpx.Client", target: RolloutClient, path: str, items: list[Any]) -> None:
     if not items:
         say("Nothing waits for a label.")
     for number, item in enumerate(items, 1):
@@ -184,7 +186,7 @@ def case(
     """Print a preflight case that repeats a captured exchange."""
     import yaml
 
-    from rampgate.scoring.redaction import BLANK
+    from rampgate.responses.redaction import BLANK
     from rampgate.spec.cases import Case
     from rampgate.spec.load import parse
 
@@ -240,7 +242,7 @@ def _lifetime(text: str) -> float:
     return seconds
 
 
-def _until_free(target: Target, name: str) -> None:
+def _until_free(target: RolloutClient, name: str) -> None:
     deadline = time.monotonic() + PATIENCE
     while target.get(name).status.pending.preview:
         if time.monotonic() > deadline:

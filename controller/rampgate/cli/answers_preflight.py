@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rampgate.cli.answers import PANEL, RunNumber
+from rampgate.cli.client import RolloutClient, call, path_of, target_of
 from rampgate.cli.options import (
     ConfigFile,
     Format,
@@ -16,12 +17,11 @@ from rampgate.cli.options import (
     Output,
     Server,
 )
-from rampgate.cli.target import Target, call, path_of, target_of
 from rampgate.cli.terminal import print_json, say
 from rampgate.errors import UserError
 
 if TYPE_CHECKING:
-    from rampgate.scoring.gate import CaseResult
+    from rampgate.preflight.results import CaseResult
 
 _STYLES = {"pass": "green", "regression": "bold red", "flaky": "yellow", "fail": "yellow"}
 
@@ -61,9 +61,9 @@ def preflight(
     import msgspec
 
     if file:
-        from rampgate.cli.answers_rehearsal import rehearse
+        from rampgate.preflight.from_file import run_from_file
 
-        name, results = rehearse(file, name, cases, (stable, candidate), secrets, config)
+        name, results = run_from_file(file, name, cases, (stable, candidate), secrets, config)
     elif name and not (cases or stable or candidate):
         results = _stage_results(target_of(server, namespace, context, kubeconfig), name, run)
     else:
@@ -81,10 +81,10 @@ def preflight(
         raise UserError(f"the preflight has not finished{f': {problem}' if problem else ''}")
 
 
-def _stage_results(target: Target, name: str, run: int | None) -> "list[CaseResult]":
+def _stage_results(target: RolloutClient, name: str, run: int | None) -> "list[CaseResult]":
     import msgspec
 
-    from rampgate.scoring.gate import CaseResult
+    from rampgate.preflight.results import CaseResult
 
     with target.admin() as client:
         path = path_of(target, name, "/preflight")
@@ -95,7 +95,7 @@ def _stage_results(target: Target, name: str, run: int | None) -> "list[CaseResu
 
 
 def _show(results: "list[CaseResult]") -> None:
-    from rampgate.scoring.junit import details
+    from rampgate.preflight.results import detail_lines
 
     for result in results:
         old, new = result.stable, result.candidate
@@ -107,7 +107,7 @@ def _show(results: "list[CaseResult]") -> None:
             _STYLES.get(result.finding, ""),
         )
         if new.evidence or old.evidence or new.doubts:
-            for line in details(result):
+            for line in detail_lines(result):
                 say(" " * 12 + line.replace("\n", " "))
     counts = Counter(result.finding for result in results)
     say(_listed([f"{count} {finding}" for finding, count in counts.items()]), "bold")
@@ -118,10 +118,10 @@ def _listed(words: list[str]) -> str:
 
 
 def _write_junit(path: Path, name: str, results: "list[CaseResult]") -> None:
-    from rampgate.scoring.junit import junit
+    from rampgate.preflight.junit import junit_xml
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(junit(name, results))
+        path.write_bytes(junit_xml(name, results))
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None

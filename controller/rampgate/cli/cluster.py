@@ -35,9 +35,9 @@ def controller(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Decide every ModelRollout in the cluster."""
-    from rampgate.cli.cluster_controller import ControllerSettings, run_controller
-    from rampgate.control.config import read_config
-    from rampgate.kube.credentials import load_credentials
+    from rampgate.app.controller import ControllerSettings, run_controller
+    from rampgate.kube.client import load_credentials
+    from rampgate.spec.config import read_config
 
     settings = ControllerSettings(
         options.address(admin),
@@ -84,14 +84,14 @@ def router(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Carry one ModelRollout's traffic."""
-    from rampgate.cli.cluster_router import allowed_cores, default_cache, run_router
-    from rampgate.kube.credentials import load_credentials
-    from rampgate.router.settings import PoolSettings
+    from rampgate.app.router import allowed_cores, default_cache, run_router
+    from rampgate.kube.client import load_credentials
+    from rampgate.router.settings import RouterSettings
     from rampgate.spec.resources import Key
 
     credentials = load_credentials(kubeconfig, context, namespace)
     key = Key(credentials.namespace, name)
-    settings = PoolSettings(
+    settings = RouterSettings(
         key=key,
         listen=options.address(listen),
         controller=(controller if "://" in controller else f"http://{controller}").rstrip("/"),
@@ -119,15 +119,15 @@ def adopt(
 ) -> None:
     """Move an existing Service's clients onto the rollout's routers, failing no request."""
     from rampgate.cli.terminal import say
-    from rampgate.control.cluster import adoption
-    from rampgate.kube.commandline import Cluster
+    from rampgate.cluster import adoption
+    from rampgate.kube.rollouts import KubeRollouts
     from rampgate.spec.quantities import parse_duration
 
     try:
         seconds = parse_duration(timeout)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--timeout") from None
-    cluster = Cluster(kubeconfig, context, namespace)
+    cluster = KubeRollouts(kubeconfig, context, namespace)
     for line in adoption.adopt(cluster, name, service or name, seconds):
         say(line)
 
@@ -141,8 +141,8 @@ def eject(
 ) -> None:
     """Hand the rollout's clients straight to the version that serves, and stop its routers."""
     from rampgate.cli.terminal import say
-    from rampgate.control.cluster import adoption
-    from rampgate.kube.commandline import Cluster
+    from rampgate.cluster import adoption
+    from rampgate.kube.rollouts import KubeRollouts
 
-    for line in adoption.eject(Cluster(kubeconfig, context, namespace), name):
+    for line in adoption.eject(KubeRollouts(kubeconfig, context, namespace), name):
         say(line)

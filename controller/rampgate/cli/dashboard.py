@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 import typer
 
+from rampgate.cli.client import call, path_of, target_of
 from rampgate.cli.options import Kubeconfig, KubeContext, Namespace, Server
-from rampgate.cli.target import call, path_of, target_of
 
 app = typer.Typer()
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import httpx
 
+from rampgate.app.admin_server import bind, serving_asgi
 from rampgate.cli.terminal import say
 from rampgate.signals import until_signalled
 from rampgate.web.dashboard.proxy import proxy
-from rampgate.web.server import answering, bind
 
 
 async def serve(admin: httpx.Client, port: int, then: str, browser: bool) -> None:
     application, entrance = proxy(admin)
     with bind(("127.0.0.1", port)) as listener, tempfile.TemporaryDirectory() as folder:
-        async with answering(application, listener) as url:
+        async with serving_asgi(application, listener) as url:
             link = url + entrance + then
             say(f"The dashboard is at {link}")
             say("That link carries your rights, so keep it to yourself. Ctrl-C ends it.", "dim")

@@ -9,12 +9,12 @@ from rampgate.cli import (
     answers,
     answers_preflight,
     cluster,
-    commanding,
     dashboard,
-    local,
-    looking,
-    offline,
+    inspection,
+    planning,
     report,
+    run_control,
+    serve,
 )
 from rampgate.cli.terminal import errors, plain
 from rampgate.errors import UserError
@@ -28,13 +28,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _MODULES = (
-    local,
+    serve,
     cluster,
-    looking,
+    inspection,
     dashboard,
     report,
-    commanding,
-    offline,
+    run_control,
+    planning,
     answers_preflight,
     answers,
 )

@@ -8,15 +8,15 @@ from rich.table import Table
 from rich.text import Text
 
 from rampgate.cli.terminal import console, plain, say
-from rampgate.decision import wording
-from rampgate.display import number
+from rampgate.messages import numbers
+from rampgate.messages.numbers import number
 from rampgate.spec.quantities import format_duration, roughly
 
 if TYPE_CHECKING:
-    from rampgate.offline.analyze import Analysis, TestedMetric
-    from rampgate.offline.plan import Plan, StagePlan
-    from rampgate.offline.replay import Moment
-    from rampgate.offline.simulate import Simulation
+    from rampgate.analyze.analysis import Analysis, TestedMetric
+    from rampgate.analyze.backtest import BacktestLook
+    from rampgate.simulate.plan import Forecast, StageForecast
+    from rampgate.simulate.simulation import Simulation
 
 _STYLES = {
     "promote": "green", "won": "green", "clear": "green",
@@ -25,7 +25,7 @@ _STYLES = {
 }  # fmt: skip
 
 
-def show_plan(plan: "Plan") -> None:
+def show_plan(plan: "Forecast") -> None:
     colour = "red" if plan.feasible is False else "yellow" if plan.advice else "green"
     say(plan.message, "bold" if plan.feasible is None else f"bold {colour}")
     timed, judged = plan.stages[0].units is not None, plan.stages[-1].kind == "canary"
@@ -51,7 +51,7 @@ def show_plan(plan: "Plan") -> None:
     _caveats(plan.assumed, plan.not_modelled)
 
 
-def _stage(stage: "StagePlan") -> list[str]:
+def _stage(stage: "StageForecast") -> list[str]:
     name = f"{stage.kind} {stage.percent:g}%"
     if stage.units is None:
         return [name, format_duration(stage.duration), "not reached", "", ""]
@@ -85,7 +85,7 @@ def show_simulation(simulation: "Simulation") -> None:
     _section("Scenarios", [f"{each.scenario}: {each.description}" for each in simulation.scenarios])
     late = [(s.scenario, s.reasons.get("DeadlineExceeded", 0)) for s in simulation.scenarios]
     if worst := [f"{share:.0%} of {name}" for name, share in late if share >= 0.05]:
-        text = f"The deadline ended {wording.listed(worst)} runs; `rampgate plan` says what helps."
+        text = f"The deadline ended {numbers.listed(worst)} runs; `rampgate plan` says what helps."
         say(f"\n{text}", "yellow")
     _caveats(simulation.assumed, simulation.not_modelled)
 
@@ -113,7 +113,7 @@ def show_analysis(analysis: "Analysis") -> None:
     _section("Warnings", analysis.warnings, "yellow")
 
 
-def _moment(moment: "Moment") -> str:
+def _moment(moment: "BacktestLook") -> str:
     return f"At {moment.time}, after {moment.units:,} units ({moment.share:.0%})"
 
 

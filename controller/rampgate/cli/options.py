@@ -17,7 +17,7 @@ _WHERE = "Where the rollout is"
 RolloutName = Annotated[str, typer.Argument(metavar="NAME", help="The ModelRollout.")]
 File = Annotated[Path, typer.Option("--filename", "-f", metavar="FILE", help="A YAML file.")]
 Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
-Reason = Annotated[str | None, typer.Option("--reason", help="Why, for the history.")]
+ReasonText = Annotated[str | None, typer.Option("--reason", help="Why, for the history.")]
 Namespace = Annotated[
     str | None,
     typer.Option("--namespace", "-n", help="Default: the context's.", rich_help_panel=_WHERE),

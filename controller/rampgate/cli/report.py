@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
+from rampgate.cli.client import call, path_of, target_of
 from rampgate.cli.options import Kubeconfig, KubeContext, Namespace, RolloutName, Server
-from rampgate.cli.target import call, path_of, target_of
 from rampgate.errors import UserError
 
 app = typer.Typer()
 
 
-class Layout(StrEnum):
+class ReportFormat(StrEnum):
     MARKDOWN = "markdown"
     HTML = "html"
 
@@ -24,7 +24,7 @@ def report(
     name: RolloutName,
     run: Annotated[int | None, typer.Option(help="Default: the latest run.", min=1)] = None,
     output: Annotated[
-        Layout | None,
+        ReportFormat | None,
         typer.Option("--output", "-o", help="Default: html for a FILE so named, else markdown."),
     ] = None,
     file: Annotated[
@@ -38,7 +38,7 @@ def report(
     """Write a run's record: hypothesis, plan, effects, overrides and history."""
     target = target_of(server, namespace, context, kubeconfig)
     named_html = file is not None and file.suffix.lower() in (".html", ".htm")
-    layout = output or (Layout.HTML if named_html else Layout.MARKDOWN)
+    layout = output or (ReportFormat.HTML if named_html else ReportFormat.MARKDOWN)
     query = {"format": layout.value} | ({"run": str(run)} if run else {})
     with target.admin() as client:
         content = call(client, "GET", path_of(target, name, "/report"), params=query).content

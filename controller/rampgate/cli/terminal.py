@@ -5,7 +5,7 @@ import json
 from rich.console import Console
 from rich.text import Text
 
-from rampgate.display import visible
+from rampgate.messages.tables import visible
 
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)

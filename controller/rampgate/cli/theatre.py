@@ -5,21 +5,21 @@ from collections.abc import AsyncIterator
 
 from rich.live import Live
 
+from rampgate.cli.status_views import STYLES, status_view
 from rampgate.cli.terminal import console, plain, say
-from rampgate.cli.views import STYLES, status_view
-from rampgate.demo.play import Play, staged
-from rampgate.demo.script import Act, Scenario
+from rampgate.demo.runner import RunningDemo, start_demo
+from rampgate.demo.script import DemoRun, DemoScenario
 from rampgate.signals import until_signalled
 from rampgate.spec.status import Status
 
 
 async def show(
-    scenario: Scenario, admin: tuple[str, int], metrics: tuple[str, int] | None, keep: bool
+    scenario: DemoScenario, admin: tuple[str, int], metrics: tuple[str, int] | None, keep: bool
 ) -> bool:
     """Whether every act ended as its story says. The verdicts are real, so one may not."""
     say(scenario.summary, "bold")
     say("The models and users are made up. The router, controller and statistics are not.")
-    async with staged(scenario, admin, metrics) as play:
+    async with start_demo(scenario, admin, metrics) as play:
         say(f"Dashboard: {play.rampgate.admin}")
         lines = [await _act(play, act) for act in scenario.acts]
         console.rule()
@@ -35,7 +35,7 @@ async def show(
     return [status.phase for status, _ in lines] == [act.ending for act in scenario.acts]
 
 
-async def _act(play: Play, act: Act) -> tuple[Status, int]:
+async def _act(play: RunningDemo, act: DemoRun) -> tuple[Status, int]:
     console.print()
     console.rule(plain(act.candidate.name, "bold"), align="left")
     say(f"{act.story}\n")
@@ -44,13 +44,13 @@ async def _act(play: Play, act: Act) -> tuple[Status, int]:
     return play.status, play.crowd.served[play.status.candidate or ""]
 
 
-async def _live(play: Play, statuses: AsyncIterator[Status]) -> None:
+async def _live(play: RunningDemo, statuses: AsyncIterator[Status]) -> None:
     with Live(console=console, refresh_per_second=4) as live:
         async for status in statuses:
             live.update(status_view(play.scenario.name, status))
 
 
-async def _logged(play: Play, statuses: AsyncIterator[Status]) -> None:
+async def _logged(play: RunningDemo, statuses: AsyncIterator[Status]) -> None:
     start, told = time.monotonic(), None
     async for status in statuses:
         news = status.stage and (status.stage.index, status.stage.percent)

@@ -1,5 +1,7 @@
 """Who may do what on the admin address."""
 
+import hmac
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
@@ -27,3 +29,20 @@ class Authorizer(Protocol):
 
     async def allows(self, token: str | None, right: Right, key: Key) -> bool:
         """Raises Unauthenticated as `identify` does."""
+
+
+# Access with no cluster: everyone on this machine, or whoever has the one token.
+
+
+@dataclass(frozen=True, slots=True)
+class SharedToken:
+    token: str | None = field(repr=False)
+
+    async def identify(self, token: str | None) -> str:
+        if self.token and not hmac.compare_digest(self.token.encode(), (token or "").encode()):
+            raise Unauthenticated("this server needs the token in its RAMPGATE_TOKEN")
+        return ""
+
+    async def allows(self, token: str | None, right: Right, key: Key) -> bool:
+        await self.identify(token)
+        return True

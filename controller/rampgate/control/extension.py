@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rampgate.decision.inputs import Snapshot
-from rampgate.evidence.summary import Evidence
-from rampgate.evidence.wire import Batch, Call
+from rampgate.evidence.batch import Batch, PreflightCall
+from rampgate.evidence.look_context import Evidence
+from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
-from rampgate.spec.state import Entry, Run
+from rampgate.spec.state import HistoryEntry, Run
 from rampgate.spec.status import Status
 from rampgate.store.outbox import Notice
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class ExtensionContext:
     """What an extension may ask of the loop."""
 
     runs: Callable[[], Mapping[Key, Run]]
@@ -28,7 +28,7 @@ class Extension:
     """Each hook does nothing unless it is overridden. Hooks run on the event loop, and do
     blocking work, such as the store's, in a thread."""
 
-    async def work(self, context: Context) -> None:
+    async def work(self, context: ExtensionContext) -> None:
         """Background work, for as long as the controller runs. Started again if it raises."""
 
     def refusal(self, key: Key, rollout: RolloutSpec, policy: PolicySpec) -> str | None:
@@ -39,11 +39,13 @@ class Extension:
         """Add to what a look knows. It must not wait for an outside service."""
         return evidence
 
-    async def receive(self, key: Key, run: Run, batch: Batch, now: float) -> Sequence[Call]:
+    async def receive(
+        self, key: Key, run: Run, batch: Batch, now: float
+    ) -> Sequence[PreflightCall]:
         """See a stored batch, on any replica, and give its router calls to make."""
         return ()
 
-    def notices(self, snapshot: Snapshot, status: Status, entry: Entry) -> Sequence[Notice]:
+    def notices(self, snapshot: Snapshot, status: Status, entry: HistoryEntry) -> Sequence[Notice]:
         """What to put in the outbox, in one transaction with a new line of the history."""
         return ()
 

@@ -7,19 +7,19 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from rampgate.control.source import Conflict
-from rampgate.decision.admission import refusals
-from rampgate.decision.inputs import Snapshot
 from rampgate.errors import UserError
+from rampgate.lifecycle.admission import refusals
+from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.spec.backend import Workload
-from rampgate.spec.documents import parse_documents, read_bytes
 from rampgate.spec.load import resources_in
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
-from rampgate.spec.state import Entry
+from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import Commands, Status
+from rampgate.spec.yaml_files import parse_documents, read_bytes
 from rampgate.store.database import StoreUnavailable
-from rampgate.store.spare import Spare
+from rampgate.store.status_backup import StatusBackupFile
 from rampgate.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class FileSource:
         self._content = read_bytes(path)
         self.key, self._rollout, self._policy = _parse(self._content, path)
         self._problem: str | None = None
-        self._spare = Spare(store.database.file)
+        self._spare = StatusBackupFile(store.database.file)
         self._status = self._spare.load(self.key) or store.statuses.load(self.key) or Status()
         self._generation = max(self._status.observed_generation, 0) + 1
         self._version = 0
@@ -93,7 +93,7 @@ class FileSource:
             self._changed(key)
             await self._save(self._status)
 
-    async def announce(self, key: Key, entry: Entry) -> None:
+    async def announce(self, key: Key, entry: HistoryEntry) -> None:
         """The log and the history already have it."""
 
     async def scale(self, key: Key, workload: Workload, replicas: int) -> None:

@@ -3,15 +3,15 @@
 import asyncio
 from collections.abc import Sequence
 
-from rampgate.control.loop import Loop
-from rampgate.evidence.wire import Batch, Receipt
+from rampgate.attribution.outcomes import Outcome, OutcomeCounts
+from rampgate.control.loop import ControlLoop
+from rampgate.evidence.batch import Batch, Receipt
 from rampgate.spec.resources import Key
 from rampgate.spec.state import CONTROL, State
-from rampgate.store.outcomes import Added, Report
 
 
-async def take_batch(
-    loop: Loop, key: Key, state: State, batch: Batch, correction: float
+async def receive_batch(
+    loop: ControlLoop, key: Key, state: State, batch: Batch, correction: float
 ) -> Receipt:
     run, now = state.run, await loop.now()
     await asyncio.to_thread(loop.store.evidence.ingest, key, run, batch, now, correction)
@@ -19,16 +19,18 @@ async def take_batch(
     if run and run.id == batch.run:
         for extension in loop.extensions:
             receipt.calls += await extension.receive(key, run, batch, now)
-        if batch.tallies or batch.answers:
-            harm = any(s.arm > CONTROL for tally in batch.tallies for s in tally.strikes)
-            loop.nudge(key, urgent=harm)
+        if batch.cohorts or batch.answers:
+            harm = any(s.arm > CONTROL for tally in batch.cohorts for s in tally.bad_events)
+            loop.request_look(key, urgent=harm)
     receipt.time = loop.clock()
     return receipt
 
 
-async def take_reports(loop: Loop, key: Key, state: State, reports: Sequence[Report]) -> Added:
+async def receive_outcomes(
+    loop: ControlLoop, key: Key, state: State, reports: Sequence[Outcome]
+) -> OutcomeCounts:
     add = loop.store.outcomes.add
     added = await asyncio.to_thread(add, key, state.key, state.run, reports, loop.clock())
     if state.run and added.stored:
-        loop.nudge(key)
+        loop.request_look(key)
     return added

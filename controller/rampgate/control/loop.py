@@ -1,34 +1,71 @@
-"""When each rollout gets a look: on a change, on new evidence, and on its own interval."""
+"""How often routers should send their evidence.
+
+A batch costs milliseconds however small it is, so the more routers, the rarer their batches. And
+units share the database's pages, so heavy traffic costs less a request in larger batches.
+"""
 
 import asyncio
 import contextlib
 import logging
 import random
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
-from rampgate.control.extension import Context, Extension
-from rampgate.control.pace import Pace
-from rampgate.control.reconciler import Reconciler
-from rampgate.control.recorder import Recorder
-from rampgate.control.source import Conflict, Source
+from rampgate.control.extension import Extension, ExtensionContext
+from rampgate.control.history import HistoryWriter
+from rampgate.control.reconcile import Reconciler
+from rampgate.control.source import Conflict, RolloutSource
 from rampgate.errors import UserError
 from rampgate.spec.resources import Key
 from rampgate.spec.state import Run
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.store import Store
 
+BATCHES_PER_SECOND = 60
+
+LONGEST_PAUSE = 6.0
+"""Well inside the time after which a router counts as silent."""
+
+HEAVY_RATE = 3000
+"""Requests a second."""
+
+HEAVY_PAUSE = 0.7
+
+_FORGOTTEN_AFTER = 30.0
+
+
+class BatchPacer:
+    def __init__(self) -> None:
+        self._heard: OrderedDict[str, float] = OrderedDict()
+
+    def pause_for(self, boot: str, requests: int, now: float) -> float:
+        """How long this router should wait before its next batch, unless it has urgent news."""
+        rate = requests / max(now - self._heard.get(boot, 0.0), 0.1)
+        self._heard[boot] = now
+        self._heard.move_to_end(boot)
+        while next(iter(self._heard.values())) < now - _FORGOTTEN_AFTER:
+            self._heard.popitem(last=False)
+        for_number = min(len(self._heard) / BATCHES_PER_SECOND, LONGEST_PAUSE)
+        return max(for_number, HEAVY_PAUSE * min(rate / HEAVY_RATE, 1))
+
+
+# When each rollout gets a look: on a change, on new evidence, and on its own interval.
+
 log = logging.getLogger(__name__)
 
 SOONEST = 0.1
 """The least seconds between two looks that new evidence brings on."""
+
 EXTRA_LOOKS_PER_SECOND = 50
 """The most such looks for all rollouts together, where the evidence shows no harm."""
+
 RETRY_SECONDS = 1.0
+
 PRUNE_SECONDS = 60
 
 
@@ -46,18 +83,18 @@ class _Slot:
     """The look under way began before any rollback was waiting."""
 
 
-class Loop:
+class ControlLoop:
     def __init__(
         self,
-        source: Source,
+        source: RolloutSource,
         store: Store,
         extensions: Sequence[Extension] = (),
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.source, self.store, self.extensions, self.clock = source, store, extensions, clock
-        self._recorder = Recorder(store)
+        self._recorder = HistoryWriter(store)
         self._reconciler = Reconciler(source, store, self._recorder, extensions, clock)
-        self.pace = Pace()
+        self.pace = BatchPacer()
         self._slots: dict[Key, _Slot] = {}
         self._scheduler = AsyncIOScheduler(
             timezone=UTC, job_defaults={"coalesce": True, "misfire_grace_time": None}
@@ -65,7 +102,7 @@ class Loop:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        context = Context(self.runs, self.nudge)
+        context = ExtensionContext(self.runs, self.request_look)
         self._scheduler.start()
         self._scheduler.add_job(self._prune, "interval", seconds=PRUNE_SECONDS)
         async with self.source.watching(self._changed, self._deleted):
@@ -98,7 +135,7 @@ class Loop:
         status = self.source.status(key)
         return status.state.run if status and status.state else None
 
-    def nudge(self, key: Key, urgent: bool = False) -> None:
+    def request_look(self, key: Key, urgent: bool = False) -> None:
         """New evidence has come. Look sooner than the interval would, but not for every batch."""
         if (slot := self._slots.get(key)) is None:
             return
@@ -148,7 +185,7 @@ class Loop:
         try:
             return await self._reconciler.reconcile(key)
         except Conflict:
-            self.nudge(key, urgent=True)
+            self.request_look(key, urgent=True)
             return slot.interval
         except UserError as error:
             log.warning("%s", error, extra={"rollout": str(key)})
@@ -182,7 +219,7 @@ class Loop:
                 await asyncio.to_thread(self.store.prune, await self.now())
 
 
-async def _keep_working(extension: Extension, context: Context) -> None:
+async def _keep_working(extension: Extension, context: ExtensionContext) -> None:
     while True:
         try:
             await extension.work(context)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from rampgate.decision.inputs import Snapshot
+from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.spec.backend import Workload
 from rampgate.spec.resources import Key
-from rampgate.spec.state import Entry
+from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import Commands, Status
 
 
@@ -15,7 +15,7 @@ class Conflict(Exception):
     """The rollout changed after it was read, or this replica no longer leads. Decide again."""
 
 
-class Source(Protocol):
+class RolloutSource(Protocol):
     @property
     def leading(self) -> bool:
         """Whether this replica decides. Every replica takes evidence."""
@@ -39,7 +39,7 @@ class Source(Protocol):
     async def command(self, key: Key, commands: Commands) -> None:
         """Add to the commands that wait in status."""
 
-    async def announce(self, key: Key, entry: Entry) -> None:
+    async def announce(self, key: Key, entry: HistoryEntry) -> None:
         """Publish a line of the history where the source has a place for it: an Event."""
 
     async def scale(self, key: Key, workload: Workload, replicas: int) -> None: ...

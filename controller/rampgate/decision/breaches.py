@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rampgate.decision import wording
-from rampgate.decision.scene import ENOUGH, Finding, Scene
-from rampgate.evidence.track import WINDOW_MINUTES, Strikes, Track, Window
+from rampgate.decision.context import LookContext, MetricResult
+from rampgate.evidence.cohort_sums import WINDOW_MINUTES, BadEventCounts, MetricSums, Window
+from rampgate.messages import numbers
 from rampgate.spec.quantities import roughly
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.stats.estimate import Estimate, compare
 from rampgate.stats.evalues import Events, log_tripwire
+from rampgate.stats.sample_size import LEAST_UNITS
 from rampgate.stats.sequential import radius
 from rampgate.stats.sums import Sums
 
@@ -22,28 +23,28 @@ is inside the margin would otherwise cross it in one of them by chance."""
 
 
 @dataclass(slots=True)
-class Test:
-    scene: Scene
-    finding: Finding
+class BreachTest:
+    scene: LookContext
+    finding: MetricResult
     margin: float
     alpha: float
     arm: int = CANDIDATE
 
-    def on_split(self, track: Track, control: Sums, matched: bool, alone: bool) -> None:
+    def on_split(self, track: MetricSums, control: Sums, matched: bool, alone: bool) -> None:
         """`alone` says that `control` is from an earlier stage, since stable serves nobody."""
         finding, estimate = self.finding, self.finding.estimate
         if estimate is None:
             estimate = _against_unenrolled(track, self.arm)
-            if estimate and self._harm(estimate) > self.margin and self._tripped(track.strikes):
+            if estimate and self._harm(estimate) > self.margin and self._tripped(track.bad_events):
                 self._breach(estimate)
-        elif finding.past_margin and self.beyond_chance(estimate, self._events(track.strikes)):
+        elif finding.past_margin and self.beyond_chance(estimate, self._events(track.bad_events)):
             self._breach(estimate, against=", against stable in the earlier stages" * alone)
         if finding.breach is None:
             for window in track.windows + track.closed:
                 if self._in_window(window, control if alone else None, matched):
                     break
 
-    def on_pairs(self, track: Track) -> None:
+    def on_pairs(self, track: MetricSums) -> None:
         finding, estimate = self.finding, self.finding.estimate
         if estimate is None or not finding.past_margin:
             return
@@ -53,7 +54,7 @@ class Test:
             broken = finding.harm - reach > self.margin
         else:
             # Without users at risk only the tripwire is needed for a rate, so it gets both shares.
-            broken = self._tripped(track.strikes, 2 * self.alpha) or finding.harm > reach
+            broken = self._tripped(track.bad_events, 2 * self.alpha) or finding.harm > reach
         if broken:
             self._breach(estimate)
 
@@ -98,34 +99,34 @@ class Test:
         recent.candidate_units = candidate.units
         if self._harm(recent) <= self.margin + _STANDARD_ERRORS * math.sqrt(recent.variance):
             return False
-        if min(control.units, candidate.units) < ENOUGH / 5:
+        if min(control.units, candidate.units) < LEAST_UNITS / 5:
             firsts = None
-        if broken := self.beyond_chance(firsts, self._events(window.strikes), window.minutes):
+        if broken := self.beyond_chance(firsts, self._events(window.bad_events), window.minutes):
             self._breach(recent, window.minutes)
         return broken
 
     def _harm(self, estimate: Estimate) -> float:
         return -estimate.difference if self.finding.metric.higher_is_better else estimate.difference
 
-    def _tripped(self, strikes: Strikes, alpha: float | None = None) -> bool:
+    def _tripped(self, strikes: BadEventCounts, alpha: float | None = None) -> bool:
         events = self._events(strikes)
         return bool(events) and log_tripwire(events) >= -math.log(alpha or self.alpha)
 
-    def _events(self, strikes: Strikes) -> list[Events]:
+    def _events(self, strikes: BadEventCounts) -> list[Events]:
         if not self.finding.metric.is_rate:
             return []
         return [(p, n.get(self.arm, 0), sum(n.values())) for p, n in strikes.items() if p < 1]
 
     def _breach(self, estimate: Estimate, minutes: int | None = None, against: str = "") -> None:
         def say() -> str:
-            who = wording.units(self.scene.plan, estimate.candidate_units, self.finding.metric)
+            who = numbers.units(self.scene.plan, estimate.candidate_units, self.finding.metric)
             when = f" within a recent {roughly(minutes * 60)}" if minutes else ""
-            return f"{wording.movement(self.finding, estimate)} among {who}{when}{against}"
+            return f"{numbers.movement(self.finding, estimate)} among {who}{when}{against}"
 
         self.finding.breached(say)
 
 
-def _against_unenrolled(track: Track, arm: int) -> Estimate | None:
+def _against_unenrolled(track: MetricSums, arm: int) -> Estimate | None:
     """For the first moments of a canary, when the control arm may be empty."""
     (count, total), candidate = track.unenrolled, track.arm(arm)
     if not count or (mean := candidate.mean) is None:

@@ -2,24 +2,25 @@
 
 import math
 
-from rampgate.decision import gates, horizon, wording
+from rampgate.decision import fixed_horizon, gates
+from rampgate.decision.context import LookContext, MetricResult
 from rampgate.decision.exposure import effect_by_age
 from rampgate.decision.limits import bins_of
-from rampgate.decision.scene import Finding, Scene
-from rampgate.display import number
-from rampgate.evidence.ledger import Ledger
-from rampgate.evidence.summary import Judging
+from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.look_context import JudgeState
+from rampgate.messages import numbers
+from rampgate.messages.numbers import number
 from rampgate.spec.metrics import Primary
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.spec.status import ArmStatus, MetricStatus
 from rampgate.stats.distributions import percentile
 
 
-def status_of(scene: Scene, finding: Finding) -> MetricStatus:
+def status_of(scene: LookContext, finding: MetricResult) -> MetricStatus:
     metric, estimate = finding.metric, finding.estimate
     amount = finding.limit.amount if finding.limit else None
     control, candidate = _arms(scene, finding)
-    judging = scene.evidence.judges.get(metric.name) or Judging()
+    judging = scene.evidence.judges.get(metric.name) or JudgeState()
     return MetricStatus(
         name=metric.name,
         role="primary" if isinstance(metric, Primary) else "guardrail",
@@ -43,10 +44,10 @@ def _finite(value: float | None) -> float | None:
     return value + 0.0 if value is not None and math.isfinite(value) else None
 
 
-def _arms(scene: Scene, finding: Finding) -> tuple[ArmStatus, ArmStatus]:
+def _arms(scene: LookContext, finding: MetricResult) -> tuple[ArmStatus, ArmStatus]:
     metric, estimate, track = finding.metric, finding.estimate, finding.track
     if metric.is_threshold:
-        reading = scene.evidence.readings.get(metric.name)
+        reading = scene.evidence.query_results.get(metric.name)
         return ArmStatus(), ArmStatus(value=_finite(reading.value) if reading else None)
     sums = [track.arm(arm) if track else None for arm in (CONTROL, finding.arm)]
     values: list[float | None]
@@ -63,7 +64,7 @@ def _arms(scene: Scene, finding: Finding) -> tuple[ArmStatus, ArmStatus]:
     return control, candidate
 
 
-def _interval(scene: Scene, finding: Finding) -> tuple[float, float] | None:
+def _interval(scene: LookContext, finding: MetricResult) -> tuple[float, float] | None:
     metric, estimate = finding.metric, finding.estimate
     if not (estimate and finding.limit) or (reach := _reach(scene, finding)) is None:
         return None
@@ -76,15 +77,15 @@ def _interval(scene: Scene, finding: Finding) -> tuple[float, float] | None:
     return (low, high) if math.isfinite(reach) and low <= high else None
 
 
-def _reach(scene: Scene, finding: Finding) -> float | None:
+def _reach(scene: LookContext, finding: MetricResult) -> float | None:
     if scene.plan.method == "fixed" and finding.at_verdict:
-        return horizon.reach_of(scene, finding)
+        return fixed_horizon.reach_of(scene, finding)
     if not finding.must_win:
         return finding.upper - finding.harm
     return None if finding.verdict == "waiting" else gates.primary_reach(scene, finding)
 
 
-def _notes(scene: Scene, finding: Finding) -> list[str | None]:
+def _notes(scene: LookContext, finding: MetricResult) -> list[str | None]:
     metric, track = finding.metric, finding.track
     notes = [finding.note, finding.problem.say() if finding.problem else None]
     if metric.amount and not finding.limit:
@@ -93,15 +94,15 @@ def _notes(scene: Scene, finding: Finding) -> list[str | None]:
         notes.append(_percentiles(finding))
     if isinstance(metric, Primary) and track:
         ledgers = scene.evidence.cohorts.values()
-        notes += [_by_age(finding, ledger) for ledger in ledgers if ledger.tracks[0] is track]
+        notes += [_by_age(finding, ledger) for ledger in ledgers if ledger.metrics[0] is track]
         if track.arm(CONTROL).xx or track.arm(CANDIDATE).xx:
             notes.append(f"adjusted for {metric.covariate}")
     if metric.judge and (judging := scene.evidence.judges.get(metric.name)) and judging.unsure:
-        notes.append(f"{wording.counted(judging.unsure, 'verdict')} to review")
+        notes.append(f"{numbers.counted(judging.unsure, 'verdict')} to review")
     return notes
 
 
-def _percentiles(finding: Finding) -> str | None:
+def _percentiles(finding: MetricResult) -> str | None:
     source, track, limit = finding.metric.latency, finding.track, finding.limit
     assert source and track
     parts = []
@@ -113,9 +114,9 @@ def _percentiles(finding: Finding) -> str | None:
     return "; ".join(parts)
 
 
-def _by_age(finding: Finding, ledger: Ledger) -> str | None:
+def _by_age(finding: MetricResult, ledger: CohortSums) -> str | None:
     spans = effect_by_age(ledger)
     if len(spans) < 2:
         return None
-    effects = (f"{wording.change(finding.metric, s.estimate.difference)} {s}" for s in spans)
+    effects = (f"{numbers.change(finding.metric, s.estimate.difference)} {s}" for s in spans)
     return f"since first exposure: {', '.join(effects)}"

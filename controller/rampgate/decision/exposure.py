@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from rampgate.decision.scene import ENOUGH
-from rampgate.evidence.ledger import Ledger
-from rampgate.evidence.units import AGES
+from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.unit_records import AGES
 from rampgate.spec.quantities import format_duration
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.stats.estimate import Estimate, compare
+from rampgate.stats.sample_size import LEAST_UNITS
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +25,12 @@ class Span:
         return f"from {format_duration(self.start)} to {format_duration(self.end)}"
 
 
-def effect_by_age(ledger: Ledger, *, matched: bool = True) -> list[Span]:
+def effect_by_age(ledger: CohortSums, *, matched: bool = True) -> list[Span]:
     """The spans that have enough units. They describe, and decide nothing."""
     arms = ledger.ages.get(CONTROL, ()), ledger.ages.get(CANDIDATE, ())
     spans = []
     for start, end, control, candidate in zip(AGES, (*AGES[1:], None), *arms, strict=False):
         estimate = compare(control, candidate, matched=matched)
-        if estimate and estimate.variance and min(control.units, candidate.units) >= ENOUGH:
+        if estimate and estimate.variance and min(control.units, candidate.units) >= LEAST_UNITS:
             spans.append(Span(start, end, estimate))
     return spans

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 
 from rampgate.decision.gates import next_share
 from rampgate.decision.limits import tail_of
-from rampgate.decision.scene import ENOUGH
-from rampgate.display import number
+from rampgate.messages.numbers import number
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
-from rampgate.stats.fixed import fixed_units
-from rampgate.stats.sequential import units_to_clear, units_to_win
+from rampgate.stats.sample_size import LEAST_UNITS, fixed_units, units_to_clear, units_to_win
 
 
 def units_needed(
@@ -31,7 +29,7 @@ def units_needed(
         units = units_to_clear(2 * variance, amount, plan.alpha, spread=max(spread, amount))
     else:
         units = units_to_win(2 * variance, amount, plan.alpha)
-    return max(math.ceil(units), ENOUGH)
+    return max(math.ceil(units), LEAST_UNITS)
 
 
 def amount_for(
@@ -66,12 +64,16 @@ def refusal(plan: PolicySpec) -> str | None:
         return None
     available = math.floor(units_available(plan, plan.expected_units))
     arm = f"{plan.expected_units:,} expectedUnits give {available:,} an arm"
-    if available < ENOUGH:
+    if available < LEAST_UNITS:
         percent = plan.stages[plan.verdict_stage].percent or 0
         fix = (
-            "add a canary stage at 50" if plan.expected_units >= 2 * ENOUGH else "use a finer unit"
+            "add a canary stage at 50"
+            if plan.expected_units >= 2 * LEAST_UNITS
+            else "use a finer unit"
         )
-        return f"spec.expectedUnits: at {percent:g}%, {arm}, and a verdict needs {ENOUGH}; {fix}"
+        return (
+            f"spec.expectedUnits: at {percent:g}%, {arm}, and a verdict needs {LEAST_UNITS}; {fix}"
+        )
     shortfalls = [
         text
         for path, metric in plan.metric_paths()

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rampgate.decision.scene import Scene, Wait
+from rampgate.decision.context import Blocker, LookContext
 from rampgate.routing import CANARY
 from rampgate.spec.state import CANDIDATE, Run
 
@@ -38,7 +38,7 @@ class Growth:
         return self.age * (2**doublings - 1) if doublings < 40 else None
 
 
-def census(run: Run, scene: Scene) -> dict[str, float]:
+def census(run: Run, scene: LookContext) -> dict[str, float]:
     """The notes to take now, which is seldom any."""
     age, then = scene.now - scene.entered_at, run.notes.get("stage/census-age", 0.0)
     if age < max(2 * then, _FIRST_CENSUS) or not _pooling(run):
@@ -53,12 +53,12 @@ def census(run: Run, scene: Scene) -> dict[str, float]:
     return notes
 
 
-def enrolled(scene: Scene) -> int:
+def enrolled(scene: LookContext) -> int:
     ledger = scene.evidence.cohorts.get(CANARY)
     return ledger.enrolled.get(CANDIDATE, 0) if ledger else 0
 
 
-def growth_of(run: Run, scene: Scene) -> Growth | None:
+def growth_of(run: Run, scene: LookContext) -> Growth | None:
     age = scene.now - scene.entered_at
     if age <= 0 or not (_pooling(run) and enrolled(scene)):
         return None
@@ -66,7 +66,7 @@ def growth_of(run: Run, scene: Scene) -> Growth | None:
     return Growth(before, enrolled(scene) - before, age, run.notes.get("stage/growth", 1.0))
 
 
-def seconds_left(run: Run, scene: Scene, waits: Iterable[Wait]) -> float | None:
+def seconds_left(run: Run, scene: LookContext, waits: Iterable[Blocker]) -> float | None:
     """For the slowest of the waits. None if any of them allows no guess."""
     longest = max(scene.entered_at + run.current.step.duration - scene.now, 0.0)
     for wait in waits:
@@ -82,7 +82,7 @@ def _pooling(run: Run) -> bool:
     return run.entered_at is not None and run.current.canary is not None and not run.won
 
 
-def _guess(run: Run, scene: Scene, wait: Wait) -> float | None:
+def _guess(run: Run, scene: LookContext, wait: Blocker) -> float | None:
     if not (wait.finding and wait.units):
         return None
     metric, estimate, needed = wait.finding.metric, wait.finding.estimate, wait.units()

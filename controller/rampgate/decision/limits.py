@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from rampgate.decision.scene import Wait
-from rampgate.decision.wording import counted
-from rampgate.display import number
-from rampgate.evidence.summary import Evidence, Feed
-from rampgate.evidence.track import Track
-from rampgate.evidence.wire import bin_value
+from rampgate.decision.context import Blocker
+from rampgate.evidence.batch import bin_value
+from rampgate.evidence.cohort_sums import MetricSums
+from rampgate.evidence.look_context import Evidence, OutcomeFeed
+from rampgate.messages.numbers import counted, number
 from rampgate.routing import BASELINE, stage_cohort
 from rampgate.spec.metrics import Metric
 from rampgate.spec.quantities import roughly
@@ -28,7 +27,7 @@ _NOTHING = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
-class Pending:
+class PendingLimit:
     """Stable has not been measured well enough."""
 
     why: str
@@ -39,7 +38,7 @@ class Pending:
     """Values are on their way, though none may be in."""
 
 
-def freeze(metric: Metric, stable: Track) -> Limit | Pending:
+def freeze(metric: Metric, stable: MetricSums) -> Limit | PendingLimit:
     """From the policy where that says enough, and else from stable's part of `stable`."""
     assert metric.amount, "a threshold query has no limit"
     if metric.latency:
@@ -50,16 +49,16 @@ def freeze(metric: Metric, stable: Track) -> Limit | Pending:
     control = stable.arm(CONTROL)
     count, total = control.n + stable.unenrolled[0], control.total + stable.unenrolled[1]
     if count < LEAST_VALUES:
-        return Pending(f"{metric.name} has {count:,.0f} of {LEAST_VALUES} values", count)
+        return PendingLimit(f"{metric.name} has {count:,.0f} of {LEAST_VALUES} values", count)
     if metric.is_rate and 0 < total < LEAST_EVENTS:
-        return Pending(f"{metric.name} has {total:,.0f} of {LEAST_EVENTS} events", count)
+        return PendingLimit(f"{metric.name} has {total:,.0f} of {LEAST_EVENTS} events", count)
     if (amount := metric.amount.absolute(total / count)) and amount > _NOTHING:
         return Limit(amount=amount, baseline=total / count)
     why = (
         f"{metric.name} has been 0 over {counted(count, 'value')}, and {metric.amount} of 0 is 0, "
         "so give it an absolute amount or a baseline, and retry"
     )
-    return Pending(why, count, stuck=count >= 10 * LEAST_VALUES)
+    return PendingLimit(why, count, stuck=count >= 10 * LEAST_VALUES)
 
 
 def latency_threshold(metric: Metric, baseline: float) -> float:
@@ -83,37 +82,37 @@ def tail_of(metric: Metric) -> float:
     return (100 - metric.latency.percentile) / 100
 
 
-def bins_of(track: Track, arms: Iterable[int]) -> Bins:
+def bins_of(track: MetricSums, arms: Iterable[int]) -> Bins:
     counts: Counter[int | str] = Counter()
     for arm in arms:
         counts.update(track.histograms.get(arm, {}))
     return sorted((bin_value(key), n) for key, n in counts.items() if isinstance(key, int))
 
 
-def with_limits(run: Run, evidence: Evidence) -> tuple[Run, dict[str, Pending]]:
+def with_limits(run: Run, evidence: Evidence) -> tuple[Run, dict[str, PendingLimit]]:
     """The run with every limit that can now be frozen, and what the others wait for."""
     frozen, pending = {}, {}
     for index, metric in enumerate(run.plan.metrics):
         if metric.amount and metric.name not in run.limits:
             tries = [freeze(metric, track) for track in _stable_tracks(run, evidence, index)]
-            best = max(tries, key=lambda t: t.values if isinstance(t, Pending) else math.inf)
-            if isinstance(best, Pending):
+            best = max(tries, key=lambda t: t.values if isinstance(t, PendingLimit) else math.inf)
+            if isinstance(best, PendingLimit):
                 pending[metric.name] = _with_feed(best, metric, evidence.feeds.get(metric.name))
             else:
                 frozen[metric.name] = best
     return run.replace(limits=run.limits | frozen) if frozen else run, pending
 
 
-def baseline_wait(pending: Iterable[Pending], waited: float) -> Wait:
+def baseline_wait(pending: Iterable[PendingLimit], waited: float) -> Blocker:
     pending = list(pending)
     text = f"stable is being measured ({', '.join(item.why for item in pending)})"
     if any(item.stuck for item in pending):
-        return Wait("BaselineUnusable", lambda: text, "alert")
+        return Blocker("BaselineUnusable", lambda: text, "alert")
     flowing = waited < _PATIENCE or all(item.values or item.coming for item in pending)
-    return Wait("MeasuringBaseline", lambda: text, "time" if flowing else "fault")
+    return Blocker("MeasuringBaseline", lambda: text, "time" if flowing else "fault")
 
 
-def _with_feed(pending: Pending, metric: Metric, feed: Feed | None) -> Pending:
+def _with_feed(pending: PendingLimit, metric: Metric, feed: OutcomeFeed | None) -> PendingLimit:
     """An outcome's values wait for windows and for reports, which more traffic does not bring."""
     if pending.stuck or not (feed and metric.outcome):
         return pending
@@ -125,25 +124,27 @@ def _with_feed(pending: Pending, metric: Metric, feed: Feed | None) -> Pending:
     return replace(pending, why=why, coming=True) if feed.open else pending
 
 
-def _stable_tracks(run: Run, evidence: Evidence, index: int) -> list[Track]:
+def _stable_tracks(run: Run, evidence: Evidence, index: int) -> list[MetricSums]:
     metric = run.plan.metrics[index]
     if counters := evidence.counters.get(metric.name):
         events, total = (sum(stratum.control[i] for stratum in counters.strata) for i in (0, 1))
-        return [Track(arms={CONTROL: Sums.of_events(events, total)})]
+        return [MetricSums(arms={CONTROL: Sums.of_events(events, total)})]
     shadows = (stage_cohort(i) for i, stage in enumerate(run.plan.stages) if stage.shadow)
     ledgers = (evidence.cohorts.get(cohort) for cohort in (BASELINE, *shadows))
-    return [ledger.tracks[index] for ledger in ledgers if ledger] or [Track()]
+    return [ledger.metrics[index] for ledger in ledgers if ledger] or [MetricSums()]
 
 
 def _room(metric: Metric, beyond: float) -> float:
     return tail_of(metric) - beyond if metric.margin else beyond - tail_of(metric)
 
 
-def _freeze_latency(metric: Metric, bins: Bins) -> Limit | Pending:
+def _freeze_latency(metric: Metric, bins: Bins) -> Limit | PendingLimit:
     assert metric.latency
     count, least = sum(n for _, n in bins), max(round(LEAST_EVENTS / tail_of(metric)), LEAST_VALUES)
     if count < least:
-        return Pending(f"{metric.name} has {count:,.0f} of {least:,} successful requests", count)
+        return PendingLimit(
+            f"{metric.name} has {count:,.0f} of {least:,} successful requests", count
+        )
     baseline = percentile(bins, metric.latency.percentile)
     if metric.baseline:
         # A declared baseline that stable itself does not keep to leaves the candidate no room.
@@ -152,5 +153,5 @@ def _freeze_latency(metric: Metric, bins: Bins) -> Limit | Pending:
             baseline = metric.baseline.plain
     if (threshold := latency_threshold(metric, baseline)) <= 0:
         why = f"{metric.name} is {number(baseline)} ms, which leaves no room for {metric.amount}"
-        return Pending(why, count, stuck=True)
+        return PendingLimit(why, count, stuck=True)
     return latency_limit(metric, baseline, share_beyond(bins, threshold))

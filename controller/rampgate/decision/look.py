@@ -11,10 +11,10 @@
 from dataclasses import dataclass, field
 
 from rampgate.decision import alarms, cautions, display, forecast, queries, rulings
-from rampgate.decision.findings import Cohort, assess
-from rampgate.decision.limits import Pending, baseline_wait, with_limits
+from rampgate.decision.context import Blocker, LookContext, MetricResult, Review, Ruling
+from rampgate.decision.evaluate import Comparison, evaluate
+from rampgate.decision.limits import PendingLimit, baseline_wait, with_limits
 from rampgate.decision.result import Look
-from rampgate.decision.scene import Finding, Review, Ruling, Scene, Wait
 from rampgate.decision.stages import (
     approval,
     bandit,
@@ -26,7 +26,7 @@ from rampgate.decision.stages import (
     shadow,
 )
 from rampgate.decision.stages.rules import Rules
-from rampgate.evidence.summary import Evidence
+from rampgate.evidence.look_context import Evidence
 from rampgate.spec.quantities import format_duration, roughly
 from rampgate.spec.stages import VERDICT_PERCENT, Stage
 from rampgate.spec.state import Run
@@ -48,7 +48,7 @@ _WAITED = "waited"
 class _Step:
     run: Run
     ruling: Ruling
-    waits: list[Wait] = field(default_factory=list)
+    waits: list[Blocker] = field(default_factory=list)
     entered: bool = False
 
 
@@ -56,7 +56,7 @@ def look(run: Run, evidence: Evidence, now: float, *, explain: bool = True) -> L
     """Without `explain` the run, verdict, reason and alert are the same, and the rest is empty."""
     run, pending = with_limits(_with_time_waited(run, now), evidence)
     entered_at = now if run.entered_at is None else run.entered_at
-    scene = Scene(run.plan, run.limits, evidence, now, run.started_at, entered_at, run.notes)
+    scene = LookContext(run.plan, run.limits, evidence, now, run.started_at, entered_at, run.notes)
     review = Review() if run.entered_at is None else _rules(run.current).review(run, scene)
     step = _step(review.run or run, scene, review, pending)
     if explain:
@@ -77,7 +77,7 @@ def _rules(stage: Stage) -> Rules:
     return capacity.RULES if above_half else _KINDS[stage.kind]
 
 
-def _step(run: Run, scene: Scene, review: Review, pending: dict[str, Pending]) -> _Step:
+def _step(run: Run, scene: LookContext, review: Review, pending: dict[str, PendingLimit]) -> _Step:
     if ruling := rulings.rollback_of(review):
         return _Step(run, ruling)
     doubts = rulings.doubts_of(review) + _commands(run)
@@ -89,7 +89,7 @@ def _step(run: Run, scene: Scene, review: Review, pending: dict[str, Pending]) -
     waits = doubts + review.waits
     time_is_up = run.entered_at is None or scene.now - scene.entered_at >= run.current.step.duration
     if not time_is_up:
-        waits.append(Wait("StageRunning", str, "time"))
+        waits.append(Blocker("StageRunning", str, "time"))
     if not waits:
         run, waits = _make_ready(run, scene, pending)
         if not waits:
@@ -104,14 +104,14 @@ def _step(run: Run, scene: Scene, review: Review, pending: dict[str, Pending]) -
     return _Step(run, review.news or rulings.waiting(waits, time_is_up), waits)
 
 
-def _commands(run: Run) -> list[Wait]:
+def _commands(run: Run) -> list[Blocker]:
     waits = []
     if run.veto is not None:
         reason = f" ({run.veto})" if run.veto else ""
         text = f"a veto stands{reason} until `rampgate veto --lift`"
-        waits.append(Wait("Vetoed", lambda: text, "person"))
+        waits.append(Blocker("Vetoed", lambda: text, "person"))
     if run.paused:
-        waits.append(Wait("Paused", lambda: "it is paused until `rampgate resume`", "person"))
+        waits.append(Blocker("Paused", lambda: "it is paused until `rampgate resume`", "person"))
     return waits
 
 
@@ -119,7 +119,9 @@ def _following(run: Run) -> int:
     return 0 if run.entered_at is None else run.stage + 1
 
 
-def _make_ready(run: Run, scene: Scene, pending: dict[str, Pending]) -> tuple[Run, list[Wait]]:
+def _make_ready(
+    run: Run, scene: LookContext, pending: dict[str, PendingLimit]
+) -> tuple[Run, list[Blocker]]:
     """The stage has passed. Ask for what the next needs, and say what is not there yet."""
     plan, index, waits = run.plan, _following(run), []
     stage = plan.stages[index] if index < len(plan.stages) else None
@@ -137,17 +139,19 @@ def _make_ready(run: Run, scene: Scene, pending: dict[str, Pending]) -> tuple[Ru
     return run, waits
 
 
-def _unready(run: Run, evidence: Evidence) -> list[Wait]:
+def _unready(run: Run, evidence: Evidence) -> list[Blocker]:
     if (ready := evidence.capacity) < run.wanted - 1e-9:
         text = f"is ready for {ready:.0%} of the traffic, and needs {run.wanted:.0%}"
         text = text if ready else "has no ready capacity yet"
-        return [Wait("AwaitingCapacity", lambda: f"{run.candidate.name} {text}", "fault")]
+        return [Blocker("AwaitingCapacity", lambda: f"{run.candidate.name} {text}", "fault")]
     if awaited := evidence.unrouted:
-        return [Wait("AwaitingRouting", lambda: awaited.why, "time" if awaited.usual else "fault")]
+        return [
+            Blocker("AwaitingRouting", lambda: awaited.why, "time" if awaited.usual else "fault")
+        ]
     return []
 
 
-def _advance(run: Run, scene: Scene, review: Review) -> _Step:
+def _advance(run: Run, scene: LookContext, review: Review) -> _Step:
     index, passed = _following(run), review.passed or str
     if index == len(run.plan.stages):
         if run.current.holdback:
@@ -171,7 +175,7 @@ def _no_canary(passed: str) -> str:
     return "; ".join(filter(None, (passed, "the plan has no canary stage, so it ends here")))
 
 
-def _out_of_time(run: Run, scene: Scene, waits: list[Wait]) -> bool:
+def _out_of_time(run: Run, scene: LookContext, waits: list[Blocker]) -> bool:
     if scene.now - run.started_at - run.notes.get(_WAITED, 0.0) < run.plan.deadline:
         return False
     decided = run.won and all(wait.kind in ("time", "evidence") for wait in waits)
@@ -179,7 +183,7 @@ def _out_of_time(run: Run, scene: Scene, waits: list[Wait]) -> bool:
     return not (running or run.current.holdback or any(wait.kind == "person" for wait in waits))
 
 
-def _deadline(run: Run, waits: list[Wait]) -> Ruling:
+def _deadline(run: Run, waits: list[Blocker]) -> Ruling:
     def say() -> str:
         missing = rulings.clauses(waits) or "the stage had not run its time"
         return f"the deadline of {format_duration(run.plan.deadline)} passed while {missing}"
@@ -187,7 +191,7 @@ def _deadline(run: Run, waits: list[Wait]) -> Ruling:
     return Ruling("stop", "DeadlineExceeded", say)
 
 
-def _explained(step: _Step, scene: Scene, review: Review, before: Run) -> Look:
+def _explained(step: _Step, scene: LookContext, review: Review, before: Run) -> Look:
     run, ruling, findings = step.run, step.ruling, _shown(before, scene, review)
     left = progress = None
     if step.entered:
@@ -209,9 +213,9 @@ def _explained(step: _Step, scene: Scene, review: Review, before: Run) -> Look:
     )  # fmt: skip
 
 
-def _shown(run: Run, scene: Scene, review: Review) -> list[Finding]:
+def _shown(run: Run, scene: LookContext, review: Review) -> list[MetricResult]:
     """A metric that only a shadow stage measures goes on showing what the last one found."""
-    findings = review.findings or assess(scene, Cohort(None))
+    findings = review.findings or evaluate(scene, Comparison(None))
     shadows = [i for i, stage in enumerate(run.plan.stages[: run.stage]) if stage.shadow]
     if not shadows or run.current.shadow or not any(f.metric.shadow_only for f in findings):
         return findings
@@ -219,7 +223,7 @@ def _shown(run: Run, scene: Scene, review: Review) -> list[Finding]:
     return [then if f.metric.shadow_only else f for f, then in zip(findings, paired, strict=True)]
 
 
-def _message(step: _Step, scene: Scene, left: float | None) -> str:
+def _message(step: _Step, scene: LookContext, left: float | None) -> str:
     run, ruling, rules = step.run, step.ruling, _rules(step.run.current)
     if ruling.verdict == "promote":
         return rulings.sentence(ruling, run.candidate.name, rules.opening(run) * step.entered)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from rampgate.decision.breaches import Test
-from rampgate.decision.scene import Finding, Scene, Wait
-from rampgate.display import number
-from rampgate.evidence.summary import Stratum
-from rampgate.evidence.track import WINDOW_MINUTES
+from rampgate.decision.breaches import BreachTest
+from rampgate.decision.context import Blocker, LookContext, MetricResult
+from rampgate.evidence.cohort_sums import WINDOW_MINUTES
+from rampgate.evidence.look_context import Stratum
+from rampgate.messages.numbers import number
 from rampgate.spec.metrics import Guardrail, Metric
 from rampgate.spec.quantities import roughly
 from rampgate.stats.estimate import Estimate, combine
@@ -18,12 +18,14 @@ _FRESH = 60.0
 _MARKS = ("start", "control-events", "control-total", "candidate-events", "candidate-total")
 
 
-def read_threshold(scene: Scene, finding: Finding) -> None:
+def read_threshold(scene: LookContext, finding: MetricResult) -> None:
     name, query = finding.metric.name, finding.metric.prometheus
-    reading = scene.evidence.readings.get(name)
+    reading = scene.evidence.query_results.get(name)
     assert query
     if reading is None or reading.time < scene.entered_at:
-        finding.problem = Wait("AwaitingEvidence", lambda: f"{name} has no reading in this stage")
+        finding.problem = Blocker(
+            "AwaitingEvidence", lambda: f"{name} has no reading in this stage"
+        )
         return
     value, age, fault = reading.value, scene.now - reading.time, None
     if reading.error:
@@ -33,7 +35,7 @@ def read_threshold(scene: Scene, finding: Finding) -> None:
     elif age > max(_FRESH, 3 * scene.plan.interval):
         fault = f"the last reading of {name} is {roughly(age)} old"
     if fault or value is None:
-        finding.problem = Wait("QueryFailed", lambda: str(fault), "fault")
+        finding.problem = Blocker("QueryFailed", lambda: str(fault), "fault")
         return
     finding.verdict, finding.enough, finding.note = "clear", True, f"read {number(value, 4)}"
     if query.max is not None and value > query.max:
@@ -42,26 +44,26 @@ def read_threshold(scene: Scene, finding: Finding) -> None:
         finding.breached(lambda: f"{name} {finding.note}, below its min of {query.min:g}")
 
 
-def unreachable(scene: Scene) -> list[Wait]:
+def unreachable(scene: LookContext) -> list[Blocker]:
     """Before the first stage: a guardrail that cannot be read would guard nobody. No data is no
     obstacle here, since the candidate has had no traffic."""
     waits = []
     for metric in scene.plan.metrics:
         if not metric.prometheus or (isinstance(metric, Guardrail) and metric.action == "warn"):
             continue
-        reading = scene.evidence.readings.get(metric.name)
+        reading = scene.evidence.query_results.get(metric.name)
         counters = scene.evidence.counters.get(metric.name)
         if problem := (reading and reading.error) or (counters and counters.problem):
             text = f"the query for {metric.name} failed: {problem}"
-            waits.append(Wait("QueryFailed", partial(str, text), "fault"))
+            waits.append(Blocker("QueryFailed", partial(str, text), "fault"))
         elif not (reading or counters):
             text = f"{metric.name} has not been read yet"
-            waits.append(Wait("AwaitingEvidence", partial(str, text), "time"))
+            waits.append(Blocker("AwaitingEvidence", partial(str, text), "time"))
     return waits
 
 
 def strata_of(
-    scene: Scene, metric: Metric, mirrored: bool, above_half: float | None
+    scene: LookContext, metric: Metric, mirrored: bool, above_half: float | None
 ) -> list[Stratum]:
     """The strata that make up one cohort."""
     counters = scene.evidence.counters.get(metric.name)
@@ -78,16 +80,18 @@ def estimate_of(strata: Sequence[Stratum]) -> Estimate | None:
     return combine((stratum.control, stratum.candidate) for stratum in strata)
 
 
-def check_counters(scene: Scene, finding: Finding, strata: list[Stratum], alpha: float) -> None:
+def check_counters(
+    scene: LookContext, finding: MetricResult, strata: list[Stratum], alpha: float
+) -> None:
     metric = finding.metric
     if counters := scene.evidence.counters.get(metric.name):
         unsound = None if all(map(_sound, counters.strata)) else "its counts are not numbers"
         if problem := counters.problem or unsound:
             text = f"{metric.name} is not current: {problem}"
-            finding.problem = Wait("QueryFailed", lambda: text, "fault")
+            finding.problem = Blocker("QueryFailed", lambda: text, "fault")
     if not (finding.limit and metric.margin and strata):
         return
-    test = Test(scene, finding, finding.limit.amount, alpha)
+    test = BreachTest(scene, finding, finding.limit.amount, alpha)
     test.on_counts(_bad_events(metric, strata))
     for minutes in WINDOW_MINUTES[1:]:
         recent = _since_mark(scene.notes, f"{metric.name}/{minutes}", strata[-1])
@@ -95,7 +99,7 @@ def check_counters(scene: Scene, finding: Finding, strata: list[Stratum], alpha:
             test.on_recent_counts(estimate, _bad_events(metric, [recent]), minutes)
 
 
-def window_marks(scene: Scene) -> dict[str, float]:
+def window_marks(scene: LookContext) -> dict[str, float]:
     """Notes of the counts at which windows restart. Counters have no ledger to keep them in."""
     marks: dict[str, float] = {}
     for metric in scene.plan.metrics:

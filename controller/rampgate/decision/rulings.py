@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from rampgate.decision.scene import Action, Finding, Review, Ruling, Wait, Words
-from rampgate.decision.wording import listed
+from rampgate.decision.context import Action, Blocker, MetricResult, Review, Ruling, Words
+from rampgate.messages.numbers import listed
 
 _URGENCY = {"alert": 0, "person": 1, "fault": 2, "evidence": 3, "time": 4}
 _OPENINGS = {
@@ -24,13 +24,13 @@ def rollback_of(review: Review) -> Ruling | None:
     return Ruling("rollback", "GuardrailBreached", say) if say else None
 
 
-def doubts_of(review: Review) -> list[Wait]:
+def doubts_of(review: Review) -> list[Blocker]:
     """What holds a run even if it looks futile: a person should see it as it is."""
     say = _breaches(review.findings, "hold")
-    return [Wait("GuardrailHeld", say, "alert"), *review.alarms] if say else review.alarms
+    return [Blocker("GuardrailHeld", say, "alert"), *review.alarms] if say else review.alarms
 
 
-def waiting(waits: Sequence[Wait], time_is_up: bool) -> Ruling:
+def waiting(waits: Sequence[Blocker], time_is_up: bool) -> Ruling:
     """The most urgent wait gives the reason, and all of them the sentence."""
     first = min(waits, key=lambda wait: _URGENCY[wait.kind])
     expected = first.kind == "time" or (first.kind == "evidence" and not time_is_up)
@@ -40,7 +40,7 @@ def waiting(waits: Sequence[Wait], time_is_up: bool) -> Ruling:
     return Ruling("hold", first.reason, lambda: clauses(waits), first.kind == "alert")
 
 
-def clauses(waits: Sequence[Wait]) -> str:
+def clauses(waits: Sequence[Blocker]) -> str:
     said: dict[str, dict[str, None]] = {}
     for wait in sorted(waits, key=lambda wait: _URGENCY[wait.kind]):
         names = said.setdefault(wait.say(), {})
@@ -58,6 +58,6 @@ def sentence(ruling: Ruling, place: str, ending: str = "") -> str:
     return f"{opening}: {'; '.join(filter(None, (ruling.say(), ending)))}."
 
 
-def _breaches(findings: Sequence[Finding], action: Action) -> Words | None:
+def _breaches(findings: Sequence[MetricResult], action: Action) -> Words | None:
     broken = [f.breach for f in findings if f.breach and f.action == action]
     return (lambda: "; ".join(say() for say in broken)) if broken else None

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from rampgate.demo.script import Act, Json, Model, Scenario, Visit
+from rampgate.demo.script import DemoRun, DemoScenario, FakeModel, Json, UserExchange
 
 _POLICY = """
 hypothesis: The new ranker puts what people want nearer the top.
@@ -25,17 +25,17 @@ def _relevance(query: int, item: int) -> float:
     return Random(query * _CATALOGUE + item).random() ** 4
 
 
-def _ranker(name: str, noise: float) -> Model:
+def _ranker(name: str, noise: float) -> FakeModel:
     def answer(request: Json, random: Random) -> Json:
         def guess(item: int) -> float:
             return random.gauss(_relevance(request["query"], item), noise)
 
         return {"items": sorted(range(_CATALOGUE), key=guess, reverse=True)[:_SHOWN]}
 
-    return Model(name, answer)
+    return FakeModel(name, answer)
 
 
-def _react(visit: Visit, random: Random) -> list[Json]:
+def _react(visit: UserExchange, random: Random) -> list[Json]:
     """People look less the further down an item is, and take the first that they want."""
     for position, item in enumerate(visit.answer["items"], 1):
         if random.random() < _relevance(visit.question["query"], item) / position:
@@ -44,14 +44,16 @@ def _react(visit: Visit, random: Random) -> list[Json]:
     return []
 
 
-SCENARIO = Scenario(
+SCENARIO = DemoScenario(
     name="interleave",
     summary="Two rankers: merged lists stop one within seconds, and send the other to a canary.",
     policy=_POLICY,
     stable=_ranker("ranker-v1", noise=0.6),
     acts=(
-        Act("ranker-v2 is little better than chance.", _ranker("ranker-v2", noise=5), "Stopped"),
-        Act("ranker-v3 knows what people want.", _ranker("ranker-v3", noise=0.05), "Promoted"),
+        DemoRun(
+            "ranker-v2 is little better than chance.", _ranker("ranker-v2", noise=5), "Stopped"
+        ),
+        DemoRun("ranker-v3 knows what people want.", _ranker("ranker-v3", noise=0.05), "Promoted"),
     ),
     path="/search",
     ask=lambda random: {"query": random.randrange(200)},

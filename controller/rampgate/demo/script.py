@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class FakeModel:
     name: str
     answer: Callable[[Json, Random], Json]
     """From the request's body to the answer's."""
@@ -20,7 +20,7 @@ class Model:
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class UserExchange:
     """One user's request and what came back, as the application sees it."""
 
     user: str
@@ -30,22 +30,22 @@ class Visit:
 
 
 @dataclass(frozen=True, slots=True)
-class Act:
+class DemoRun:
     story: str
-    candidate: Model
+    candidate: FakeModel
     ending: Phase
-    challengers: tuple[Model, ...] = ()
+    challengers: tuple[FakeModel, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Scenario:
+class DemoScenario:
     name: str
     summary: str
     policy: str
     """The policy's spec, as YAML."""
-    stable: Model
-    acts: tuple[Act, ...]
+    stable: FakeModel
+    acts: tuple[DemoRun, ...]
     path: str
     ask: Callable[[Random], Json]
-    react: Callable[[Visit, Random], list[Json]] = field(default=lambda visit, random: [])
+    react: Callable[[UserExchange, Random], list[Json]] = field(default=lambda visit, random: [])
     """The outcomes that the application reports for a visit."""

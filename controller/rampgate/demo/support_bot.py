@@ -2,7 +2,7 @@
 
 from random import Random
 
-from rampgate.demo.script import Act, Json, Model, Scenario, Visit
+from rampgate.demo.script import DemoRun, DemoScenario, FakeModel, Json, UserExchange
 
 _POLICY = """
 hypothesis: The new prompt resolves more conversations, with no more refusals or refunds.
@@ -33,7 +33,7 @@ _FIX = "Open Orders, choose the order and press Manage. That settles it."
 _VAGUE = "Our help pages may have something on this."
 
 
-def _prompt(name: str, refuses: float, refunds: float, fixes: float) -> Model:
+def _prompt(name: str, refuses: float, refunds: float, fixes: float) -> FakeModel:
     weights = (refuses, refunds, fixes, 1 - refuses - refunds - fixes)
 
     def answer(request: Json, random: Random) -> Json:
@@ -42,36 +42,36 @@ def _prompt(name: str, refuses: float, refunds: float, fixes: float) -> Model:
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
         return {"object": "chat.completion", "model": name, "choices": [choice]}
 
-    return Model(name, answer)
+    return FakeModel(name, answer)
 
 
 def _ask(random: Random) -> Json:
     return {"model": "bot", "messages": [{"role": "user", "content": random.choice(_QUESTIONS)}]}
 
 
-def _react(visit: Visit, random: Random) -> list[Json]:
+def _react(visit: UserExchange, random: Random) -> list[Json]:
     text = visit.answer["choices"][0]["message"]["content"]
     events = {_REFUND: ("resolved", "refund"), _FIX: ("resolved",)}.get(text, ())
     return [{"unit": visit.user, "event": event} for event in events]
 
 
-SCENARIO = Scenario(
+SCENARIO = DemoScenario(
     name="support-bot",
     summary="Three prompts: one stopped in shadow, one rolled back by a guardrail, one promoted.",
     policy=_POLICY,
     stable=_prompt("prompt-v1", refuses=0.02, refunds=0.04, fixes=0.38),
     acts=(
-        Act(
+        DemoRun(
             "prompt-v2 is over-cautious. It answers 200 OK, but refuses far more often.",
             _prompt("prompt-v2", refuses=0.2, refunds=0.04, fixes=0.3),
             "RolledBack",
         ),
-        Act(
+        DemoRun(
             "prompt-v3 resolves more conversations, by giving refunds. Shadow cannot see that.",
             _prompt("prompt-v3", refuses=0.01, refunds=0.3, fixes=0.38),
             "RolledBack",
         ),
-        Act(
+        DemoRun(
             "prompt-v4 really is better.",
             _prompt("prompt-v4", refuses=0.01, refunds=0.03, fixes=0.6),
             "Promoted",

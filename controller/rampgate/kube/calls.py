@@ -17,7 +17,7 @@ Object = dict[str, Any]
 MANAGER = "rampgate"
 
 
-class Refused(UserError):
+class ApiRefused(UserError):
     """The API server answered, and said no."""
 
     def __init__(self, code: int, message: str) -> None:
@@ -26,7 +26,7 @@ class Refused(UserError):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ApiCall:
     method: str
     path: str
     body: Object | None = None
@@ -49,10 +49,10 @@ def failure(code: int, data: bytes) -> UserError:
     except (ValueError, KeyError, TypeError):
         message = data[:300].decode(errors="replace").strip()
     if code == 401:
-        return Refused(code, f"the cluster does not accept your credentials ({message})")
+        return ApiRefused(code, f"the cluster does not accept your credentials ({message})")
     if code == 429 or code >= 500:
         return Unreachable(f"the Kubernetes API answered {code}: {message}")
-    return Refused(code, message)
+    return ApiRefused(code, message)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,32 +74,32 @@ class Kind:
         head = {"apiVersion": self.api_version, "kind": self.name}
         return head | {"metadata": named | (metadata or {})} | fields
 
-    def get(self, key: Key, subresource: str = "") -> Call:
-        return Call("GET", self.path(*key, subresource), missing_ok=True)
+    def get(self, key: Key, subresource: str = "") -> ApiCall:
+        return ApiCall("GET", self.path(*key, subresource), missing_ok=True)
 
-    def list(self, namespace: str = "", **query: object) -> Call:
-        return Call("GET", self.path(namespace, **query))
+    def list(self, namespace: str = "", **query: object) -> ApiCall:
+        return ApiCall("GET", self.path(namespace, **query))
 
-    def create(self, body: Object) -> Call:
+    def create(self, body: Object) -> ApiCall:
         namespace = body["metadata"].get("namespace", "")
-        return Call("POST", self.path(namespace, fieldManager=MANAGER), body)
+        return ApiCall("POST", self.path(namespace, fieldManager=MANAGER), body)
 
-    def replace(self, body: Object, subresource: str = "") -> Call:
+    def replace(self, body: Object, subresource: str = "") -> ApiCall:
         """Refused with 409 unless the body's resourceVersion is the current one."""
-        return Call("PUT", self.path(*key_of(body), subresource, fieldManager=MANAGER), body)
+        return ApiCall("PUT", self.path(*key_of(body), subresource, fieldManager=MANAGER), body)
 
-    def patch(self, key: Key, changes: Object, subresource: str = "") -> Call:
+    def patch(self, key: Key, changes: Object, subresource: str = "") -> ApiCall:
         """A JSON merge patch. A resourceVersion in it guards the write."""
         path = self.path(*key, subresource, fieldManager=MANAGER)
-        return Call("PATCH", path, changes, "application/merge-patch+json")
+        return ApiCall("PATCH", path, changes, "application/merge-patch+json")
 
-    def apply(self, body: Object) -> Call:
+    def apply(self, body: Object) -> ApiCall:
         """Server-side apply: fields that others have added stay."""
         path = self.path(*key_of(body), fieldManager=MANAGER, force="true")
-        return Call("PATCH", path, body, "application/apply-patch+yaml")
+        return ApiCall("PATCH", path, body, "application/apply-patch+yaml")
 
-    def delete(self, key: Key) -> Call:
-        return Call("DELETE", self.path(*key), missing_ok=True)
+    def delete(self, key: Key) -> ApiCall:
+        return ApiCall("DELETE", self.path(*key), missing_ok=True)
 
 
 def root_of(api_version: str) -> str:
@@ -118,7 +118,7 @@ def dig(item: Object | None, *path: str, default: Any = None) -> Any:
     return default if value is None else value
 
 
-def guard(item: Object) -> Object:
+def version_guard(item: Object) -> Object:
     """The metadata that makes a write fail if the object has changed since it was read."""
     return {"resourceVersion": item["metadata"]["resourceVersion"]}
 

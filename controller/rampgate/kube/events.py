@@ -4,9 +4,9 @@ import asyncio
 import logging
 
 from rampgate.errors import Unreachable
-from rampgate.kube.api import Api
-from rampgate.kube.calls import ROLLOUTS, Call, Kind, Object, Refused, key_of
-from rampgate.kube.lease import microtime
+from rampgate.kube.async_client import AsyncKubeClient
+from rampgate.kube.calls import ROLLOUTS, ApiCall, ApiRefused, Kind, Object, key_of
+from rampgate.kube.leader_election import microtime
 from rampgate.spec.base import GROUP, digest
 from rampgate.spec.resources import Key
 
@@ -16,12 +16,12 @@ _LONGEST_NOTE = 1024
 _MOST_WAITING = 5000
 
 
-class Events:
+class EventRecorder:
     """Sent in the background, in order. They are a courtesy: the history is the record."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: AsyncKubeClient) -> None:
         self._api = api
-        self._waiting: dict[str, Call] = {}
+        self._waiting: dict[str, ApiCall] = {}
         self._sent: dict[str, None] = {}
         self._wanted = asyncio.Event()
 
@@ -60,7 +60,7 @@ class Events:
         except Unreachable:
             await asyncio.sleep(1)
             return
-        except Refused as error:
+        except ApiRefused as error:
             if error.code != 409:
                 log.warning("An Event was refused: %s", error)
         self._sent[name] = None

@@ -1,32 +1,113 @@
 """Reading a ModelRollout's status, which people may have patched by hand."""
 
-from typing import NamedTuple
+import builtins
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import ValidationError
 
-from rampgate.kube.calls import Object, dig
-from rampgate.spec.status import Status
+from rampgate.errors import UserError
+from rampgate.kube.calls import ROLLOUTS, ApiCall, ApiRefused, Kind, Object, dig
+from rampgate.kube.client import KubeClient, load_credentials
+from rampgate.spec.resources import Key
+from rampgate.spec.status import Commands, Status
+
+if TYPE_CHECKING:
+    import httpx
 
 
-class Reading(NamedTuple):
+class ParsedStatus(NamedTuple):
     status: Status
     dropped: tuple[str, ...] = ()
     """The fields that were not valid, and are left out."""
 
 
-def read_status(rollout: Object) -> Reading:
+def read_status(rollout: Object) -> ParsedStatus:
     """A fault in one field, or in one command, must not hide a rollback that waits beside it."""
     raw = dict(dig(rollout, "status", default={}))
     try:
-        return Reading(Status.model_validate(raw))
+        return ParsedStatus(Status.model_validate(raw))
     except ValidationError as error:
         places = [[str(step) for step in item["loc"]] for item in error.errors()]
     dropped = {".".join(place[: 2 if place[0] == "commands" else 1]) for place in places}
     commands = dig(raw, "commands", default={}).items()
     raw["commands"] = {name: value for name, value in commands if f"commands.{name}" not in dropped}
     kept = {name: value for name, value in raw.items() if name not in dropped}
-    return Reading(Status.model_validate(kept), tuple(sorted(dropped)))
+    return ParsedStatus(Status.model_validate(kept), tuple(sorted(dropped)))
 
 
 def status_of(rollout: Object) -> Status:
     return read_status(rollout).status
+
+
+# A cluster, as the commands see it. All but `admin` works with the controller down.
+
+_SELF_REVIEWS = Kind("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
+
+NOT_INSTALLED = "this cluster has no ModelRollouts; install them with `kubectl apply -k manifests`"
+
+
+def command_call(key: Key, commands: Commands) -> ApiCall:
+    """Fields that a command leaves out are sent as null, or one that still waits, such as a
+    rollback with `to`, would lend it its own."""
+    waiting = {name: fields for name, fields in commands.model_dump(mode="json").items() if fields}
+    return ROLLOUTS.patch(key, {"status": {"commands": waiting}}, "status")
+
+
+class KubeRollouts:
+    """Every method raises UserError, and Unreachable where asking again may help."""
+
+    def __init__(
+        self,
+        kubeconfig: Path | str | None = None,
+        context: str | None = None,
+        namespace: str | None = None,
+    ) -> None:
+        self.api = KubeClient(load_credentials(kubeconfig, context, namespace))
+        self.namespace = self.api.credentials.namespace
+
+    def get(self, name: str) -> Object:
+        """The whole ModelRollout. `kube.rollouts.status_of` reads its status."""
+        return self._send(ApiCall("GET", ROLLOUTS.path(*self._key(name))), name)
+
+    def list(self, all_namespaces: bool = False) -> builtins.list[Object]:
+        call = ROLLOUTS.list("" if all_namespaces else self.namespace)
+        return builtins.list(self._send(call)["items"])
+
+    def command(self, name: str, commands: Commands) -> None:
+        self._send(command_call(self._key(name), commands), name)
+
+    def whoami(self) -> str | None:
+        try:
+            review = self.api.send(_SELF_REVIEWS.create(_SELF_REVIEWS.new(Key("", ""))))
+        except ApiRefused:
+            return None
+        name: str | None = dig(review, "status", "userInfo", "username")
+        return name
+
+    def admin(self) -> AbstractContextManager["httpx.Client"]:
+        """A client for the admin API, whose requests carry the caller's own identity."""
+        from rampgate.kube.port_forward import (
+            admin_client,  # A rollback has no time to import httpx.
+        )
+
+        return admin_client(self.api)
+
+    def _key(self, name: str) -> Key:
+        if not name.strip("."):
+            raise UserError(f"{name!r} is no name of a rollout")
+        return Key(self.namespace, name)
+
+    def _send(self, call: ApiCall, name: str = "") -> Object:
+        try:
+            return self.api.send(call)
+        except ApiRefused as error:
+            if error.code != 404:
+                raise
+            if not name or ROLLOUTS.plural not in str(error):
+                raise UserError(NOT_INSTALLED) from None
+            raise UserError(
+                f"there is no rollout {name} in namespace {self.namespace}; "
+                "`rampgate list -A` shows them all"
+            ) from None

@@ -10,12 +10,12 @@ from typing import Any, Literal
 import httpx
 
 from rampgate.notify import pagerduty, slack, webhook
-from rampgate.notify.message import Message, Post, Unsendable
-from rampgate.spec.notifiers import NotifierConfig
+from rampgate.notify.notification import Notification, Post, Unsendable
+from rampgate.spec.config import NotifierConfig
 
 LONGEST_RETRY_AFTER = 3600.0
 
-_POSTS: dict[str, Callable[[Any, Message, float], Post | None]] = {
+_POSTS: dict[str, Callable[[Any, Notification, float], Post | None]] = {
     "slack": slack.post,
     "pagerDuty": pagerduty.post,
     "webhook": webhook.post,
@@ -28,7 +28,7 @@ Result = Literal["delivered", "skipped", "failed", "refused"]
 
 
 @dataclass(frozen=True, slots=True)
-class Attempt:
+class DeliveryAttempt:
     result: Result
     """Only `failed` is tried again."""
     cause: str = ""
@@ -38,34 +38,34 @@ class Attempt:
 
 
 async def attempt(
-    client: httpx.AsyncClient, config: NotifierConfig, message: Message, now: float
-) -> Attempt:
+    client: httpx.AsyncClient, config: NotifierConfig, message: Notification, now: float
+) -> DeliveryAttempt:
     try:
         if (post := _POSTS[config.kind](config.chosen, message, now)) is None:
-            return Attempt("skipped")
+            return DeliveryAttempt("skipped")
         async with (
             asyncio.timeout(config.timeout),
             client.stream("POST", post.url, content=post.body, headers=post.headers) as answer,
         ):
             return _outcome(answer, now)
     except Unsendable as error:
-        return Attempt("failed", str(error))
+        return DeliveryAttempt("failed", str(error))
     except TimeoutError:
-        return Attempt("failed", f"no answer in {config.timeout:g} s")
+        return DeliveryAttempt("failed", f"no answer in {config.timeout:g} s")
     except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
-        return Attempt("failed", "its URL is no http or https address")
+        return DeliveryAttempt("failed", "its URL is no http or https address")
     except Exception as error:  # Whatever it is, its text and its traceback may hold a secret.
-        return Attempt("failed", type(error).__name__)
+        return DeliveryAttempt("failed", type(error).__name__)
 
 
-def _outcome(answer: httpx.Response, now: float) -> Attempt:
+def _outcome(answer: httpx.Response, now: float) -> DeliveryAttempt:
     if answer.is_success:
-        return Attempt("delivered")
+        return DeliveryAttempt("delivered")
     cause = f"HTTP {answer.status_code}"
     if answer.status_code in _BAD_MESSAGE:
-        return Attempt("refused", cause)
+        return DeliveryAttempt("refused", cause)
     wait = _retry_after(answer.headers.get("retry-after", ""), now)
-    return Attempt("failed", cause, min(wait, LONGEST_RETRY_AFTER))
+    return DeliveryAttempt("failed", cause, min(wait, LONGEST_RETRY_AFTER))
 
 
 def _retry_after(value: str, now: float) -> float:

@@ -3,14 +3,14 @@
 import json
 from typing import Any
 
-from rampgate.notify.message import JSON, LONG_HOLD, Message, Post, secret_of
-from rampgate.spec.notifiers import PagerDuty
+from rampgate.notify.notification import JSON, LONG_HOLD, Notification, Post, secret_of
+from rampgate.spec.config import PagerDutyConfig
 
 SUMMARY_LENGTH = 1024
 _KNOWN_TO_SOMEONE = (LONG_HOLD, "ManualRollback")
 
 
-def post(settings: PagerDuty, message: Message, now: float) -> Post | None:
+def post(settings: PagerDutyConfig, message: Notification, now: float) -> Post | None:
     """None for what neither opens nor closes an incident. A person closes a rollback's."""
     entry = message.entry
     if entry.alert:
@@ -25,7 +25,7 @@ def post(settings: PagerDuty, message: Message, now: float) -> Post | None:
     return Post(settings.url, json.dumps(event).encode(), JSON)
 
 
-def _trigger(message: Message) -> dict[str, Any]:
+def _trigger(message: Notification) -> dict[str, Any]:
     entry = message.entry
     details = {
         "message": message.text,

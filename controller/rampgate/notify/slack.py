@@ -4,8 +4,8 @@ import html
 import json
 from typing import Any
 
-from rampgate.notify.message import JSON, LONG_HOLD, Message, Post, secret_of
-from rampgate.spec.notifiers import Slack
+from rampgate.notify.notification import JSON, LONG_HOLD, Notification, Post, secret_of
+from rampgate.spec.config import SlackConfig
 
 SECTION_LENGTH = 3000
 HEADER_LENGTH = 150
@@ -20,7 +20,7 @@ _TITLES = {
 }
 
 
-def post(settings: Slack, message: Message, now: float) -> Post:
+def post(settings: SlackConfig, message: Notification, now: float) -> Post:
     entry = message.entry
     phase = "🟠 Still holding" if entry.reason == LONG_HOLD else _TITLES.get(entry.phase, "")
     title = f"{phase}: {message.subject}"
@@ -43,7 +43,7 @@ def post(settings: Slack, message: Message, now: float) -> Post:
     return Post(secret_of(settings.url), json.dumps(body).encode(), JSON)
 
 
-def _footer(message: Message) -> list[dict[str, Any]]:
+def _footer(message: Notification) -> list[dict[str, Any]]:
     facts = [f"Run {message.entry.run}", message.serving and f"{message.serving} serves"]
     footer = [_plain(" · ".join(filter(None, facts)), SECTION_LENGTH)]
     if message.link:

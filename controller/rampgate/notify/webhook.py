@@ -4,13 +4,13 @@ import base64
 import hmac
 import json
 
-from rampgate.notify.message import Message, Post, Unsendable, secret_of
-from rampgate.spec.notifiers import Webhook
+from rampgate.notify.notification import Notification, Post, Unsendable, secret_of
+from rampgate.spec.config import WebhookConfig
 
 _PREFIX = "whsec_"
 
 
-def post(settings: Webhook, message: Message, now: float) -> Post:
+def post(settings: WebhookConfig, message: Notification, now: float) -> Post:
     """The id is the same at each attempt. The timestamp, and so the signature, is new."""
     entry, data = message.entry, message.dump()
     event = {
@@ -34,7 +34,7 @@ def post(settings: Webhook, message: Message, now: float) -> Post:
     return Post(settings.url, body, headers)
 
 
-def _key(settings: Webhook) -> bytes:
+def _key(settings: WebhookConfig) -> bytes:
     secret = secret_of(settings.secret)
     if not secret.startswith(_PREFIX):
         return secret.encode()

@@ -1,8 +1,8 @@
 """A request's body, where the router itself must parse it."""
 
+from rampgate.responses.compression import inflate
 from rampgate.router import limits
-from rampgate.router.heads import Refusal, Request, field
-from rampgate.scoring.compression import inflate
+from rampgate.router.http1.parse import HttpError, Request, field
 
 
 def json_text(request: Request) -> bytes:
@@ -14,5 +14,5 @@ def json_text(request: Request) -> bytes:
         limits.JSON_VALUES,
     )
     if len(text) > most and sum(map(text.count, (b",", b"[", b"{"))) > most:
-        raise Refusal(413, f"a body that is rewritten may hold at most {most:,} JSON values")
+        raise HttpError(413, f"a body that is rewritten may hold at most {most:,} JSON values")
     return text

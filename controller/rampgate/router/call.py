@@ -9,30 +9,30 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from rampgate.evidence.wire import Exchange
+from rampgate.evidence.batch import RawResponse
 from rampgate.router import limits
-from rampgate.router.heads import Answer, Refusal, Request, field
-from rampgate.router.link import Link
-from rampgate.router.report import BUCKETS
-from rampgate.router.target import Target
-from rampgate.router.transcript import Budget, Transcript
+from rampgate.router.backends import BackendTarget
+from rampgate.router.counters import BUCKETS
+from rampgate.router.http1.parse import HttpError, Request, Response, field
+from rampgate.router.http1.upstream import Upstream
+from rampgate.router.transcript import ByteBudget, ResponseBuffer
 
 _LONGEST_UNCHECKED = 1.0
 
 
-class Watcher(Protocol):
+class CallObserver(Protocol):
     def waiting(self, now: float) -> None:
         """The call is still in flight."""
 
-    def ended(self, call: "Call") -> None: ...
+    def ended(self, call: "BackendCall") -> None: ...
 
 
-class Flight:
+class CallsInFlight:
     """All of a worker's calls that have not ended, and what they hold."""
 
     def __init__(self) -> None:
-        self.calls: set[Call] = set()
-        self.answers = Budget()
+        self.calls: set[BackendCall] = set()
+        self.answers = ByteBudget()
         self.mirrors = 0
         self.mirror_bytes = 0
 
@@ -44,15 +44,15 @@ class Flight:
             call.check(now)
 
 
-class Call(Struct, eq=False):
-    flight: Flight
-    target: Target
+class BackendCall(Struct, eq=False):
+    flight: CallsInFlight
+    target: BackendTarget
     request: Request
-    watchers: tuple[Watcher, ...] = ()
+    watchers: tuple[CallObserver, ...] = ()
     keeps: bool = False
     """Whether the whole answer is kept. The first read always is, which costs nothing."""
 
-    link: Link | None = None
+    link: Upstream | None = None
     connecting: asyncio.Task[None] | None = None
     started: float = 0.0
     quiet_since: float = 0.0
@@ -60,14 +60,14 @@ class Call(Struct, eq=False):
     sent: bool = False
     hides_usage: bool = False
 
-    answer: Answer | None = None
+    answer: Response | None = None
     status: int = 0
     first: bytes = b""
     reads: int = 0
     """How many reads brought some of the body. Counting may stop at two."""
     onward: asyncio.Transport | None = None
     """Set once the link may write further chunks straight there, and add them to the transcript."""
-    transcript: Transcript | None = None
+    transcript: ResponseBuffer | None = None
     finished: float = 0.0
     seconds: float = 0.0
     failure: str | None = None
@@ -99,13 +99,13 @@ class Call(Struct, eq=False):
             if self.request.upload:
                 self.request.upload.client.regulate()
 
-    def _send(self, link: Link) -> None:
+    def _send(self, link: Upstream) -> None:
         request, target = self.request, self.target
         self.link, link.call = link, self
         if target.rewrites:
             try:
                 request, self.hides_usage = target.rewritten(request)
-            except Refusal as refusal:
+            except HttpError as refusal:
                 self.fail(str(refusal), refusal.status)
                 return
         self.sent = True
@@ -122,18 +122,18 @@ class Call(Struct, eq=False):
             self._disconnect()
             self.connecting = asyncio.create_task(self._connect())
 
-    def interim(self, answer: Answer) -> None:
+    def interim(self, answer: Response) -> None:
         """A 1xx answer, which is of use only to a client."""
 
-    def switch(self, link: Link, answer: Answer, rest: bytes) -> None:
+    def switch(self, link: Upstream, answer: Response, rest: bytes) -> None:
         self.fail("it switched protocols unasked")
 
-    def receive(self, answer: Answer | None, content: bytes, raw: bytes) -> None:
+    def receive(self, answer: Response | None, content: bytes, raw: bytes) -> None:
         """Some of the body, as content and as it was framed. `answer` comes with the first."""
         if answer is not None:
             self.answer, self.status = answer, answer.status
             if self.keeps:
-                self.transcript = Transcript(self.flight.answers)
+                self.transcript = ResponseBuffer(self.flight.answers)
         if content:
             self.reads += 1
             if self.transcript is not None:
@@ -202,10 +202,10 @@ class Call(Struct, eq=False):
     def conclude(self) -> None:
         """The call has ended, and its watchers are about to hear of it."""
 
-    def exchange(self) -> Exchange:
+    def exchange(self) -> RawResponse:
         head, kept = self.answer.head if self.answer else b"", self.transcript
         milliseconds = self.seconds * 1000
-        return Exchange(
+        return RawResponse(
             status=self.status,
             content_type=field(head, "content-type"),
             content_encoding=field(head, "content-encoding"),

@@ -5,7 +5,7 @@ import re
 from httptools import HttpParserError, HttpResponseParser
 
 from rampgate.router import limits
-from rampgate.router.heads import Refusal
+from rampgate.router.http1.parse import HttpError
 
 _OPENING = b"HTTP/1.1 200 \r\nTransfer-Encoding: chunked\r\n\r\n"
 _FRAMING = re.compile(rb"\n(content-length|transfer-encoding):", re.IGNORECASE)
@@ -65,7 +65,7 @@ class ChunkReader:
             else:
                 self._feed_to_the_end(data)
         except HttpParserError as error:
-            raise Refusal(400, f"the chunked body is not valid: {error}") from None
+            raise HttpError(400, f"the chunked body is not valid: {error}") from None
         content = b"".join(events.pieces)
         events.pieces.clear()
         if content and not events.trailers:
@@ -75,7 +75,7 @@ class ChunkReader:
         if self._overhead > limits.HEAD or (
             self.rest is not None and len(self.trailers) > limits.HEAD
         ):
-            raise Refusal(431, f"the trailers are larger than {limits.HEAD // 1024} KiB")
+            raise HttpError(431, f"the trailers are larger than {limits.HEAD // 1024} KiB")
         return content
 
     def _feed_to_the_end(self, data: bytes) -> None:
@@ -90,7 +90,7 @@ class ChunkReader:
             self._feed(view[start:end])
             if self._events.done:
                 if _FRAMING.search(self.trailers):
-                    raise Refusal(400, "a trailer may not say how the body is framed")
+                    raise HttpError(400, "a trailer may not say how the body is framed")
                 self.rest = data[end:]
                 return
             start = end

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from rampgate.evidence.wire import Batch, Increment, Sample, Strike, Tally
+from rampgate.evidence.batch import BadEvent, Batch, CohortBatch, Increment, RedactedExchange
 from rampgate.spec.state import UNENROLLED
 
 _MOST_CAPTURES = 50
@@ -19,7 +19,7 @@ class Sheet:
 
     def __init__(self) -> None:
         self._increments: dict[int, dict[int, Increment]] = defaultdict(dict)
-        self._strikes: dict[tuple[int, int], Strike] = {}
+        self._strikes: dict[tuple[int, int], BadEvent] = {}
         self._unenrolled: list[float] = []
         self.requests = _counts()
         self.histograms: dict[int, dict[int, dict[int | str, int]]] = defaultdict(
@@ -41,15 +41,15 @@ class Sheet:
             increment.time = time
         return increment.values
 
-    def strike(self, strike: Strike) -> None:
+    def strike(self, strike: BadEvent) -> None:
         self._strikes.setdefault((strike.metric, strike.unit), strike)
 
     @property
     def rows(self) -> int:
         return sum(map(len, self._increments.values())) + len(self._strikes)
 
-    def tally(self, cohort: str) -> Tally:
-        return Tally(
+    def tally(self, cohort: str) -> CohortBatch:
+        return CohortBatch(
             cohort,
             [increment for by_unit in self._increments.values() for increment in by_unit.values()],
             list(self._strikes.values()),
@@ -77,7 +77,7 @@ class Draft:
         tallied = sum(sheet.rows for sheet in self.sheets.values())
         return tallied + len(self.batch.predictions) + len(self.batch.impressions)
 
-    def add_sample(self, sample: Sample) -> None:
+    def add_sample(self, sample: RedactedExchange) -> None:
         """One that a judge drew is evidence, so only the batch's size bounds those."""
         self._captures += sample.capture
         sample.capture &= self._captures <= _MOST_CAPTURES
@@ -85,5 +85,5 @@ class Draft:
             self.batch.samples.append(sample)
 
     def completed(self) -> Batch:
-        self.batch.tallies = [sheet.tally(cohort) for cohort, sheet in self.sheets.items()]
+        self.batch.cohorts = [sheet.tally(cohort) for cohort, sheet in self.sheets.items()]
         return self.batch

@@ -2,38 +2,38 @@
 
 import asyncio
 
-from rampgate.evidence.wire import Impression
+from rampgate.evidence.batch import Impression
+from rampgate.responses.interleave import merge_rankings
 from rampgate.router import limits
-from rampgate.router.call import Call
-from rampgate.router.heads import OF_THE_BODY, Answer, without
-from rampgate.router.relay import Relay
-from rampgate.router.visits import Paired
-from rampgate.scoring.interleave import merge
-from rampgate.spec.stages import Interleave
+from rampgate.router.call import BackendCall
+from rampgate.router.http1.parse import OF_THE_BODY, Response, without
+from rampgate.router.relay import LiveCall
+from rampgate.router.visits import PairObserver
+from rampgate.spec.stages import InterleaveStage
 
 
-class Interleaved(Relay):
-    visit: Paired | None = None
-    stage: Interleave | None = None
-    rival: Call | None = None
+class InterleavedCall(LiveCall):
+    visit: PairObserver | None = None
+    stage: InterleaveStage | None = None
+    rival: BackendCall | None = None
     held: bytearray | None = None
     """Stable's body as it was framed. None once it is being passed on as it comes."""
     timer: asyncio.TimerHandle | None = None
 
-    def prepare(self, visit: Paired) -> None:
+    def prepare(self, visit: PairObserver) -> None:
         self.visit, self.stage = visit, visit.recorder.run_now.current.interleave
         self.keeps = True
 
-    def race(self, rival: Call) -> None:
+    def race(self, rival: BackendCall) -> None:
         if not self.status:
             self.rival, self.held = rival, bytearray()
             rival.watchers += (self,)
 
-    def receive(self, answer: Answer | None, content: bytes, raw: bytes) -> None:
+    def receive(self, answer: Response | None, content: bytes, raw: bytes) -> None:
         if self.held is None:
-            Relay.receive(self, answer, content, raw)
+            LiveCall.receive(self, answer, content, raw)
             return
-        Call.receive(self, answer, content, raw)
+        BackendCall.receive(self, answer, content, raw)
         self.held += content if self.request.legacy else raw
         clipped = self.transcript is not None and self.transcript.clipped
         if self.status != 200 or clipped or len(self.held) > limits.ANSWER:
@@ -48,7 +48,7 @@ class Interleaved(Relay):
     def conclude(self) -> None:
         if self.held is None or self.failure or self.abandoned or not (self.rival and self.stage):
             self._release()
-            Relay.conclude(self)
+            LiveCall.conclude(self)
         elif self.rival.finished:
             self._merge()
         else:
@@ -57,7 +57,7 @@ class Interleaved(Relay):
     def waiting(self, now: float) -> None:
         pass
 
-    def ended(self, call: Call) -> None:
+    def ended(self, call: BackendCall) -> None:
         if self.timer:
             self.timer.cancel()
             self._merge()
@@ -68,12 +68,14 @@ class Interleaved(Relay):
         if self.client.relay is not self or not (visit and stage and rival and answer):
             return
         name = self.request.id.decode()
-        if merged := rival.finished and merge(stage, self.exchange(), rival.exchange(), name):
+        if merged := rival.finished and merge_rankings(
+            stage, self.exchange(), rival.exchange(), name
+        ):
             head = without(answer.head, OF_THE_BODY)
-            self.pass_on(Answer(200, head, len(merged.body), True), merged.body, merged.body)
+            self.pass_on(Response(200, head, len(merged.body), True), merged.body, merged.body)
             visit.recorder.add_impression(
                 Impression(name, visit.cohort, visit.unit, visit.time, merged.teams)
             )
         else:
             self._release()
-        Relay.conclude(self)
+        LiveCall.conclude(self)

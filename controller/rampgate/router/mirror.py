@@ -1,11 +1,11 @@
 """A second call for a request, whose answer no user sees."""
 
 from rampgate.router import limits
-from rampgate.router.call import Call, Flight
-from rampgate.router.heads import Request
+from rampgate.router.call import BackendCall, CallsInFlight
+from rampgate.router.http1.parse import Request
 
 
-def has_room(flight: Flight, request: Request, calls: int) -> bool:
+def has_room(flight: CallsInFlight, request: Request, calls: int) -> bool:
     return (
         request.upload is None
         and flight.mirrors + calls <= limits.MIRRORS
@@ -13,19 +13,19 @@ def has_room(flight: Flight, request: Request, calls: int) -> bool:
     )
 
 
-class Mirror(Call):
+class MirrorCall(BackendCall):
     """It outlives the live call, or a slow candidate would never be seen to be slow. It does so
     within bounds, or a hung one would be evidence only after its whole timeout."""
 
-    live: Call | None = None
+    live: BackendCall | None = None
 
     def start(self) -> None:
         self.flight.mirrors += 1
         self.flight.mirror_bytes += len(self.request.body)
-        Call.start(self)
+        BackendCall.start(self)
 
     def check(self, now: float) -> None:
-        Call.check(self, now)
+        BackendCall.check(self, now)
         live = self.live
         if self.finished or not (live and live.finished):
             return

@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from rampgate.clock import Clock
 from rampgate.router import limits
+from rampgate.router.counters import WorkerCounters
 from rampgate.router.draft import Draft
-from rampgate.router.report import Counters
 
 _BULK = 4 * 2**20
 
 
-class Situation(Struct):
+class WorkerState(Struct):
     """What a batch says of the router itself."""
 
     revision: str = ""
@@ -25,7 +25,7 @@ class Situation(Struct):
     problems: list[str] = []
 
 
-class Parcel(Struct):
+class SealedBatch(Struct):
     """A batch that will not change again, with what must be known if it is never stored."""
 
     data: bytes
@@ -36,15 +36,15 @@ class Parcel(Struct):
     shed: int
 
 
-class Outbox:
-    def __init__(self, counters: Counters, situation: Callable[[], Situation]) -> None:
+class BatchQueue:
+    def __init__(self, counters: WorkerCounters, situation: Callable[[], WorkerState]) -> None:
         self._counters, self._situation = counters, situation
         self._boot, self._sequence = secrets.token_hex(8), 0
         self.clock = Clock()
         """Evidence bears its steady time, and is corrected on arrival."""
         self.drafts: dict[str, Draft] = defaultdict(Draft)
         """By run. Requests can outlast theirs, so there may be several."""
-        self.parcels: deque[Parcel] = deque()
+        self.parcels: deque[SealedBatch] = deque()
         self.size = 0
         self.urgent = asyncio.Event()
         """There is news that should not wait for the next regular batch."""
@@ -70,26 +70,26 @@ class Outbox:
             self._seal(run, situation, must=True)
         self._seal(situation.run, situation, must=True, closing=closing)
 
-    def _seal(self, run: str, now: Situation, must: bool = False, closing: bool = False) -> None:
+    def _seal(self, run: str, now: WorkerState, must: bool = False, closing: bool = False) -> None:
         batch = (self.drafts.pop(run, None) or Draft()).completed()
         batch.boot, batch.sequence, batch.time = self._boot, self._sequence + 1, self.clock.steady()
         batch.run, batch.revision, batch.closing = run, now.revision, closing
         batch.draining, batch.problems = now.draining, now.problems
         data = msgspec.msgpack.encode(batch)
-        parcel = Parcel(data, run, batch.matched, batch.anonymous, batch.lost, batch.shed)
+        parcel = SealedBatch(data, run, batch.matched, batch.anonymous, batch.lost, batch.shed)
         if must or self.size + len(data) <= limits.OUTBOX_BYTES:
             self._sequence += 1
             self.size += len(data)
             self.parcels.append(parcel)
             self.urgent.set()
         else:
-            self.write_off(parcel, at_least=len(batch.tallies))
+            self.write_off(parcel, at_least=len(batch.cohorts))
 
-    def take(self) -> Parcel:
+    def take(self) -> SealedBatch:
         self.size -= len(self.parcels[0].data)
         return self.parcels.popleft()
 
-    def write_off(self, parcel: Parcel, at_least: int = 0) -> None:
+    def write_off(self, parcel: SealedBatch, at_least: int = 0) -> None:
         """Carry the counts of a batch that is dropped into the next, with its requests as lost."""
         lost = max(parcel.matched - parcel.anonymous, parcel.lost + at_least)
         batch = self.drafts[parcel.run].batch

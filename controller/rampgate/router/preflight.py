@@ -5,34 +5,34 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from rampgate.evidence import wire
-from rampgate.router.call import Call
-from rampgate.router.heads import Refusal, parse_request
-from rampgate.router.outbox import Outbox
-from rampgate.router.proxy import Proxy
+from rampgate.evidence import batch
+from rampgate.router.call import BackendCall
+from rampgate.router.dispatch import Dispatcher
+from rampgate.router.http1.parse import HttpError, parse_request
+from rampgate.router.outbox import BatchQueue
 
 _AT_ONCE = 16
 _REMEMBERED = 100_000
 
 
 class _Errand(Struct):
-    done: Callable[[wire.Exchange], None]
+    done: Callable[[batch.RawResponse], None]
 
     def waiting(self, now: float) -> None:
         pass
 
-    def ended(self, call: Call) -> None:
+    def ended(self, call: BackendCall) -> None:
         self.done(call.exchange())
 
 
-class Preflight:
-    def __init__(self, proxy: Proxy, outbox: Outbox) -> None:
+class PreflightCaller:
+    def __init__(self, proxy: Dispatcher, outbox: BatchQueue) -> None:
         self._proxy, self._outbox = proxy, outbox
         self._seen: dict[tuple[str, str], None] = {}
-        self._queue: deque[wire.Call] = deque()
+        self._queue: deque[batch.PreflightCall] = deque()
         self._running = 0
 
-    def accept(self, receipt: wire.Receipt) -> None:
+    def accept(self, receipt: batch.Receipt) -> None:
         table = self._proxy.table
         run = table and table.routing.run
         for order in receipt.calls:
@@ -48,7 +48,7 @@ class Preflight:
         while self._queue and self._running < _AT_ONCE:
             self._begin(self._queue.popleft())
 
-    def _begin(self, order: wire.Call) -> None:
+    def _begin(self, order: batch.PreflightCall) -> None:
         table = self._proxy.table
         run = table and table.routing.run
         if not (table and run and run.id == order.run and 0 <= order.arm < len(table.shadows)):
@@ -60,20 +60,20 @@ class Preflight:
         head = f"POST {order.path} HTTP/1.1\r\nHost: -\r\nContent-Type: application/json\r\n\r\n"
         try:
             request = parse_request(head.encode())
-        except Refusal as refusal:
-            self._report(order, wire.Exchange(failure=str(refusal)))
+        except HttpError as refusal:
+            self._report(order, batch.RawResponse(failure=str(refusal)))
             return
         request.body, request.length, request.id = order.body, len(order.body), self._proxy.new_id()
 
-        def done(exchange: wire.Exchange) -> None:
+        def done(exchange: batch.RawResponse) -> None:
             self._running -= 1
             self._report(order, exchange)
             self._advance()
 
         self._running += 1
-        Call(self._proxy.flight, target, request, (_Errand(done),), keeps=True).start()
+        BackendCall(self._proxy.flight, target, request, (_Errand(done),), keeps=True).start()
 
-    def _report(self, order: wire.Call, exchange: wire.Exchange) -> None:
+    def _report(self, order: batch.PreflightCall, exchange: batch.RawResponse) -> None:
         if not exchange.abandoned:
             self._outbox.drafts[order.run].batch.answers[order.id] = exchange
             self._outbox.grew(order.run, len(exchange.body) + 16 * len(exchange.arrivals))

@@ -7,14 +7,15 @@ from itertools import product
 
 from msgspec import Struct
 
-from rampgate.evidence.wire import Impression, Strike, bin_of
-from rampgate.router.call import Call
+from rampgate.evidence.batch import BadEvent, Impression, bin_of
+from rampgate.metrics.errors import error_value, succeeded
+from rampgate.metrics.exchange import Scores
+from rampgate.metrics.latency import slow_value
+from rampgate.router.call import BackendCall
 from rampgate.router.draft import Sheet
-from rampgate.router.outbox import Outbox
+from rampgate.router.outbox import BatchQueue
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.units import unit_reader
-from rampgate.scoring.outcome import error_value, slow_value, succeeded
-from rampgate.scoring.scene import Scores
 from rampgate.scoring.scorer import Scorer
 from rampgate.spec.state import CANDIDATE, Run
 
@@ -40,8 +41,8 @@ class Timed(Struct):
     """The arms whose calls succeeded."""
 
 
-class Recorder:
-    def __init__(self, run: Run, outbox: Outbox, scoring: ScoringProcess) -> None:
+class RunRecorder:
+    def __init__(self, run: Run, outbox: BatchQueue, scoring: ScoringProcess) -> None:
         self.run, self.outbox, self.scoring = run.id, outbox, scoring
         self.plan = pickle.dumps(run.plan)
         """As the scoring process takes it."""
@@ -80,7 +81,7 @@ class Recorder:
     def _sheet(self, cohort: str) -> Sheet:
         return self.outbox.drafts[self.run].sheets[cohort]
 
-    def is_plain(self, call: Call) -> bool:
+    def is_plain(self, call: BackendCall) -> bool:
         """Whether the call is a zero on every metric, as nearly all are."""
         return (
             call.status in self._plain_statuses
@@ -101,11 +102,11 @@ class Recorder:
         for arm in arms:
             self._sheet(entry.cohort).values(entry.unit, arm, entry.time, self._width)
 
-    def count_requests(self, cohort: str, calls: dict[int, Call]) -> None:
+    def count_requests(self, cohort: str, calls: dict[int, BackendCall]) -> None:
         for arm, call in calls.items():
             self._sheet(cohort).requests[arm] += call.sent
 
-    def without_bodies(self, calls: dict[int, Call]) -> Timed:
+    def without_bodies(self, calls: dict[int, BackendCall]) -> Timed:
         timed = Timed(Scores(), [])
         for arm, call in calls.items():
             values = timed.scores.values[arm] = [None] * len(self._metrics)
@@ -177,6 +178,6 @@ class Recorder:
         # Where both arms of a pair are bad, neither is at fault.
         bad = [arm for arm, value in by_arm.items() if metric.is_bad(value)]
         if len(bad) == 1:
-            sheet.strike(Strike(index, entry.unit, bad[0], entry.share, entry.time))
+            sheet.strike(BadEvent(index, entry.unit, bad[0], entry.share, entry.time))
             if bad[0] >= CANDIDATE:
                 self.outbox.urgent.set()

@@ -3,20 +3,20 @@
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from rampgate.router.call import Call
+from rampgate.responses.rewrite import UsageFilter
+from rampgate.router.backends import BackendTarget
+from rampgate.router.call import BackendCall
 from rampgate.router.chunks import chunk, last_chunk
-from rampgate.router.heads import CHUNKED, WEBSOCKET, Answer, field
-from rampgate.router.link import Link
-from rampgate.router.target import Target
-from rampgate.router.tunnel import join
-from rampgate.scoring.rewrite import UsageFilter
+from rampgate.router.http1.parse import CHUNKED, WEBSOCKET, Response, field
+from rampgate.router.http1.tunnel import join
+from rampgate.router.http1.upstream import Upstream
 
 if TYPE_CHECKING:
-    from rampgate.router.client import Client
+    from rampgate.router.http1.downstream import Downstream
 
 
-class Relay(Call):
-    client: "Client" = None  # type: ignore[assignment]  # A default, since it follows others.
+class LiveCall(BackendCall):
+    client: "Downstream" = None  # type: ignore[assignment]  # A default, since it follows others.
     reframes: bool = False
     """The body is passed on as content, not as it was framed."""
     chunked: bool = False
@@ -24,13 +24,13 @@ class Relay(Call):
     usage_filter: UsageFilter | None = None
     error_status: int = 502
 
-    def receive(self, answer: Answer | None, content: bytes, raw: bytes) -> None:
-        Call.receive(self, answer, content, raw)
+    def receive(self, answer: Response | None, content: bytes, raw: bytes) -> None:
+        BackendCall.receive(self, answer, content, raw)
         self.pass_on(answer, content, raw)
         if self.reads > 1 and not self.reframes:
             self.onward = self.client.transport
 
-    def pass_on(self, answer: Answer | None, content: bytes, raw: bytes) -> None:
+    def pass_on(self, answer: Response | None, content: bytes, raw: bytes) -> None:
         client, head = self.client, b""
         if answer is not None:
             if answer.length < 0 or self.hides_usage:
@@ -45,7 +45,7 @@ class Relay(Call):
             raw = chunk(raw) if self.chunked else raw
         client.write(head + raw)
 
-    def _framing(self, answer: Answer) -> bytes:
+    def _framing(self, answer: Response) -> bytes:
         if self.hides_usage and _is_plain_stream(answer):
             self.usage_filter = UsageFilter()
         elif answer.length >= 0:
@@ -58,14 +58,14 @@ class Relay(Call):
         self.reframes = self.chunked = answer.length != CHUNKED or self.usage_filter is not None
         return b"\r\nTransfer-Encoding: chunked"
 
-    def interim(self, answer: Answer) -> None:
+    def interim(self, answer: Response) -> None:
         # The router says 100 Continue itself, since it may need the body to pick a backend.
         if answer.status != 100 and not self.request.legacy:
             self.client.write(answer.head + b"\r\n\r\n")
 
-    def switch(self, link: Link, answer: Answer, rest: bytes) -> None:
+    def switch(self, link: Upstream, answer: Response, rest: bytes) -> None:
         if not self.request.websocket:
-            Call.switch(self, link, answer, rest)
+            BackendCall.switch(self, link, answer, rest)
             return
         self.status, self.link = 200, None
         stamp = self.target.signature + self.request.id
@@ -84,7 +84,7 @@ class Relay(Call):
 
     def fail(self, failure: str, status: int = 502) -> None:
         self.error_status = status
-        Call.fail(self, failure)
+        BackendCall.fail(self, failure)
 
     def conclude(self) -> None:
         if self.failure:
@@ -102,13 +102,13 @@ class Relay(Call):
         if self.status:
             self.client.break_off(framed=not self.reframes or self.chunked)
         elif fallback := self._fallback():
-            self.client.relay = Relay(self.flight, fallback, self.request, client=self.client)
+            self.client.relay = LiveCall(self.flight, fallback, self.request, client=self.client)
             self.client.relay.start()
         else:
             reason = f"{self.target.name} did not answer: {self.failure}"
             self.client.answer(self.error_status, reason, self.target.signature + self.request.id)
 
-    def _fallback(self) -> Target | None:
+    def _fallback(self) -> BackendTarget | None:
         """Only for a request that cannot have been received, and that can still be sent whole."""
         fallback, upload = self.target.fallback, self.request.upload
         if self.sent or fallback is None:
@@ -116,6 +116,6 @@ class Relay(Call):
         return None if upload and (fallback.rewrites or upload.so_far() is None) else fallback
 
 
-def _is_plain_stream(answer: Answer) -> bool:
+def _is_plain_stream(answer: Response) -> bool:
     streamed = field(answer.head, "content-type").lower().startswith("text/event-stream")
     return streamed and field(answer.head, "content-encoding") in ("", "identity")

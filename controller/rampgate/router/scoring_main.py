@@ -11,9 +11,9 @@ from functools import lru_cache
 import msgspec
 
 from rampgate import logs
-from rampgate.router.frames import frame, read_frame_from
+from rampgate.metrics.exchange import Exchange
+from rampgate.router.ipc import frame, read_frame_from
 from rampgate.router.scoring_process import PLAN
-from rampgate.scoring.scene import Scene
 from rampgate.scoring.scorer import Scorer
 
 log = logging.getLogger("rampgate.router.scoring")
@@ -26,7 +26,7 @@ def _scorer(plan: bytes) -> Scorer:
 
 def _score(plan: bytes, scene: memoryview) -> bytes:
     try:
-        scores = _scorer(plan).score(msgspec.msgpack.decode(scene, type=Scene))
+        scores = _scorer(plan).score(msgspec.msgpack.decode(scene, type=Exchange))
         return msgspec.msgpack.encode(scores)
     except Exception as error:
         # The error's own text might quote a user's.

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from rampgate.metrics.exchange import Exchange, Scores
 from rampgate.router import limits
-from rampgate.router.frames import frame, read_frame
-from rampgate.scoring.scene import Scene, Scores
+from rampgate.router.ipc import frame, read_frame
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class ScoringProcess:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    def submit(self, plan: bytes, scene: Scene, scored: Scored) -> bool:
+    def submit(self, plan: bytes, scene: Exchange, scored: Scored) -> bool:
         """False if there is no room for it."""
         if len(self.jobs) >= limits.SCORING_JOBS or self._size > limits.SCORING_BYTES:
             return False

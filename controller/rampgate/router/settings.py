@@ -8,7 +8,7 @@ from msgspec import Struct
 from rampgate.spec.resources import Key
 
 
-class PoolSettings(Struct, frozen=True, kw_only=True):
+class RouterSettings(Struct, frozen=True, kw_only=True):
     key: Key
     listen: tuple[str, int]
     """Where clients call. Port 0 takes a free one."""
@@ -30,7 +30,7 @@ class PoolSettings(Struct, frozen=True, kw_only=True):
     """Seconds before that in which it is unready but serves, while balancers forget it."""
 
 
-class Order(Enum):
+class WorkerCommand(Enum):
     """What a pool tells its workers, besides each status."""
 
     LEAVE = auto()

@@ -2,13 +2,11 @@
 
 from hashlib import sha256
 
-from rampgate.assignment import bucket, unit_key
-from rampgate.router.origin import Origin
-from rampgate.router.report import Counters, Role
-from rampgate.router.settings import PoolSettings
-from rampgate.router.target import Surroundings, Target
-from rampgate.routing import Routing
-from rampgate.scoring.matching import Matcher
+from rampgate.responses.matching import RequestMatcher
+from rampgate.router.backends import BackendTarget, Origin, RoutingContext
+from rampgate.router.counters import Role, WorkerCounters
+from rampgate.router.settings import RouterSettings
+from rampgate.routing import Routing, bucket, unit_key
 from rampgate.spec.base import digest
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Version
 
@@ -16,29 +14,33 @@ _REMEMBERED_UNITS = 2**17
 _LONGEST_REMEMBERED = 64
 
 
-class Table:
+class RoutingTable:
     def __init__(
-        self, routing: Routing, settings: PoolSettings, origins: dict[str, Origin], counts: Counters
+        self,
+        routing: Routing,
+        settings: RouterSettings,
+        origins: dict[str, Origin],
+        counts: WorkerCounters,
     ) -> None:
         """`origins` holds the connections of the table before, which are taken over."""
-        state, run, trial = routing.state, routing.run, routing.trial
+        state, run, trial = routing.state, routing.run, routing.allocation
         plan = run.plan if run else state
-        self.routing, self.trial, self.revision = routing, trial, routing.revision
+        self.routing, self.allocation, self.revision = routing, trial, routing.revision
         self.mark = digest([*settings.key, state.key])[:12].encode()
-        self.matches = Matcher(plan.match, plan.protocol).matches
+        self.matches = RequestMatcher(plan.match, plan.protocol).matches
         self.origins: dict[str, Origin] = {}
-        self.targets: list[Target] = []
+        self.targets: list[BackendTarget] = []
         self.assigned: dict[bytes, tuple[int, int]] = {}
-        around = Surroundings(
+        around = RoutingContext(
             settings.key.namespace, plan.protocol, self.mark, self.revision, settings.secrets
         )
 
-        def target(version: Version, role: Role) -> Target:
+        def target(version: Version, role: Role) -> BackendTarget:
             # The serving version is the one whose headers and timeout follow the spec.
             version = routing.stable if version.identity == routing.stable.identity else version
             url = version.backend.address(around.namespace)
             origin = self.origins.setdefault(url, origins.get(url) or Origin(url))
-            self.targets.append(Target(version, role, origin, counts.meters[role], around))
+            self.targets.append(BackendTarget(version, role, origin, counts.meters[role], around))
             return self.targets[-1]
 
         self.stable = target(routing.stable, "stable")
@@ -69,13 +71,13 @@ class Table:
         self.problems = sorted({target.problem for target in self.targets if target.problem})
         self.impaired = any(target.problem for target in self.serving.values())
         """An arm cannot be called, through no fault of its model."""
-        splits = self.trial and self.trial.mode == "split" and not self.impaired
-        self.split = self.trial if splits else None
+        splits = self.allocation and self.allocation.mode == "split" and not self.impaired
+        self.split = self.allocation if splits else None
         """The trial, if each arm is to be served by its own backend."""
 
     def assign(self, text: bytes) -> tuple[int, int]:
         """A unit's key and its arm, which are then in `assigned` for a while."""
-        key, trial = unit_key(self.routing.state.key, text), self.trial
+        key, trial = unit_key(self.routing.state.key, text), self.allocation
         known = key, trial.arm(bucket(trial.salt, key)) if trial else UNENROLLED
         if len(text) <= _LONGEST_REMEMBERED:
             if len(self.assigned) >= _REMEMBERED_UNITS:

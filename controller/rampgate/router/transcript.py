@@ -8,7 +8,7 @@ from rampgate.router import limits
 _BLOCK = 8192
 
 
-class Budget:
+class ByteBudget:
     """The bytes that are held for one purpose."""
 
     __slots__ = ("held",)
@@ -17,10 +17,10 @@ class Budget:
         self.held = 0
 
 
-class Transcript:
+class ResponseBuffer:
     __slots__ = ("_arrivals", "_budget", "_held", "_length", "_packed", "_tail", "clipped")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: ByteBudget) -> None:
         self._budget = budget
         self._packed: list[bytes] = []
         self._tail = bytearray()

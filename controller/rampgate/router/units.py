@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from urllib.parse import unquote_to_bytes
 
-from rampgate.assignment import unit_text
+from rampgate.responses.json_documents import Unreadable, find, parse_json
 from rampgate.router.bodies import json_text
-from rampgate.router.heads import Refusal, Request, field_pattern
-from rampgate.scoring.documents import Unreadable, find, parse
+from rampgate.router.http1.parse import HttpError, Request, field_pattern
+from rampgate.routing import unit_text
 from rampgate.spec.policy import Unit
 
 UnitReader = Callable[[Request], bytes | None]
@@ -60,8 +60,8 @@ def _query(name: bytes) -> UnitReader:
 def _json_path(path: str) -> UnitReader:
     def read(request: Request) -> bytes | None:
         try:
-            found = find(path, parse(json_text(request)))
-        except (Unreadable, Refusal):
+            found = find(path, parse_json(json_text(request)))
+        except (Unreadable, HttpError):
             return None
         return unit_text(found[0]) if found else None
 

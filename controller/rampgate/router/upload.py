@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from rampgate.router import limits
 from rampgate.router.chunks import ChunkReader, chunk, last_chunk
-from rampgate.router.heads import CHUNKED, Request, passable_trailers
-from rampgate.router.transcript import Budget
+from rampgate.router.http1.parse import CHUNKED, Request, passable_trailers
+from rampgate.router.transcript import ByteBudget
 
 if TYPE_CHECKING:
-    from rampgate.router.client import Client
+    from rampgate.router.http1.downstream import Downstream
 
 
 class Upload:
@@ -18,7 +18,7 @@ class Upload:
     Chunks are written anew, so a backend never has to read a client's framing.
     """
 
-    def __init__(self, client: "Client", request: Request, budget: Budget) -> None:
+    def __init__(self, client: "Downstream", request: Request, budget: ByteBudget) -> None:
         self.client = client
         self._request = request
         self._budget = budget

@@ -7,38 +7,38 @@ from functools import partial
 
 from msgspec import Struct
 
-from rampgate.router.call import Call
-from rampgate.router.heads import field
-from rampgate.router.recorder import Entry, Recorder
+from rampgate.metrics.errors import succeeded
+from rampgate.metrics.exchange import ArmResponse, Exchange
+from rampgate.router.call import BackendCall
+from rampgate.router.http1.parse import field
+from rampgate.router.recorder import Entry, RunRecorder
 from rampgate.routing import BASELINE
-from rampgate.scoring.outcome import succeeded
-from rampgate.scoring.scene import Scene, Side
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 
 _PAIR_SHARE = 0.5
 _DRAW_INTERVAL = 0.1
 
 
-class Visit(Struct, eq=False):
-    recorder: Recorder
+class ExchangeObserver(Struct, eq=False):
+    recorder: RunRecorder
     cohort: str
     unit: int
     unit_text: bytes
     time: float
-    live: Call
+    live: BackendCall
 
     arm: int = CONTROL
     """The live call's."""
     share: float | None = _PAIR_SHARE
     """None where no bad event is a strike."""
-    copies: tuple[Call, ...] = ()
+    copies: tuple[BackendCall, ...] = ()
     """The candidate's mirrored call, then stable's second one."""
     drawn: bool = False
     enrolled: bool = False
     early: frozenset[int] = frozenset()
     """The latency metrics that were counted before the end."""
 
-    def calls(self) -> dict[int, Call]:
+    def calls(self) -> dict[int, BackendCall]:
         raise NotImplementedError
 
     def draw(self) -> None:
@@ -54,7 +54,9 @@ class Visit(Struct, eq=False):
         """Count stable's answer once more, among all of stable's traffic."""
         live = self.live
         live.watchers += (
-            Single(self.recorder, BASELINE, self.unit, self.unit_text, self.time, live, share=None),
+            SingleObserver(
+                self.recorder, BASELINE, self.unit, self.unit_text, self.time, live, share=None
+            ),
         )
         live.keeps |= self.recorder.reads_bodies
 
@@ -82,7 +84,7 @@ class Visit(Struct, eq=False):
                 return None
         return values if any(values.values()) else None
 
-    def _succeeded(self, call: Call) -> bool:
+    def _succeeded(self, call: BackendCall) -> bool:
         broken = call.failure is not None
         return succeeded(call.status, broken, call.abandoned, self.recorder.failing)
 
@@ -102,15 +104,15 @@ class Visit(Struct, eq=False):
         if self.drawn or (failed and sampled and recorder.wants_sample(self.time, True)):
             recorder.scoring.submit(recorder.plan, self._scene(calls), recorder.add_sample)
 
-    def _score(self, calls: dict[int, Call]) -> None:
+    def _score(self, calls: dict[int, BackendCall]) -> None:
         recorder = self.recorder
         scored = partial(recorder.add_scored, self._entry(), recorder.without_bodies(calls))
         if not recorder.scoring.submit(recorder.plan, self._scene(calls), scored):
             recorder.outbox.lose(recorder.run)
 
-    def _scene(self, calls: dict[int, Call]) -> Scene:
+    def _scene(self, calls: dict[int, BackendCall]) -> Exchange:
         request = self.live.request
-        return Scene(
+        return Exchange(
             request.id.decode(),
             self.cohort,
             self.unit,
@@ -126,26 +128,26 @@ class Visit(Struct, eq=False):
         )
 
 
-class Single(Visit):
+class SingleObserver(ExchangeObserver):
     """One backend's answer to a unit."""
 
-    def calls(self) -> dict[int, Call]:
+    def calls(self) -> dict[int, BackendCall]:
         return {self.arm: self.live}
 
-    def ended(self, call: Call) -> None:
+    def ended(self, call: BackendCall) -> None:
         if self.drawn or not self.recorder.is_plain(call):
             self._settle()
         else:
             self.recorder.add_plain(self.cohort, self.unit, self.arm, self.time, call.seconds)
 
 
-class Paired(Visit):
+class PairObserver(ExchangeObserver):
     """Stable's answer to a unit, and the candidate's to a copy of the request."""
 
-    def calls(self) -> dict[int, Call]:
+    def calls(self) -> dict[int, BackendCall]:
         return {CONTROL: self.live, CANDIDATE: self.copies[0]}
 
-    def ended(self, call: Call) -> None:
+    def ended(self, call: BackendCall) -> None:
         recorder, live, mirror = self.recorder, self.live, self.copies[0]
         if not (live.finished and mirror.finished and self.copies[-1].finished):
             return
@@ -156,7 +158,7 @@ class Paired(Visit):
             recorder.add_plain(self.cohort, self.unit, CANDIDATE, self.time, mirror.seconds)
 
 
-def _side(arm: int, call: Call) -> Side:
+def _side(arm: int, call: BackendCall) -> ArmResponse:
     prices = call.target.backend.prices
     pair = (prices.input, prices.output) if prices else None
-    return Side(arm, call.target.name, call.exchange(), pair)
+    return ArmResponse(arm, call.target.name, call.exchange(), pair)

@@ -8,14 +8,14 @@ from itertools import count
 from time import monotonic
 
 from rampgate.router import limits
-from rampgate.router.client import Client
-from rampgate.router.outbox import Outbox, Situation
-from rampgate.router.preflight import Preflight
-from rampgate.router.proxy import Proxy
-from rampgate.router.report import Counters, Report
+from rampgate.router.counters import WorkerCounters, WorkerStats
+from rampgate.router.dispatch import Dispatcher
+from rampgate.router.http1.downstream import Downstream
+from rampgate.router.outbox import BatchQueue, WorkerState
+from rampgate.router.preflight import PreflightCaller
 from rampgate.router.scoring_process import ScoringProcess
-from rampgate.router.settings import PoolSettings
-from rampgate.router.shipper import Shipper
+from rampgate.router.settings import RouterSettings
+from rampgate.router.ship import Shipper
 from rampgate.routing import routing_of
 from rampgate.spec.status import Status
 
@@ -30,12 +30,12 @@ _WIND_DOWN = 3.0
 
 
 class Worker:
-    def __init__(self, settings: PoolSettings) -> None:
-        self._counters = Counters()
+    def __init__(self, settings: RouterSettings) -> None:
+        self._counters = WorkerCounters()
         self._scoring = ScoringProcess()
-        self._outbox = Outbox(self._counters, self._situation)
-        self._proxy = Proxy(settings, self._counters, self._outbox, self._scoring)
-        preflight = Preflight(self._proxy, self._outbox)
+        self._outbox = BatchQueue(self._counters, self._situation)
+        self._proxy = Dispatcher(settings, self._counters, self._outbox, self._scoring)
+        preflight = PreflightCaller(self._proxy, self._outbox)
         self._shipper = Shipper(settings, self._outbox, self._counters, preflight.accept)
         self._longest_idle = limits.CLIENT_IDLE
         self._was_draining = False
@@ -58,9 +58,9 @@ class Worker:
         self._deadline = min(self._deadline, monotonic() + drain)
         self._stop.set()
 
-    def report(self) -> Report:
+    def stats(self) -> WorkerStats:
         proxy = self._proxy
-        return Report(
+        return WorkerStats(
             self._counters,
             ready=bool(proxy.table and not proxy.table.stable.problem and not proxy.leaving),
             connections=len(proxy.clients),
@@ -73,7 +73,7 @@ class Worker:
         """Returns once it has been stopped and has drained."""
         self._outbox.seal_all()  # An empty batch goes first, to learn the controller's time.
         server = await asyncio.get_running_loop().create_server(
-            lambda: Client(self._proxy), sock=listener, backlog=limits.ACCEPT_QUEUE
+            lambda: Downstream(self._proxy), sock=listener, backlog=limits.ACCEPT_QUEUE
         )
         async with asyncio.TaskGroup() as tasks:
             upkeep = tasks.create_task(self._keep_up())
@@ -125,13 +125,13 @@ class Worker:
             if table:
                 table.refresh()
 
-    def _situation(self) -> Situation:
+    def _situation(self) -> WorkerState:
         table = self._proxy.table
         if table is None:
-            return Situation()
+            return WorkerState()
         run, scoring = table.routing.run, self._scoring.problem
         problems = table.problems + ([scoring] if scoring else [])
-        return Situation(table.revision, run.id if run else "", self._proxy.draining(), problems)
+        return WorkerState(table.revision, run.id if run else "", self._proxy.draining(), problems)
 
 
 async def _until(condition: Callable[[], bool], timeout: float = float("inf")) -> None:

@@ -12,8 +12,8 @@ from contextlib import suppress
 import uvloop
 
 from rampgate import logs
-from rampgate.router.frames import frame, read_frame
-from rampgate.router.settings import Order, PoolSettings
+from rampgate.router.ipc import frame, read_frame
+from rampgate.router.settings import RouterSettings, WorkerCommand
 from rampgate.router.worker import Worker
 from rampgate.spec.status import Status
 
@@ -42,16 +42,16 @@ async def _work(listener: socket.socket, channel: socket.socket) -> None:
 
 
 async def _obey(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, worker: Worker, to: PoolSettings
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, worker: Worker, to: RouterSettings
 ) -> None:
     while message := await read_frame(reader):
         match pickle.loads(message):
             case Status() as status:
                 worker.publish(status)
                 _report(writer, worker)
-            case Order.LEAVE:
+            case WorkerCommand.LEAVE:
                 worker.leave()
-            case Order.STOP:
+            case WorkerCommand.STOP:
                 worker.stop(to.drain)
     # The pool was killed. Its successor needs the port, and nobody could tell this worker of a
     # rollback.
@@ -66,7 +66,7 @@ async def _keep_reporting(writer: asyncio.StreamWriter, worker: Worker) -> None:
 
 def _report(writer: asyncio.StreamWriter, worker: Worker) -> None:
     if not (writer.is_closing() or writer.transport.get_write_buffer_size()):
-        writer.write(frame(pickle.dumps(worker.report())))
+        writer.write(frame(pickle.dumps(worker.stats())))
 
 
 def main(listener: int, channel: int) -> None:

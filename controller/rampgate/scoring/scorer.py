@@ -5,19 +5,18 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Any, Literal
 
-from rampgate.evidence.wire import Prediction, Sample, bin_of
-from rampgate.scoring import comparison, measures
-from rampgate.scoring.compression import inflate
-from rampgate.scoring.documents import Unreadable, parse
-from rampgate.scoring.matching import Matcher
-from rampgate.scoring.measures import Take
-from rampgate.scoring.outcome import slow_value
-from rampgate.scoring.reading import DIALECTS
-from rampgate.scoring.samples import Pacer, shown_path, transcribe
-from rampgate.scoring.scene import Scene, Scores, Side
+from rampgate.evidence.batch import Prediction, RedactedExchange, bin_of
+from rampgate.metrics import disagreement, usage
+from rampgate.metrics.exchange import ArmResponse, Exchange, ResponseReader, Scores
+from rampgate.metrics.latency import slow_value
+from rampgate.responses.compression import inflate
+from rampgate.responses.json_documents import Unreadable, parse_json
+from rampgate.responses.matching import RequestMatcher
+from rampgate.responses.parse import PARSERS
+from rampgate.scoring.captures import TokenBucket, redacted_exchange, shown_path
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import Match, PolicySpec
-from rampgate.spec.sources import Disagreement, Drift, Label, Latency
+from rampgate.spec.sources import DisagreementSource, DriftSource, LabelSource, LatencySource
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 
 MOST_CLASSES = 1000
@@ -31,21 +30,21 @@ _MISSING = object()
 class Scorer:
     def __init__(self, plan: PolicySpec) -> None:
         self.plan = plan
-        self.dialect = DIALECTS[plan.protocol]
-        self.usual_calls = Matcher(Match(), plan.protocol)
+        self.dialect = PARSERS[plan.protocol]
+        self.usual_calls = RequestMatcher(Match(), plan.protocol)
         self.reads_bodies = self.dialect.reports_errors or any(map(_needs_body, plan.metrics))
         """If not, the rules in `outcome` give the same values as `score`."""
         self.repeats = any(m.disagreement and m.disagreement.noise_floor for m in plan.metrics)
         """Whether a shadow pair needs a second answer from stable."""
         self.classes: dict[int, set[int | str]] = defaultdict(set)
-        self._offers = {True: Pacer(5, 100), False: Pacer(1, 20)}
-        self._wanted = {True: Pacer(5, 100), False: Pacer(1, 20)}
+        self._offers = {True: TokenBucket(5, 100), False: TokenBucket(1, 20)}
+        self._wanted = {True: TokenBucket(5, 100), False: TokenBucket(1, 20)}
 
     def wants_sample(self, now: float, failed: bool) -> bool:
         """Whether to score an exchange only so that it may be captured."""
         return bool(self.plan.capture.samples) and self._wanted[failed].admits(now)
 
-    def score(self, scene: Scene) -> Scores:
+    def score(self, scene: Exchange) -> Scores:
         sheet = _Sheet(self, scene)
         for index, metric in enumerate(self.plan.metrics):
             sheet.fill(index, metric)
@@ -53,7 +52,7 @@ class Scorer:
             sheet.scores.sample = self._sample(sheet)
         return sheet.scores
 
-    def _sample(self, sheet: "_Sheet") -> Sample | None:
+    def _sample(self, sheet: "_Sheet") -> RedactedExchange | None:
         scene, interest = sheet.scene, sheet.interest()
         capture = bool(scene.capture and self.plan.capture.samples)
         capture = capture and self._offers[interest != "ordinary"].admits(scene.time)
@@ -66,11 +65,13 @@ class Scorer:
         if not (capture or judges):
             return None
         unit = scene.unit_text.decode(errors="replace")
-        body, replies = transcribe(self.plan, self.dialect, sheet.shown_request, sheet.takes, unit)
+        body, replies = redacted_exchange(
+            self.plan, self.dialect, sheet.shown_request, sheet.takes, unit
+        )
         for reply in replies:
             reply.faults = sheet.faults(reply.arm)
         path = shown_path(scene.path, unit)
-        return Sample(
+        return RedactedExchange(
             scene.request, scene.cohort, scene.unit, scene.time, path, body, replies,
             interest, capture, judges,
         )  # fmt: skip
@@ -79,7 +80,7 @@ class Scorer:
 class _Sheet:
     """The scores of one scene, as they are filled in."""
 
-    def __init__(self, scorer: Scorer, scene: Scene) -> None:
+    def __init__(self, scorer: Scorer, scene: Exchange) -> None:
         self._scorer, self.scene = scorer, scene
         self.takes = [self._take(side) for side in scene.sides]
         self.scores = Scores({side.arm: [None] * len(scorer.plan.metrics) for side in scene.sides})
@@ -125,41 +126,41 @@ class _Sheet:
 
     @cached_property
     def _request(self) -> Any:
-        return parse(inflate(self.scene.body, self.scene.body_encoding))
+        return parse_json(inflate(self.scene.body, self.scene.body_encoding))
 
-    def _take(self, side: Side) -> Take:
+    def _take(self, side: ArmResponse) -> ResponseReader:
         scorer = self._scorer
         usual = scorer.usual_calls.matches(b"POST", self.scene.path.encode(errors="replace"))
-        return Take(side, scorer.dialect, scorer.plan.failing_statuses, usual)
+        return ResponseReader(side, scorer.dialect, scorer.plan.failing_statuses, usual)
 
-    def _unreadable(self, index: int, take: Take) -> None:
+    def _unreadable(self, index: int, take: ResponseReader) -> None:
         self.scores.unreadable.append((index, take.side.arm))
 
-    def _value(self, index: int, metric: Metric, take: Take) -> float | None:
+    def _value(self, index: int, metric: Metric, take: ResponseReader) -> float | None:
         if metric.latency:
             return self._latency(index, metric.latency, take)
         try:
             if metric.errors:
                 return take.error(metric.errors)
-            if metric.kind not in measures.MEASURED or not take.succeeded:
+            if metric.kind not in usage.MEASURED or not take.succeeded:
                 return None
-            return measures.value_of(metric, take, lambda: self._request)
+            return usage.value_of(metric, take, lambda: self._request)
         except _NO_VALUE:
             self._unreadable(index, take)
             return None
 
-    def _latency(self, index: int, source: Latency, take: Take) -> float | None:
+    def _latency(self, index: int, source: LatencySource, take: ResponseReader) -> float | None:
         milliseconds, came = take.timing(source)
         if came:
             self.scores.bins.append((index, take.side.arm, bin_of(milliseconds)))
         return slow_value(milliseconds, self.scene.thresholds.get(index), came)
 
-    def _label(self, index: int, source: Label) -> None:
+    def _label(self, index: int, source: LabelSource) -> None:
         predicted: dict[int, Any] = {}
         for take in self.takes:
             if take.succeeded and take.side.arm != UNENROLLED:
                 try:
-                    predicted[take.side.arm] = measures.predicted_by(source, take)
+                    predicted[take.side.arm] = usage.predicted_by(source, take)
                 except _NO_VALUE:
                     predicted[take.side.arm] = None
                     self._unreadable(index, take)
@@ -169,13 +170,13 @@ class _Sheet:
                 Prediction(scene.request, scene.cohort, scene.unit, scene.time, index, predicted)
             )
 
-    def _disagreement(self, index: int, source: Disagreement) -> None:
+    def _disagreement(self, index: int, source: DisagreementSource) -> None:
         """An answer that holds no prediction disagrees with one that does."""
         if not self._pair:
             return
         takes = list(self._pair)
         if source.noise_floor:
-            again = self.scene.repeat and self._take(Side(CONTROL, "", self.scene.repeat))
+            again = self.scene.repeat and self._take(ArmResponse(CONTROL, "", self.scene.repeat))
             if not (again and again.succeeded):
                 return
             takes.append(again)
@@ -185,20 +186,20 @@ class _Sheet:
             self._unreadable(index, takes[1])
             return
         try:
-            differs = [float(not comparison.agree(stable, o, source.tolerance)) for o in others]
+            differs = [float(not disagreement.agree(stable, o, source.tolerance)) for o in others]
         except RecursionError:
             self._unreadable(index, takes[1])
             return
         self.scores.values[CANDIDATE][index] = differs[0]
         self.scores.values[CONTROL][index] = differs[1] if source.noise_floor else 0.0
 
-    def _compared(self, source: Disagreement, take: Take) -> Any:
+    def _compared(self, source: DisagreementSource, take: ResponseReader) -> Any:
         try:
-            return comparison.compared(source, self._scorer.dialect, take.said)
+            return disagreement.compared(source, self._scorer.dialect, take.said)
         except _NO_VALUE:
             return _MISSING
 
-    def _drift(self, index: int, source: Drift) -> None:
+    def _drift(self, index: int, source: DriftSource) -> None:
         """The histograms carry the measure. The values only count the pairs."""
         bins: dict[int, list[int | str]] = {}
         for take in self._pair:
@@ -211,8 +212,8 @@ class _Sheet:
                 self.scores.values[arm][index] = 0.0
                 self.scores.bins += [(index, arm, name) for name in names]
 
-    def _bins(self, index: int, source: Drift, take: Take) -> list[int | str]:
-        bins = comparison.drift_bins(source, take.answer)
+    def _bins(self, index: int, source: DriftSource, take: ResponseReader) -> list[int | str]:
+        bins = disagreement.drift_bins(source, take.answer)
         if source.of == "classes":
             known = self._scorer.classes[index]
             if len(known) + len(set(bins) - known) > MOST_CLASSES:

@@ -6,7 +6,16 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
-from rampgate.spec.base import Choice, HeaderName, Mistake, Model, Name, ObjectName, UrlPath, digest
+from rampgate.spec.base import (
+    Choice,
+    FieldError,
+    HeaderName,
+    Model,
+    Name,
+    ObjectName,
+    UrlPath,
+    digest,
+)
 from rampgate.spec.quantities import Duration
 
 CREDENTIAL_HEADER = re.compile(
@@ -131,12 +140,12 @@ class Backend(Choice):
     @model_validator(mode="after")
     def _callable(self) -> Self:
         if not self.timeout:
-            raise Mistake("timeout", "must be above zero; write one like 30s")
+            raise FieldError("timeout", "must be above zero; write one like 30s")
         for name, value in self.headers.items():
             if name.lower() in _FRAMING_HEADERS or name.lower().startswith("x-rampgate-"):
-                raise Mistake(f"headers.{name}", "is set by the router; remove it")
+                raise FieldError(f"headers.{name}", "is set by the router; remove it")
             if isinstance(value, str) and CREDENTIAL_HEADER.search(name):
-                raise Mistake(
+                raise FieldError(
                     f"headers.{name}",
                     "a credential written here would be copied to status and the database; "
                     "write {env: NAME} or {secret: {name: NAME, key: KEY}} in its place",

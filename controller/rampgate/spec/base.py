@@ -15,7 +15,7 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 
 
-class Mistake(ValueError):
+class FieldError(ValueError):
     """A refusal that points at a field below the model whose validator raises it."""
 
     def __init__(self, path: str, message: str) -> None:

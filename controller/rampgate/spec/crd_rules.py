@@ -11,7 +11,7 @@ from rampgate.spec.backend import Backend
 from rampgate.spec.base import Choice
 from rampgate.spec.metrics import Guardrail, Primary
 from rampgate.spec.policy import Unit
-from rampgate.spec.rollout import Traffic
+from rampgate.spec.rollout import TrafficSpec
 from rampgate.spec.stages import Stage
 
 Rule = dict[str, str]
@@ -96,7 +96,7 @@ _RULES: dict[str, list[Rule]] = {
         )
     ],
     "Traffic": [
-        _one_of(Traffic),
+        _one_of(TrafficSpec),
         _rule(
             "!has(self.grpcRoute) || has(self.mode) && self.mode == 'weights'",
             "routers do not speak gRPC; write weights",

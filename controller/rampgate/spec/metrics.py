@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from rampgate.spec import sources
-from rampgate.spec.base import Choice, Empty, Mistake, Name
+from rampgate.spec.base import Choice, Empty, FieldError, Name
 from rampgate.spec.checks import Check
 from rampgate.spec.quantities import Amount, AmountField, Duration
 
@@ -30,29 +30,29 @@ class Metric(Choice):
     margin: AmountField | None = None
     """How much worse than the control the candidate may be."""
 
-    errors: sources.Errors | None = None
+    errors: sources.ErrorsSource | None = None
     """The share of requests that fail."""
-    latency: sources.Latency | None = None
+    latency: sources.LatencySource | None = None
     """A percentile of the time to answer, in milliseconds."""
-    outcome: sources.Outcome | None = None
+    outcome: sources.OutcomeSource | None = None
     """An event that the application reports for a unit."""
-    label: sources.Label | None = None
+    label: sources.LabelSource | None = None
     """The prediction against ground truth that is reported later."""
-    response: sources.Response | None = None
+    response: sources.ResponseSource | None = None
     """A number or boolean in the answer."""
     check: Check | None = None
     """The share of answers that show a fault."""
-    tokens: sources.Tokens | None = None
+    tokens: sources.TokensSource | None = None
     """Tokens per request."""
     cost: Empty | None = None
     """Cost per request, from usage and each backend's prices."""
-    judge: sources.Judge | None = None
+    judge: sources.JudgeSource | None = None
     """The share of answers that an LLM judge passes."""
-    disagreement: sources.Disagreement | None = None
+    disagreement: sources.DisagreementSource | None = None
     """The share of shadow pairs whose predictions differ."""
-    drift: sources.Drift | None = None
+    drift: sources.DriftSource | None = None
     """The distance between the two models' prediction distributions in shadow."""
-    prometheus: sources.Prometheus | None = None
+    prometheus: sources.PrometheusSource | None = None
     """A Prometheus query."""
 
     @cached_property
@@ -102,9 +102,9 @@ class Metric(Choice):
     @model_validator(mode="after")
     def _direction(self) -> Self:
         if not (self.better or self._obviously_better()):
-            raise Mistake("better", f"is needed for a {self.kind} metric; write higher or lower")
+            raise FieldError("better", f"is needed for a {self.kind} metric; write higher or lower")
         if self.better == "higher" and self.kind in ("errors", "latency", "disagreement", "drift"):
-            raise Mistake("better", f"higher {self.kind} is never better; remove the field")
+            raise FieldError("better", f"higher {self.kind} is never better; remove the field")
         return self
 
     @model_validator(mode="after")
@@ -117,29 +117,33 @@ class Metric(Choice):
 
     def _check_amount(self, field: str, amount: Amount) -> None:
         if amount.value <= 0:
-            raise Mistake(field, "must be above zero: no amount of data proves a difference of 0")
+            raise FieldError(
+                field, "must be above zero: no amount of data proves a difference of 0"
+            )
         if amount.unit == "ms" and not self.latency:
-            raise Mistake(field, f"{amount} is a time, but {self.name} is not; write 2pp or 15%")
+            raise FieldError(field, f"{amount} is a time, but {self.name} is not; write 2pp or 15%")
         if amount.unit == "pp" and (self.latency or not self.is_rate):
             example = "50ms" if self.latency else "a plain number"
-            raise Mistake(field, f"pp is for rates, and {self.name} is none; use 15% or {example}")
+            raise FieldError(
+                field, f"pp is for rates, and {self.name} is none; use 15% or {example}"
+            )
         if self.is_rate and not self.latency and not amount.relative and amount.plain >= 1:
             fix = f"write one like 2pp{self._if_number()}"
-            raise Mistake(field, f"{amount} is 100 points or more of a rate; {fix}")
+            raise FieldError(field, f"{amount} is 100 points or more of a rate; {fix}")
         if amount.relative and self.shadow_only:
-            raise Mistake(field, f"{self.kind} has no baseline; write {amount.value:g}pp")
+            raise FieldError(field, f"{self.kind} has no baseline; write {amount.value:g}pp")
         if amount.relative and self.baseline and self.baseline.value == 0:
-            raise Mistake(field, f"{amount} of a baseline of 0 is 0; give an absolute amount")
+            raise FieldError(field, f"{amount} of a baseline of 0 is 0; give an absolute amount")
 
     def _check_baseline(self, baseline: Amount) -> None:
         if self.latency:
             if baseline.unit not in ("ms", "") or baseline.value <= 0:
-                raise Mistake("baseline", "must be a time, such as 800ms")
+                raise FieldError("baseline", "must be a time, such as 800ms")
         elif baseline.unit == "ms":
-            raise Mistake("baseline", f"is a time, but {self.name} is not; write a plain number")
+            raise FieldError("baseline", f"is a time, but {self.name} is not; write a plain number")
         elif self.is_rate and not 0 <= baseline.plain <= 1:
             fix = f"write one like 0.42 or 42%{self._if_number()}"
-            raise Mistake("baseline", f"{baseline} is no rate; {fix}")
+            raise FieldError("baseline", f"{baseline} is no rate; {fix}")
 
     def _if_number(self) -> str:
         return ", or set outcome.aggregate to sum or mean for a number" if self.outcome else ""
@@ -164,9 +168,9 @@ class Primary(Metric):
         if (self.effect is None) == (self.margin is None):
             raise ValueError("give one of effect (it must win) or margin (it must be no worse)")
         if self.shadow_only or self.is_threshold:
-            raise Mistake(self.kind, "cannot be compared between users; make it a guardrail")
+            raise FieldError(self.kind, "cannot be compared between users; make it a guardrail")
         if self.outcome and self.burn_in and self.burn_in >= self.outcome.window:
-            raise Mistake("burnIn", "leaves nothing of outcome.window; make it shorter")
+            raise FieldError("burnIn", "leaves nothing of outcome.window; make it shorter")
         return self
 
 
@@ -179,7 +183,7 @@ class Guardrail(Metric):
     @model_validator(mode="after")
     def _has_margin(self) -> Self:
         if self.is_threshold and self.margin:
-            raise Mistake("margin", "does not apply to a query with min or max; remove it")
+            raise FieldError("margin", "does not apply to a query with min or max; remove it")
         if not self.is_threshold and not self.margin:
-            raise Mistake("margin", "is needed: how much worse may it be? Write 2pp or 15%, say")
+            raise FieldError("margin", "is needed: how much worse may it be? Write 2pp or 15%, say")
         return self

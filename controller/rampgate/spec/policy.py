@@ -10,9 +10,9 @@ from rampgate.spec import sources
 from rampgate.spec.base import (
     Choice,
     Empty,
+    FieldError,
     HeaderName,
     JsonPath,
-    Mistake,
     Model,
     Text,
     UrlPath,
@@ -22,7 +22,7 @@ from rampgate.spec.metrics import Guardrail, Metric, Primary
 from rampgate.spec.quantities import Amount, Duration, format_duration
 from rampgate.spec.stages import VERDICT_PERCENT, Stage, check_order
 
-Protocol = Literal["json", "openai", "anthropic", "kserve"]
+ProtocolName = Literal["json", "openai", "anthropic", "kserve"]
 Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "QUERY"]
 SHORTEST_INTERVAL = 0.1
 
@@ -51,7 +51,7 @@ class Match(Model):
     """The paths that take part; `*` stands for any text. Default: the protocol's own."""
 
 
-class Capture(Model):
+class CaptureSettings(Model):
     samples: int = Field(500, ge=0, le=10_000)
     """How many exchanges a run keeps, disagreements and failures first. 0 keeps none."""
     retention: Duration = 7 * 86_400.0
@@ -65,7 +65,7 @@ class PolicySpec(Model):
     """What the candidate is expected to do, for the record."""
     unit: Unit
     """Who is randomised."""
-    protocol: Protocol = "json"
+    protocol: ProtocolName = "json"
     """How answers are read."""
     match: Match = Match()
     """The requests that take part. The rest go to stable, never mirrored or counted."""
@@ -87,7 +87,7 @@ class PolicySpec(Model):
     """The longest time between looks."""
     deadline: Duration = 14 * 86_400.0
     """When an undecided run stops."""
-    capture: Capture = Capture()
+    capture: CaptureSettings = CaptureSettings()
     """Exchanges kept for people to read."""
 
     @cached_property
@@ -116,7 +116,7 @@ class PolicySpec(Model):
     def failing_statuses(self) -> frozenset[int]:
         """The HTTP statuses that make a request a failed one for metrics other than `errors`."""
         errors = next((metric.errors for metric in self.metrics if metric.errors), None)
-        return (errors or sources.Errors()).codes
+        return (errors or sources.ErrorsSource()).codes
 
     def with_implied_guardrail(self) -> Self:
         """The plan as routers run it: it always guards errors."""
@@ -124,7 +124,7 @@ class PolicySpec(Model):
             return self
         taken = {metric.name for metric in self.metrics}
         name = next(name for n in range(40) if (name := f"errors{n or ''}") not in taken)
-        implied = Guardrail(name=name, errors=sources.Errors(), margin=Amount(1, "pp"))
+        implied = Guardrail(name=name, errors=sources.ErrorsSource(), margin=Amount(1, "pp"))
         return self.replace(guardrails=(*self.guardrails, implied))
 
     def metric_paths(self) -> Iterator[tuple[str, Metric]]:
@@ -142,55 +142,55 @@ class PolicySpec(Model):
         for path, metric in self.metric_paths():
             self._check_source(path, metric)
         if self.method == "fixed" and not self.primary:
-            raise Mistake("method", "fixed is sized by the primary; add one, or use sequential")
+            raise FieldError("method", "fixed is sized by the primary; add one, or use sequential")
         if any(stage.bandit for stage in self.stages) and not self.primary:
-            raise Mistake("primary", "is needed: a bandit stage picks by it")
+            raise FieldError("primary", "is needed: a bandit stage picks by it")
         return self
 
     def _check_names(self) -> None:
         named: dict[str, Metric] = {}
         for path, metric in self.metric_paths():
             if named.setdefault(metric.name, metric) is not metric:
-                raise Mistake(f"{path}.name", f"{metric.name} is used twice; rename one")
+                raise FieldError(f"{path}.name", f"{metric.name} is used twice; rename one")
         named |= {metric.name: metric for metric in self.with_implied_guardrail().metrics}
         for index, stage in enumerate(self.stages):
             path = f"stages[{index}].{stage.kind}.require"
             for name in stage.step.require:
                 if name not in named:
-                    raise Mistake(path, f"{name} is no metric; choose from {', '.join(named)}")
+                    raise FieldError(path, f"{name} is no metric; choose from {', '.join(named)}")
                 if not _measures(stage, named[name]):
-                    raise Mistake(path, f"this stage cannot settle {name}; require it elsewhere")
+                    raise FieldError(path, f"this stage cannot settle {name}; require it elsewhere")
 
     def _check_times(self) -> None:
         if self.interval < SHORTEST_INTERVAL:
-            raise Mistake("interval", "must be at least 100ms")
+            raise FieldError("interval", "must be at least 100ms")
         stages = sum(stage.step.duration for stage in self.stages if not stage.holdback)
         window = max((m.outcome.window for m in self.metrics if m.outcome), default=0)
         for least, what in ((stages, "the stages' durations"), (window, "the outcome window")):
             if self.deadline <= least:
-                raise Mistake(
+                raise FieldError(
                     "deadline", f"must outlast {what}; make it more than {format_duration(least)}"
                 )
 
     def _check_source(self, path: str, metric: Metric) -> None:
         if metric.shadow_only and not any(stage.shadow for stage in self.stages):
-            raise Mistake(f"{path}.{metric.kind}", "is measured only in a shadow stage; add one")
+            raise FieldError(f"{path}.{metric.kind}", "is measured only in a shadow stage; add one")
         needs_llm = metric.tokens or metric.cost or (
             metric.check and metric.check.kind in ("truncated", "callsTool", "skipsTool")
         )  # fmt: skip
         if needs_llm and self.protocol not in ("openai", "anthropic"):
-            raise Mistake(
+            raise FieldError(
                 f"{path}.{metric.kind}",
                 f"cannot be read from protocol {self.protocol}; set it to openai or anthropic",
             )
         if metric.prometheus and metric.prometheus.events and not self.unit.request:
-            raise Mistake(
+            raise FieldError(
                 f"{path}.prometheus",
                 "counters cannot tell users apart, and would overstate the evidence; "
                 "write unit: {request: {}}, or use a query with min or max",
             )
         if metric.outcome and not metric.outcome.window:
-            raise Mistake(f"{path}.outcome.window", "must be above zero; write one like 30m")
+            raise FieldError(f"{path}.outcome.window", "must be above zero; write one like 30m")
 
 
 def _measures(stage: Stage, metric: Metric) -> bool:

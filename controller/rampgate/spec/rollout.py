@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rampgate.spec.backend import Backend
-from rampgate.spec.base import Choice, Mistake, Model, Name, ObjectName
+from rampgate.spec.base import Choice, FieldError, Model, Name, ObjectName
 from rampgate.spec.quantities import Duration
 
 
@@ -21,7 +21,7 @@ class DisruptionBudget(Model):
     """How many router pods may be evicted at once."""
 
 
-class Router(Model):
+class RouterSpec(Model):
     replicas: int = Field(2, ge=1, le=1000)
     """How many router pods run."""
     port: int = Field(80, ge=1, le=65535)
@@ -36,23 +36,25 @@ class Router(Model):
     @model_validator(mode="after")
     def _room_to_scale(self) -> Self:
         if self.autoscaling and self.autoscaling.max_replicas < self.replicas:
-            raise Mistake("autoscaling.maxReplicas", f"must be at least replicas, {self.replicas}")
+            raise FieldError(
+                "autoscaling.maxReplicas", f"must be at least replicas, {self.replicas}"
+            )
         return self
 
 
-class Route(Model):
+class RouteRef(Model):
     name: ObjectName
     """A route in the rollout's namespace."""
     rule: int | None = Field(None, ge=0, le=15)
     """The index of the rule to manage. Default: every rule that leads to this model."""
 
 
-class Traffic(Choice):
+class TrafficSpec(Choice):
     choices = ("http_route", "grpc_route")
 
-    http_route: Route | None = None
+    http_route: RouteRef | None = None
     """The HTTPRoute that carries the model's traffic."""
-    grpc_route: Route | None = None
+    grpc_route: RouteRef | None = None
     """Or its GRPCRoute, with `mode: weights`."""
     mode: Literal["router", "weights"] = "router"
     """Send traffic through routers while a run needs them, or only set the route's weights."""
@@ -62,7 +64,7 @@ class Traffic(Choice):
     @model_validator(mode="after")
     def _routable(self) -> Self:
         if self.grpc_route and self.mode != "weights":
-            raise Mistake("mode", "routers do not speak gRPC; write weights")
+            raise FieldError("mode", "routers do not speak gRPC; write weights")
         return self
 
 
@@ -77,9 +79,9 @@ class RolloutSpec(Model):
     """Further candidates, for a bandit stage to pick among."""
     passthrough: Backend | None = None
     """Serves the requests that the policy's `match` leaves out."""
-    router: Router = Router()
+    router: RouterSpec = RouterSpec()
     """The router pods."""
-    traffic: Traffic | None = None
+    traffic: TrafficSpec | None = None
     """A Gateway API route that carries the traffic."""
     scale_down_after: Duration | None = None
     """Scale the previous stable's workload to zero this long after a promotion."""
@@ -100,10 +102,14 @@ class RolloutSpec(Model):
     @model_validator(mode="after")
     def _distinct(self) -> Self:
         if self.challengers and not self.candidate:
-            raise Mistake("candidate", "is needed beside challengers; make one of them candidate")
+            raise FieldError(
+                "candidate", "is needed beside challengers; make one of them candidate"
+            )
         seen: dict[str, Backend] = {}
         for path, backend in self.backend_paths().items():
             twin = seen.setdefault(backend.name, backend)
             if path != "passthrough" and twin.identity() != backend.identity():
-                raise Mistake(f"{path}.name", f"{backend.name} names another backend; rename one")
+                raise FieldError(
+                    f"{path}.name", f"{backend.name} names another backend; rename one"
+                )
         return self

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from rampgate.spec.base import Model
 from rampgate.spec.metrics import Guardrail, Metric, Primary
-from rampgate.spec.policy import Capture, PolicySpec
+from rampgate.spec.policy import CaptureSettings, PolicySpec
 from rampgate.spec.stages import Stage
 from rampgate.spec.state import Limit, Run, State, Version
 from rampgate.spec.status import Commands, Status
@@ -70,7 +70,7 @@ def _run(raw: dict[str, Any]) -> Run | None:
 
 
 def _with_metrics(plan: PolicySpec, raw: dict[str, Any]) -> PolicySpec:
-    capture = _whole(Capture, raw.get("capture", {}), "forbid")
+    capture = _whole(CaptureSettings, raw.get("capture", {}), "forbid")
 
     def metric(model: type[AnyMetric], given: object) -> AnyMetric:
         known = _valid_part(model, given, "forbid")
@@ -82,7 +82,7 @@ def _with_metrics(plan: PolicySpec, raw: dict[str, Any]) -> PolicySpec:
     return plan.replace(
         primary=metric(Primary, raw["primary"]) if raw.get("primary") else None,
         guardrails=tuple(metric(Guardrail, each) for each in _items(raw.get("guardrails"))),
-        capture=capture or Capture(samples=0),
+        capture=capture or CaptureSettings(samples=0),
     )
 
 

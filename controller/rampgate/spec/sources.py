@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
-from rampgate.spec.base import JsonPath, Mistake, Model, Name, Text
+from rampgate.spec.base import FieldError, JsonPath, Model, Name, Text
 from rampgate.spec.quantities import Duration, Percent
 
 
@@ -22,7 +22,7 @@ HttpStatus = Annotated[
 Query = Annotated[str, Field(min_length=1, max_length=8192)]
 
 
-class Errors(Model):
+class ErrorsSource(Model):
     statuses: tuple[HttpStatus, ...] = Field(("4xx", "5xx"), max_length=100)
     """The statuses that count as failures. Timeouts and broken connections always do."""
 
@@ -35,14 +35,14 @@ class Errors(Model):
         )
 
 
-class Latency(Model):
+class LatencySource(Model):
     percentile: float = Field(95, ge=50, le=99.9)
     """The percentile that the margin applies to."""
     of: Literal["response", "firstToken"] = "response"
     """Time to the answer's last byte, or to its first token."""
 
 
-class Outcome(Model):
+class OutcomeSource(Model):
     event: Name
     """The `event` that the application reports."""
     window: Duration = 3600.0
@@ -51,7 +51,7 @@ class Outcome(Model):
     """How a unit's events become one value."""
 
 
-class Label(Model):
+class LabelSource(Model):
     json_path: JsonPath
     """Where the prediction is in the answer."""
     measure: Literal["accuracy", "precision", "recall", "falsePositiveRate", "absoluteError"] = (
@@ -69,17 +69,17 @@ class Label(Model):
     labels merely come sooner does not look different."""
 
 
-class Response(Model):
+class ResponseSource(Model):
     json_path: JsonPath
     """Where the number or boolean is in the answer."""
 
 
-class Tokens(Model):
+class TokensSource(Model):
     of: Literal["total", "input", "output"] = "total"
     """Which tokens are counted."""
 
 
-class Judge(Model):
+class JudgeSource(Model):
     question: Text
     """A yes-or-no question about an answer, where yes is good."""
     endpoint: Name = "default"
@@ -92,7 +92,7 @@ class Judge(Model):
     """How often the judge must agree with those labels."""
 
 
-class Disagreement(Model):
+class DisagreementSource(Model):
     json_path: JsonPath | None = None
     """Where the prediction is in the answer, if not where the protocol puts it."""
     tolerance: float = Field(0, ge=0)
@@ -103,14 +103,14 @@ class Disagreement(Model):
     """Call stable a second time, and count only disagreement beyond stable's with itself."""
 
 
-class Drift(Model):
+class DriftSource(Model):
     json_path: JsonPath | None = None
     """Where the prediction is in the answer, if not where the protocol puts it."""
     of: Literal["classes", "numbers"] = "classes"
     """Total variation distance between classes, or Kolmogorov distance between numbers."""
 
 
-class Prometheus(Model):
+class PrometheusSource(Model):
     server: Name = "default"
     """A Prometheus server named in the controller's configuration."""
     query: Query | None = None
@@ -132,5 +132,5 @@ class Prometheus(Model):
         if not (threshold or counters):
             raise ValueError("give either query with min or max, or both events and total")
         if self.min is not None and self.max is not None and self.min > self.max:
-            raise Mistake("min", "is above max, so no value could pass; swap them")
+            raise FieldError("min", "is above max, so no value could pass; swap them")
         return self

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from rampgate.spec.base import Choice, JsonPath, Mistake, Model, Name, UrlPath
+from rampgate.spec.base import Choice, FieldError, JsonPath, Model, Name, UrlPath
 from rampgate.spec.cases import Case
 from rampgate.spec.quantities import Duration, Percent
 
@@ -13,14 +13,14 @@ VERDICT_PERCENT = 50
 """The largest share at which the two arms can be the same size."""
 
 
-class Step(Model):
+class StageSettings(Model):
     duration: Duration = 0.0
     """The least time spent in the stage."""
     require: tuple[Name, ...] = Field((), max_length=33)
     """Metrics that must be settled before the run leaves the stage."""
 
 
-class Preflight(Step):
+class PreflightStage(StageSettings):
     cases: tuple[Case, ...] = Field(min_length=1, max_length=500)
     """The cases, each put to both stable and the candidate."""
     repeats: int = Field(3, ge=1, le=20)
@@ -33,14 +33,14 @@ class Preflight(Step):
     """The judge, named in the controller's configuration, that answers rubrics."""
 
 
-class Shadow(Step):
+class ShadowStage(StageSettings):
     percent: Percent = 10
     """The percentage of units whose requests are mirrored."""
     warmup: Duration = 0.0
     """How long mirrored calls go uncounted, so that a cold candidate is not judged cold."""
 
 
-class Interleave(Step):
+class InterleaveStage(StageSettings):
     percent: Percent
     """The percentage of units that get a merged list."""
     json_path: JsonPath
@@ -55,21 +55,21 @@ class Interleave(Step):
     """How long after stable's answer the candidate's may come."""
 
 
-class Bandit(Step):
+class BanditStage(StageSettings):
     percent: Percent = Field(le=VERDICT_PERCENT)
     """The most, in percent, that the candidate and the challengers serve together."""
 
 
-class Canary(Step):
+class CanaryStage(StageSettings):
     percent: Percent
     """The percentage of units that the candidate serves."""
 
 
-class Approval(Step):
+class ApprovalStage(StageSettings):
     """Waits for `rampgate approve`, at the share that the run has reached."""
 
 
-class Holdback(Step):
+class HoldbackStage(StageSettings):
     percent: Percent = Field(le=VERDICT_PERCENT)
     """The percentage of units that stay on the old version after promotion."""
 
@@ -77,25 +77,25 @@ class Holdback(Step):
 class Stage(Choice):
     choices = ("preflight", "shadow", "interleave", "bandit", "canary", "approval", "holdback")
 
-    preflight: Preflight | None = None
+    preflight: PreflightStage | None = None
     """Put fixed cases to both models, and stop on a regression."""
-    shadow: Shadow | None = None
+    shadow: ShadowStage | None = None
     """Mirror live requests to the candidate. No user sees its answers."""
-    interleave: Interleave | None = None
+    interleave: InterleaveStage | None = None
     """Merge two rankers' lists, and count whose items are chosen."""
-    bandit: Bandit | None = None
+    bandit: BanditStage | None = None
     """Pick among the candidate and the challengers."""
-    canary: Canary | None = None
+    canary: CanaryStage | None = None
     """Let the candidate serve a share of the units."""
-    approval: Approval | None = None
+    approval: ApprovalStage | None = None
     """Wait for a person."""
-    holdback: Holdback | None = None
+    holdback: HoldbackStage | None = None
     """After promotion, keep a few units on the old version."""
 
     @cached_property
-    def step(self) -> Step:
+    def step(self) -> StageSettings:
         """The chosen kind's settings."""
-        step: Step = self.chosen
+        step: StageSettings = self.chosen
         return step
 
     @cached_property
@@ -106,7 +106,7 @@ class Stage(Choice):
     @model_validator(mode="after")
     def _timed(self) -> Self:
         if (self.holdback or self.bandit) and not self.step.duration:
-            raise Mistake(f"{self.kind}.duration", "is needed; write one like 7d")
+            raise FieldError(f"{self.kind}.duration", "is needed; write one like 7d")
         return self
 
 
@@ -116,29 +116,33 @@ def check_order(stages: tuple[Stage, ...]) -> None:
     for index, stage in enumerate(stages):
         path = f"stages[{index}]"
         if index and stages[index - 1].holdback:
-            raise Mistake(path, "follows the holdback, which must be the last stage")
+            raise FieldError(path, "follows the holdback, which must be the last stage")
         if stage.approval:
             continue
         if Stage.choices.index(stage.kind) < rank:
-            raise Mistake(path, f"{stage.kind} must come before {Stage.choices[rank]}; move it up")
+            raise FieldError(
+                path, f"{stage.kind} must come before {Stage.choices[rank]}; move it up"
+            )
         rank = Stage.choices.index(stage.kind)
         if stage.canary:
             _check_share(f"{path}.canary.percent", share, stage.canary.percent)
             share = stage.canary.percent
     for index, stage in enumerate(stages):
         if not share and (stage.holdback or stage.bandit or stage.interleave):
-            raise Mistake(f"stages[{index}]", f"{stage.kind} needs a canary stage too; add one")
+            raise FieldError(f"stages[{index}]", f"{stage.kind} needs a canary stage too; add one")
         if stage.holdback and stage.holdback.percent > 100 - share:
-            raise Mistake(
+            raise FieldError(
                 f"stages[{index}].holdback.percent",
                 f"would move users back from the candidate's {share:g}%; lower one of the two",
             )
     if all(stage.approval for stage in stages):
-        raise Mistake("stages", "tests nothing; add a shadow or a canary stage")
+        raise FieldError("stages", "tests nothing; add a shadow or a canary stage")
 
 
 def _check_share(path: str, before: float, percent: float) -> None:
     if percent <= before:
-        raise Mistake(path, f"canary shares must rise; make it more than {before:g}")
+        raise FieldError(path, f"canary shares must rise; make it more than {before:g}")
     if not before and percent > VERDICT_PERCENT:
-        raise Mistake(path, "the verdict needs a canary stage at or below 50; add one before this")
+        raise FieldError(
+            path, "the verdict needs a canary stage at or below 50; add one before this"
+        )

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from rampgate.spec.backend import Backend
 from rampgate.spec.base import Model
-from rampgate.spec.policy import Match, PolicySpec, Protocol, Unit
+from rampgate.spec.policy import Match, PolicySpec, ProtocolName, Unit
 from rampgate.spec.stages import Stage
 
 CONTROL = 0
@@ -118,7 +118,7 @@ class Preview(Record):
     expires: float
 
 
-class Rest(Record):
+class LastEnding(Record):
     """Why things are as they are, between runs."""
 
     reason: str
@@ -127,7 +127,7 @@ class Rest(Record):
     """The identities that the last run tried. They start no new run until a retry."""
 
 
-class Return(Record):
+class GradualRollback(Record):
     """A rollback to a version that is being scaled up again."""
 
     identity: str
@@ -135,7 +135,7 @@ class Return(Record):
     """The share of units that it has the capacity for so far."""
 
 
-class Entry(Record):
+class HistoryEntry(Record):
     """One line of the history."""
 
     id: str
@@ -164,19 +164,19 @@ class State(Record):
     """The versions that served before, latest first."""
     rejected: tuple[str, ...] = ()
     """The identities that were rolled back."""
-    returning: Return | None = None
+    returning: GradualRollback | None = None
     run: Run | None = None
-    rest: Rest | None = None
+    rest: LastEnding | None = None
     dismissed: tuple[Version, ...] = ()
     """Versions whose workloads are to be scaled to zero once their traffic has drained."""
     passthrough: Version | None = None
     unit: Unit | None = None
-    protocol: Protocol = "json"
+    protocol: ProtocolName = "json"
     match: Match = Match()
     previews: tuple[Preview, ...] = ()
     serial: int = 0
     """How many entries the history has had."""
-    journal: tuple[Entry, ...] = ()
+    journal: tuple[HistoryEntry, ...] = ()
     """The latest entries. Written with the change that they describe and copied to the database
     afterwards, they survive a crash or an outage in between."""
 

@@ -8,11 +8,11 @@ from rampgate.spec.state import Record, State
 
 Phase = Literal["Idle", "Progressing", "Holding", "Promoted", "RolledBack", "Stopped"]
 MetricVerdict = Literal["waiting", "undecided", "clear", "breached", "won", "futile", "error"]
-Reason = Annotated[str, Field(max_length=1024)]
+CommandReason = Annotated[str, Field(max_length=1024)]
 
 
 class Command(Record):
-    reason: Reason | None = None
+    reason: CommandReason | None = None
     """Why, for the history."""
     by: Annotated[str, Field(max_length=256)] | None = None
     """Who, for the history."""
@@ -30,7 +30,7 @@ class Veto(Command):
     """End the veto."""
 
 
-class Invite(Command):
+class PreviewCommand(Command):
     digest: str = Field(max_length=64)
     """The SHA-256 of a preview token, in hexadecimal."""
     expires: float
@@ -47,7 +47,7 @@ class Commands(Record):
     veto: Veto | None = None
     retry: Command | None = None
     promote: Command | None = None
-    preview: Invite | None = None
+    preview: PreviewCommand | None = None
 
 
 class StageStatus(Record):

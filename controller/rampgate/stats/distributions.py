@@ -7,7 +7,7 @@ from typing import TypeVar
 
 Bins = Sequence[tuple[float, float]]
 """Values with their counts, in rising order."""
-Key = TypeVar("Key", bound=Hashable)
+Bin = TypeVar("Bin", bound=Hashable)
 
 
 def percentile(bins: Bins, percent: float) -> float:
@@ -21,7 +21,7 @@ def share_beyond(bins: Bins, threshold: float) -> float:
     return beyond / sum(count for _, count in bins)
 
 
-def total_variation(a: Mapping[Key, int], b: Mapping[Key, int]) -> float:
+def total_variation(a: Mapping[Bin, int], b: Mapping[Bin, int]) -> float:
     """The share of predictions that would have to change class to make the two alike."""
     n_a, n_b = sum(a.values()), sum(b.values())
     return math.fsum(abs(a.get(k, 0) / n_a - b.get(k, 0) / n_b) for k in {*a, *b}) / 2

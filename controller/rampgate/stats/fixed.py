@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
-from statistics import NormalDist
 
 from rampgate.stats.estimate import Adjustment, Estimate, compare, variance_of_mean
 from rampgate.stats.sums import Sums
 
 
 @dataclass(frozen=True, slots=True)
-class Test:
+class FixedTest:
     """Two-sided. `z` and `p` are None where the values do not vary at all."""
 
     difference: float
@@ -19,18 +17,7 @@ class Test:
     p: float | None
 
 
-@lru_cache(maxsize=64)
-def normal_quantile(share: float) -> float:
-    return NormalDist().inv_cdf(share)
-
-
-def fixed_units(variance: float, effect: float, alpha: float, power: float) -> int:
-    """Units an arm, for a metric whose variance in one unit is `variance`: p(1 - p) for a rate."""
-    z = normal_quantile(1 - alpha / 2) + normal_quantile(power)
-    return math.ceil(2 * z * z * variance / effect**2)
-
-
-def fixed_test(control: Sums, candidate: Sums) -> Test | None:
+def fixed_test(control: Sums, candidate: Sums) -> FixedTest | None:
     """The pooled z-test for one yes-or-no value a unit, Welch's test for one number a unit, and
     the delta method for several. None until each arm has two units."""
     estimate = compare(control, candidate)
@@ -49,7 +36,7 @@ def fixed_test(control: Sums, candidate: Sums) -> Test | None:
     return _test(estimate.difference, total, degrees=1 / inverse)
 
 
-def z_test(estimate: Estimate) -> Test:
+def z_test(estimate: Estimate) -> FixedTest:
     """For an estimate that did not come from two plain arms."""
     return _test(estimate.difference, estimate.variance)
 
@@ -65,12 +52,12 @@ def _yes_or_no(arm: Sums) -> bool:
     return arm.units == arm.n and arm.y == arm.yy and not arm.origin and arm.high <= 1
 
 
-def _test(difference: float, variance: float, degrees: float | None = None) -> Test:
+def _test(difference: float, variance: float, degrees: float | None = None) -> FixedTest:
     if variance <= 0:
-        return Test(difference, 0.0, None, None)
+        return FixedTest(difference, 0.0, None, None)
     z = difference / math.sqrt(variance)
     p = _normal_p(z) if degrees is None else _student_p(z, degrees)
-    return Test(difference, math.sqrt(variance), z, p)
+    return FixedTest(difference, math.sqrt(variance), z, p)
 
 
 def _normal_p(z: float) -> float:

@@ -1,7 +1,6 @@
 """Tests and bounds that stay valid however often they are looked at."""
 
 import math
-from functools import lru_cache
 
 
 def log_likelihood_ratio(gain: float, variance: float, effect: float) -> float:
@@ -40,36 +39,3 @@ def upper_bound(
     """
     unseen = max(margin - harm, 0.0) * spread / units
     return harm + radius(variance + unseen, margin, alpha)
-
-
-def units_to_clear(
-    unit_variance: float,
-    margin: float,
-    alpha: float,
-    *,
-    spread: float = 1.0,
-    harm: float = 0.0,
-    allowed: float | None = None,
-) -> float:
-    """The units an arm at which `upper_bound` falls to `allowed`, by default the margin, if the
-    estimate stays at `harm`. `unit_variance` is the difference's variance times the units."""
-    room = (margin if allowed is None else allowed) - harm
-    if room <= 0:
-        return math.inf
-    variance = margin * margin * _variance_for(room / margin, alpha)
-    return (unit_variance + max(margin - harm, 0.0) * spread) / variance
-
-
-def units_to_win(unit_variance: float, effect: float, alpha: float) -> float:
-    """The units an arm at which an estimate equal to the effect wins."""
-    return 2 * win_level(alpha) * unit_variance / effect**2
-
-
-@lru_cache(maxsize=64)
-def _variance_for(reach: float, alpha: float) -> float:
-    """The variance at which `radius` is `reach`, for a margin of 1."""
-    low, high = 1e-18, 1e9
-    for _ in range(40):
-        middle = math.sqrt(low * high)
-        low, high = (middle, high) if radius(middle, 1.0, alpha) < reach else (low, middle)
-    return low

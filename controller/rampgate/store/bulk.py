@@ -37,7 +37,9 @@ def table_of(model: type[Row]) -> Table:
     return Row.metadata.tables[str(model.__tablename__)]
 
 
-def tuples(connection: Connection, query: Executable, parameters: Mapping[str, Any]) -> list[Any]:
+def fetch_tuples(
+    connection: Connection, query: Executable, parameters: Mapping[str, Any]
+) -> list[Any]:
     """The driver's own rows. Wrapping thousands of them costs more than fetching them."""
     with connection.execute(query, parameters) as result:
         return list(result.cursor.fetchall())

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from msgspec import msgpack
 from sqlalchemy import bindparam, delete, func, select
 
-from rampgate.evidence import wire
+from rampgate.evidence import batch
 from rampgate.spec.resources import Key
-from rampgate.store.book import Book
 from rampgate.store.bulk import Upsert, table_of
 from rampgate.store.database import Database
-from rampgate.store.runs import run_of
-from rampgate.store.tables import CaptureRow, RunRow, rollout_id
+from rampgate.store.run_evidence import RunEvidence
+from rampgate.store.runs import run_id_query
+from rampgate.store.tables import CaptureRow, RunRow, rollout_id_query
 
 ORDINARY_SHARE = 0.2
 """The part of a full set that failures and disagreements cannot take from ordinary exchanges."""
@@ -30,33 +30,35 @@ _OLDEST = (
 )
 _EVICT = delete(_captures).where(_OF_RUN, _captures.c.request.in_(_OLDEST))
 _ADD = Upsert(CaptureRow, "run request ordinary cohort time expires sample")
-_SAMPLE = msgpack.Decoder(wire.Sample)
+_SAMPLE = msgpack.Decoder(batch.RedactedExchange)
 
 
 @dataclass(frozen=True, slots=True)
-class Page:
-    samples: list[wire.Sample]
+class CapturePage:
+    samples: list[batch.RedactedExchange]
     total: int
 
 
-class Captures:
+class CaptureStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def list(self, key: Key, run_id: str, now: float, offset: int = 0, limit: int = 50) -> Page:
+    def list(
+        self, key: Key, run_id: str, now: float, offset: int = 0, limit: int = 50
+    ) -> CapturePage:
         """Disagreements and failures first, and within each kind the newest."""
-        kept = (_captures.c.run == run_of(key, run_id), _captures.c.expires > now)
+        kept = (_captures.c.run == run_id_query(key, run_id), _captures.c.expires > now)
         order = (_captures.c.ordinary, _captures.c.time.desc(), _captures.c.request)
         query = select(_captures.c.sample).where(*kept).order_by(*order).offset(offset).limit(limit)
         with self._database.read() as connection:
             samples = [_SAMPLE.decode(sample) for sample in connection.scalars(query)]
-            return Page(samples, connection.scalar(select(func.count()).where(*kept)) or 0)
+            return CapturePage(samples, connection.scalar(select(func.count()).where(*kept)) or 0)
 
-    def get(self, key: Key, request: str, now: float) -> wire.Sample | None:
+    def get(self, key: Key, request: str, now: float) -> batch.RedactedExchange | None:
         """From any of the rollout's runs."""
         if not request.isprintable():
             return None
-        runs = select(_runs.c.id).where(_runs.c.rollout == rollout_id(key))
+        runs = select(_runs.c.id).where(_runs.c.rollout == rollout_id_query(key))
         query = select(_captures.c.sample).where(
             _captures.c.run.in_(runs), _captures.c.request == request, _captures.c.expires > now
         )
@@ -65,7 +67,7 @@ class Captures:
         return _SAMPLE.decode(sample) if sample else None
 
 
-def offer(book: Book, samples: Sequence[wire.Sample], now: float) -> None:
+def offer(book: RunEvidence, samples: Sequence[batch.RedactedExchange], now: float) -> None:
     capture = book.plan.capture
     if not (samples and capture.samples):
         return

@@ -7,26 +7,30 @@ from typing import Any
 from msgspec import Struct
 from sqlalchemy import Connection, bindparam, select, update
 
-from rampgate.evidence import wire
-from rampgate.evidence.ledger import Ledger, Settled
-from rampgate.routing import BASELINE, CANARY, stage_cohort
-from rampgate.spec.policy import PolicySpec
+from rampgate.evidence import batch
+from rampgate.evidence.fold import CohortSums, UnitOutcome
 from rampgate.spec.stages import Stage
-from rampgate.store.bulk import Upsert, among, table_of, tuples
+from rampgate.store.bulk import Upsert, among, fetch_tuples, table_of
 from rampgate.store.tables import CohortRow, UnitRow
 
 _units, _cohorts = table_of(UnitRow), table_of(CohortRow)
+
 _IN_COHORT = _units.c.cohort == bindparam("owner")
+
 UNITS = select(*(_units.c[name] for name in ("unit", "state", "seen", "arm", "vote"))).where(
     _IN_COHORT
 )
+
 _KEYED = UNITS.where(among(_units.c.unit, "keys"))
+
 _STATES = Upsert(UnitRow, "cohort unit state", replace="state")
+
 _EXPOSED = Upsert(UnitRow, "cohort unit state seen arm", replace="state seen arm")
+
 _SAVE = update(_cohorts).where(_cohorts.c.id == bindparam("owner"))
 
 
-class Unit(Struct, gc=False):
+class StoredUnit(Struct, gc=False):
     """A row of UNITS. `seen` and `arm` are None for a unit that has no window."""
 
     key: int
@@ -36,13 +40,7 @@ class Unit(Struct, gc=False):
     vote: int | None = None
 
 
-def cohort_stages(plan: PolicySpec) -> dict[str, Stage | None]:
-    """The cohorts that a plan can have, with the stage of those that belong to one."""
-    staged = {stage_cohort(index): stage for index, stage in enumerate(plan.stages)}
-    return {BASELINE: None, CANARY: None, **staged}
-
-
-class Cohort:
+class StoredCohort:
     def __init__(
         self, connection: Connection, id: int, name: str, stage: Stage | None, stored: bytes
     ) -> None:
@@ -51,38 +49,38 @@ class Cohort:
         self._changed = False
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger.from_bytes(self._stored)
+    def ledger(self) -> CohortSums:
+        return CohortSums.from_bytes(self._stored)
 
     @cached_property
     def paired(self) -> bool:
         """Whether both models answer each request."""
         return bool(self.stage and (self.stage.shadow or self.stage.interleave))
 
-    def units(self, keys: Collection[int]) -> dict[int, Unit]:
+    def units(self, keys: Collection[int]) -> dict[int, StoredUnit]:
         if not keys:
             return {}
-        rows = tuples(self.connection, _KEYED, {"owner": self.id, "keys": sorted(keys)})
-        return {row[0]: Unit(*row) for row in rows}
+        rows = fetch_tuples(self.connection, _KEYED, {"owner": self.id, "keys": sorted(keys)})
+        return {row[0]: StoredUnit(*row) for row in rows}
 
-    def touched(self, tally: wire.Tally) -> dict[int, Unit]:
-        return self.units({i.unit for i in tally.increments} | {s.unit for s in tally.strikes})
+    def touched(self, tally: batch.CohortBatch) -> dict[int, StoredUnit]:
+        return self.units({i.unit for i in tally.increments} | {s.unit for s in tally.bad_events})
 
     def fold(
         self,
-        tally: wire.Tally,
-        known: Mapping[int, Unit],
+        tally: batch.CohortBatch,
+        known: Mapping[int, StoredUnit],
         covariates: Mapping[int, float] | None = None,
     ) -> dict[int, bytes]:
         """The units' new states, for `write`."""
         self._changed = True
         return self.ledger.fold(tally, _states(known.values()), covariates)
 
-    def settle(self, metric: int, values: list[Settled], units: Collection[Unit]) -> None:
+    def settle(self, metric: int, values: list[UnitOutcome], units: Collection[StoredUnit]) -> None:
         self._changed = True
         self.write(self.ledger.settle(metric, values, _states(units)), {})
 
-    def write(self, states: Mapping[int, bytes], exposed: Mapping[int, Unit]) -> None:
+    def write(self, states: Mapping[int, bytes], exposed: Mapping[int, StoredUnit]) -> None:
         """`exposed` holds the units whose first exposure is new. In key order, neighbouring rows
         share their pages."""
         plain = [(self.id, key, states[key]) for key in sorted(states) if key not in exposed]
@@ -98,5 +96,5 @@ class Cohort:
             self.connection.execute(_SAVE, {"owner": self.id, "ledger": self.ledger.to_bytes()})
 
 
-def _states(units: Collection[Unit]) -> dict[int, bytes]:
+def _states(units: Collection[StoredUnit]) -> dict[int, bytes]:
     return {unit.key: unit.state for unit in units if unit.state is not None}

@@ -13,22 +13,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psycopg
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from sqlalchemy import BigInteger, Connection, bindparam, exc, func, insert, select
 from sqlmodel import col
 
-from rampgate.assignment import unit_key
 from rampgate.clock import Clock
+from rampgate.routing import unit_key
 from rampgate.spec.resources import Key
 from rampgate.store.engines import open_engines
-from rampgate.store.schema import UnknownSchema, upgrade
 from rampgate.store.tables import RolloutRow
 
 _LOCK = select(
     func.pg_advisory_xact_lock(bindparam("lock", type_=BigInteger)), func.clock_timestamp()
 )
+
 _ROLLOUT = select(col(RolloutRow.id)).where(
     col(RolloutRow.namespace) == bindparam("namespace"), col(RolloutRow.name) == bindparam("name")
 )
+
 _NEW_ROLLOUT = insert(RolloutRow).returning(col(RolloutRow.id))
 
 
@@ -135,3 +140,33 @@ class Database:
             text = text.replace(secret, "***") if secret else text
         place = f"{url.host}/{url.database or ''}" if url.host else url.database
         return StoreUnavailable(f"The database {place} is unavailable: {text}")
+
+
+# Brings a database to this release's tables.
+
+VERSION_TABLE = "rampgate_version"
+
+_ALEMBIC = threading.Lock()  # Alembic keeps a migration's context in module globals.
+
+
+class UnknownSchema(Exception):
+    pass
+
+
+def upgrade(connection: Connection) -> None:
+    """Runs within the caller's transaction, so it happens whole or not at all."""
+    config = Config(attributes={"connection": connection})
+    folder = Path(__file__).with_name("migrations")
+    config.set_main_option("script_location", str(folder).replace("%", "%%"))
+    scripts = ScriptDirectory.from_config(config)
+    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+    found = context.get_current_revision()
+    if found == scripts.get_current_head():
+        return
+    if found and found not in {script.revision for script in scripts.walk_revisions()}:
+        raise UnknownSchema(
+            f"its schema ({found}) is from a newer release of Rampgate; "
+            "run that release, or restore a backup from before the upgrade"
+        )
+    with _ALEMBIC:
+        command.upgrade(config, "head")

@@ -8,17 +8,17 @@ import msgspec
 from msgspec import msgpack
 from sqlalchemy import bindparam, delete, select
 
-from rampgate.evidence import wire
+from rampgate.evidence import batch
+from rampgate.metrics.label import score_label
 from rampgate.routing import BASELINE, enrolled_share
-from rampgate.scoring.labels import score_label
 from rampgate.spec.metrics import Metric
-from rampgate.spec.sources import Label
+from rampgate.spec.sources import LabelSource
 from rampgate.spec.state import CANDIDATE, CONTROL
-from rampgate.store import reports
-from rampgate.store.book import Book
-from rampgate.store.bulk import Upsert, among, table_of, tuples
-from rampgate.store.cohorts import Cohort
-from rampgate.store.reports import Arrival
+from rampgate.store import outcomes
+from rampgate.store.bulk import Upsert, among, fetch_tuples, table_of
+from rampgate.store.cohorts import StoredCohort
+from rampgate.store.outcomes import NewOutcome
+from rampgate.store.run_evidence import RunEvidence
 from rampgate.store.tables import PredictionRow
 
 DEEPEST = 16
@@ -37,19 +37,19 @@ _DUE = (
 )
 _PUT = Upsert(PredictionRow, "run request metric prediction truth due", "prediction truth due")
 _DROP = delete(_table).where(*_NAMED)
-_PREDICTION = msgpack.Decoder(wire.Prediction)
+_PREDICTION = msgpack.Decoder(batch.Prediction)
 
 
-def sources(book: Book) -> dict[int, Label]:
+def sources(book: RunEvidence) -> dict[int, LabelSource]:
     return {index: metric.label for index, metric in enumerate(book.plan.metrics) if metric.label}
 
 
-def predict(book: Book, predictions: Sequence[wire.Prediction]) -> None:
+def predict(book: RunEvidence, predictions: Sequence[batch.Prediction]) -> None:
     """While stable is being measured, a mirrored request comes twice. Its pair is the one kept,
     which measures stable too."""
     ordered = sorted(predictions, key=lambda p: p.cohort != BASELINE)
     for index, source in sources(book).items():
-        own = {reports.request_key(book.tx, p.request): p for p in ordered if p.metric == index}
+        own = {outcomes.request_key(book.tx, p.request): p for p in ordered if p.metric == index}
         if not own:
             continue
         added = len(own)
@@ -63,7 +63,7 @@ def predict(book: Book, predictions: Sequence[wire.Prediction]) -> None:
         _put(book, source, {request: _scorable(p) for request, p in own.items()})
 
 
-def attach(book: Book, arrivals: Mapping[str, list[Arrival]]) -> None:
+def attach(book: RunEvidence, arrivals: Mapping[str, list[NewOutcome]]) -> None:
     """Give waiting predictions the labels that have just come."""
     for index, source in sources(book).items():
         requests = {a.request for a in arrivals.get(source.event, ()) if a.request is not None}
@@ -72,17 +72,17 @@ def attach(book: Book, arrivals: Mapping[str, list[Arrival]]) -> None:
             _put(book, source, {key: _PREDICTION.decode(p) for key, p, due in rows if due is None})
 
 
-def score_due(book: Book, now: float, limit: int) -> int:
+def score_due(book: RunEvidence, now: float, limit: int) -> int:
     """Score up to `limit` predictions, the earliest requests first, and return how many."""
     if not book.progress.labelled:
         return 0
-    rows = tuples(book.connection, _DUE, {"owner": book.id, "now": now, "limit": limit})
-    tallies: dict[str, wire.Tally] = {}
+    rows = fetch_tuples(book.connection, _DUE, {"owner": book.id, "now": now, "limit": limit})
+    tallies: dict[str, batch.CohortBatch] = {}
     scored = defaultdict(list)
     for request, encoded, truth in rows:
         prediction = _PREDICTION.decode(encoded)
         if prediction.cohort not in tallies:
-            tallies[prediction.cohort] = wire.Tally(prediction.cohort)
+            tallies[prediction.cohort] = batch.CohortBatch(prediction.cohort)
         _score(book, tallies[prediction.cohort], prediction, msgspec.json.decode(truth))
         scored[prediction.metric].append(request)
     for tally in tallies.values():
@@ -94,7 +94,7 @@ def score_due(book: Book, now: float, limit: int) -> int:
     return len(rows)
 
 
-def _scorable(prediction: wire.Prediction) -> wire.Prediction:
+def _scorable(prediction: batch.Prediction) -> batch.Prediction:
     """A value that scoring could choke on would fail every later look, so it counts as missing."""
     if all(isinstance(value, _SCALAR) for value in prediction.predicted.values()):
         return prediction
@@ -112,13 +112,15 @@ def _is_json(value: object, depth: int) -> bool:
     return isinstance(value, _SCALAR)
 
 
-def _waiting(book: Book, index: int, requests: Collection[int]) -> Sequence[Any]:
+def _waiting(book: RunEvidence, index: int, requests: Collection[int]) -> Sequence[Any]:
     wanted = {"owner": book.id, "index": index, "keys": sorted(requests)}
-    return tuples(book.connection, _WAITING, wanted)
+    return fetch_tuples(book.connection, _WAITING, wanted)
 
 
-def _put(book: Book, source: Label, predictions: Mapping[int, wire.Prediction]) -> None:
-    found = reports.by_request(book.tx, source.event, predictions) if predictions else ()
+def _put(
+    book: RunEvidence, source: LabelSource, predictions: Mapping[int, batch.Prediction]
+) -> None:
+    found = outcomes.by_request(book.tx, source.event, predictions) if predictions else ()
     truths = {label.request: label.truth for label in reversed(found)}  # The first one counts.
     rows = []
     for request, prediction in sorted(predictions.items()):
@@ -131,7 +133,9 @@ def _put(book: Book, source: Label, predictions: Mapping[int, wire.Prediction]) 
     book.progress.labelled += len(truths)
 
 
-def _score(book: Book, tally: wire.Tally, prediction: wire.Prediction, truth: object) -> None:
+def _score(
+    book: RunEvidence, tally: batch.CohortBatch, prediction: batch.Prediction, truth: object
+) -> None:
     index, width = prediction.metric, 2 * len(book.plan.metrics)
     metric = book.plan.metrics[index]
     assert metric.label
@@ -146,16 +150,16 @@ def _score(book: Book, tally: wire.Tally, prediction: wire.Prediction, truth: ob
             continue
         values = [0.0] * width
         values[2 * index : 2 * index + 2] = 1.0, score
-        tally.increments.append(wire.Increment(prediction.unit, arm, prediction.time, values))
+        tally.increments.append(batch.Increment(prediction.unit, arm, prediction.time, values))
         scores[arm] = score
     cohort = book.cohort(tally.cohort)
     if (arm_at_fault := _fault(cohort, metric, scores)) is not None:
         share = enrolled_share(book.plan, cohort.name)
-        strike = wire.Strike(index, prediction.unit, arm_at_fault, share, prediction.time)
-        tally.strikes.append(strike)
+        strike = batch.BadEvent(index, prediction.unit, arm_at_fault, share, prediction.time)
+        tally.bad_events.append(strike)
 
 
-def _fault(cohort: Cohort, metric: Metric, scores: dict[int, float]) -> int | None:
+def _fault(cohort: StoredCohort, metric: Metric, scores: dict[int, float]) -> int | None:
     """The arm to strike. Where both answered, only a discordant pair tells them apart."""
     bad = [arm for arm, score in scores.items() if metric.is_bad(score)]
     comparable = not cohort.paired or scores.keys() >= {CONTROL, CANDIDATE}

@@ -51,7 +51,7 @@ class Delivery:
     """Why the last attempt failed."""
 
 
-class Outbox:
+class OutboxStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -2,41 +2,43 @@
 
 from collections.abc import Mapping, Sequence
 
-from rampgate.evidence.ledger import Settled
-from rampgate.spec.sources import Outcome
-from rampgate.store import reports
-from rampgate.store.book import Book
-from rampgate.store.cohorts import Cohort, Unit
-from rampgate.store.reports import SKEW, Arrival
-from rampgate.store.windows import Window
+from rampgate.evidence.fold import UnitOutcome
+from rampgate.spec.sources import OutcomeSource
+from rampgate.store import outcomes
+from rampgate.store.cohorts import StoredCohort, StoredUnit
+from rampgate.store.outcomes import SKEW, NewOutcome
+from rampgate.store.run_evidence import RunEvidence
+from rampgate.store.windows import AttributionWindow
 
 
-class OutcomeWindow(Window):
-    def __init__(self, book: Book, cohort: Cohort, metric: int, source: Outcome) -> None:
+class OutcomeWindow(AttributionWindow):
+    def __init__(
+        self, book: RunEvidence, cohort: StoredCohort, metric: int, source: OutcomeSource
+    ) -> None:
         super().__init__(book, cohort, metric, source.event, source.window)
         self.metric, self._aggregate = metric, source.aggregate
         self._primary = book.plan.primary if metric == 0 else None
 
-    def affected(self, arrivals: Mapping[str, list[Arrival]]) -> set[int]:
+    def affected(self, arrivals: Mapping[str, list[NewOutcome]]) -> set[int]:
         events = {self.event, self._primary and self._primary.covariate}
         late = (a for event in events if event for a in self.late(arrivals.get(event, ())))
         return {arrival.unit for arrival in late if arrival.unit is not None}
 
-    def settle(self, units: Sequence[Unit]) -> None:
+    def settle(self, units: Sequence[StoredUnit]) -> None:
         firsts = {unit.key: unit.seen for unit in units}
-        found = reports.by_unit(
+        found = outcomes.by_unit(
             self.book.tx, self.event, firsts, max(firsts.values()) + self.length
         )
         before = covariates(self.book, self.cohort, firsts) if self._primary else {}
         silent, values = self._value([]), []
         for unit in units:
-            value = Settled(unit.key, unit.arm, unit.seen, *silent, before.get(unit.key, 0.0))
+            value = UnitOutcome(unit.key, unit.arm, unit.seen, *silent, before.get(unit.key, 0.0))
             if unit.key in found:
                 self._count(value, found[unit.key])
             values.append(value)
         self.cohort.settle(self.metric, values, units)
 
-    def _count(self, value: Settled, reported: list[tuple[float, float]]) -> None:
+    def _count(self, value: UnitOutcome, reported: list[tuple[float, float]]) -> None:
         seen, start = value.time, (self._primary and self._primary.burn_in) or -SKEW
         events = [(at - seen, y) for at, y in reported if seen - SKEW <= at <= seen + self.length]
         value.n, value.y = self._value([amount for age, amount in events if age >= start])
@@ -51,13 +53,15 @@ class OutcomeWindow(Window):
         return 1.0, sum(amounts) / (len(amounts) if self._aggregate == "mean" else 1)
 
 
-def outcome_windows(book: Book, cohort: Cohort) -> list[OutcomeWindow]:
+def outcome_windows(book: RunEvidence, cohort: StoredCohort) -> list[OutcomeWindow]:
     """None in a cohort whose users never met the candidate's answers apart from stable's."""
     metrics = () if cohort.paired else enumerate(book.plan.metrics)
     return [OutcomeWindow(book, cohort, index, m.outcome) for index, m in metrics if m.outcome]
 
 
-def covariates(book: Book, cohort: Cohort, firsts: Mapping[int, float]) -> dict[int, float]:
+def covariates(
+    book: RunEvidence, cohort: StoredCohort, firsts: Mapping[int, float]
+) -> dict[int, float]:
     """Each unit's total of the primary's covariate before its first exposure."""
     primary = book.plan.primary
     if not (primary and primary.covariate and firsts):
@@ -68,7 +72,7 @@ def covariates(book: Book, cohort: Cohort, firsts: Mapping[int, float]) -> dict[
         firsts = dict.fromkeys(firsts, book.run.started_at)
     # What the window claims as clock skew must not also count as history.
     gap = SKEW if primary.outcome and primary.outcome.event == primary.covariate else 0.0
-    found = reports.by_unit(book.tx, primary.covariate, firsts, max(firsts.values()))
+    found = outcomes.by_unit(book.tx, primary.covariate, firsts, max(firsts.values()))
     return {
         key: sum(amount for time, amount in events if time < firsts[key] - gap)
         for key, events in found.items()

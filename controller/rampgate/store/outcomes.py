@@ -1,161 +1,105 @@
-"""Takes what applications report: outcomes, labels and clicks."""
+"""Finding what applications have reported."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from hashlib import blake2b
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
 
-import msgspec
-from sqlalchemy import select
+from msgspec import Struct
+from sqlalchemy import bindparam, func, select
 
-from rampgate.assignment import unit_key
-from rampgate.scoring.documents import number
-from rampgate.scoring.interleave import item_id
-from rampgate.spec.policy import PolicySpec
-from rampgate.spec.resources import Key
-from rampgate.spec.state import Run
-from rampgate.store import settling
-from rampgate.store.book import open_book
-from rampgate.store.bulk import Upsert, among, table_of, tuples
-from rampgate.store.database import Database, Transaction
-from rampgate.store.reports import OWN, SKEW, last_serial, latest, request_key
-from rampgate.store.tables import FeedRow, ReportRow
+from rampgate.routing import unit_key
+from rampgate.store.bulk import among, fetch_tuples, table_of
+from rampgate.store.database import Transaction
+from rampgate.store.tables import FeedRow, OutcomeRow
 
-LONGEST_EVENT = 256
-LONGEST_TEXT = 4096
-"""Of a value or an item."""
+SKEW = 5.0
+"""Seconds by which an application's clock may lag a router's."""
 
-_reports = table_of(ReportRow)
-_TOKENS = select(_reports.c.token, _reports.c.proof).where(among(_reports.c.token, "keys"), OWN)
-_ADD = Upsert(
-    ReportRow, "rollout serial event time received amount truth unit request item token proof"
+_reports, _feeds = table_of(OutcomeRow), table_of(FeedRow)
+# The addition keeps a planner from walking all of the rollout's reports by primary key.
+OWN = _reports.c.rollout + 0 == bindparam("owner")
+_OF_EVENT = (OWN, _reports.c.event == bindparam("event"))
+_BY_UNIT = select(_reports.c.unit, _reports.c.time, _reports.c.amount).where(
+    among(_reports.c.unit, "keys"),
+    *_OF_EVENT,
+    _reports.c.time <= bindparam("until"),
+    _reports.c.amount.is_not(None),
 )
-_HEAR = Upsert(FeedRow, "rollout event time serial", replace="time serial")
+_BY_REQUEST = select(
+    *(_reports.c[name] for name in ("serial", "request", "time", "amount", "truth", "item"))
+).where(among(_reports.c.request, "keys"), *_OF_EVENT)
+_ARRIVALS = select(_reports.c.event, _reports.c.time, _reports.c.unit, _reports.c.request).where(
+    _reports.c.rollout == bindparam("owner"),
+    _reports.c.serial > bindparam("after"),
+    _reports.c.serial <= bindparam("until"),
+)
+_OWN_FEEDS = _feeds.c.rollout == bindparam("owner")
+_LAST_SERIAL = select(func.max(_feeds.c.serial)).where(_OWN_FEEDS)
+_FEEDS = select(_feeds.c.event, _feeds.c.time, _feeds.c.serial).where(
+    _OWN_FEEDS, _feeds.c.event.in_(bindparam("events", expanding=True))
+)
 
-Token = tuple[int, int]
 
+class FeedPosition(NamedTuple):
+    """The newest of one event's reports."""
 
-class Report(msgspec.Struct, gc=False):
-    unit: bytes | None
-    """The raw id. Only its keyed hash is stored, as with `id`."""
-    event: str
-    value: float | str | bool
-    """A label's may be a class."""
     time: float
-    id: str | None = None
-    request: str | None = None
-    item: str | None = None
+    serial: int
 
 
-@dataclass(frozen=True, slots=True)
-class Added:
-    stored: int
-    duplicate: int
+class NewOutcome(Struct, gc=False):
+    time: float
+    unit: int | None
+    request: int | None
 
 
-class Outcomes:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+class RequestOutcome(Struct, gc=False):
+    """A report about one request: a label or a click."""
 
-    def add(
-        self, key: Key, hash_key: str, run: Run | None, reports: Sequence[Report], now: float
-    ) -> Added:
-        """Store all of the reports, or raise ValueError and store none."""
-        _check(reports, run)
-        secret = hash_key.encode()
-        tokens = [None if r.id is None else _token(secret, r.id) for r in reports]
-        with self._database.write(key) as tx:
-            fresh = _unrepeated(tx, reports, tokens)
-            first = last_serial(tx) + 1
-            rows = [
-                (tx.rollout, serial, r.event, float(r.time), float(now))
-                + _columns(tx, hash_key, run, r)
-                + (token or (None, None))
-                for serial, (r, token) in enumerate(fresh, first)
-            ]
-            _ADD(tx.connection, rows)
-            _note_life(tx, [report for report, _ in fresh], first, now)
-            if run and len(rows) >= settling.BUSY:
-                with open_book(tx, run) as book:
-                    settling.keep_up(book, now, len(rows))
-        return Added(len(rows), len(reports) - len(rows))
+    serial: int
+    request: int
+    time: float
+    amount: float | None
+    truth: bytes
+    item: str | None
 
 
-def _check(reports: Sequence[Report], run: Run | None) -> None:
-    numeric = {m.outcome.event for m in run.plan.metrics if m.outcome} if run else set()
-    by_unit = numeric - _events_by_request(run.plan) if run and not run.plan.unit.request else set()
-    for place, report in enumerate(reports, 1):
-        if report.unit is None and report.event in by_unit:
-            raise ValueError(
-                f"Outcome {place}: unit is needed, since a metric counts {report.event} by unit"
-            )
-        if fault := _fault(report, numeric):
-            raise ValueError(f"Outcome {place}: {fault}")
+def request_key(tx: Transaction, request: str) -> int:
+    return unit_key(str(tx.rollout), request.encode())
 
 
-def _events_by_request(plan: PolicySpec) -> set[str]:
-    sources = [m.label for m in plan.metrics] + [stage.interleave for stage in plan.stages]
-    return {source.event for source in sources if source}
+def last_serial(tx: Transaction) -> int:
+    return tx.connection.scalar(_LAST_SERIAL, {"owner": tx.rollout}) or 0
 
 
-def _fault(report: Report, numeric: set[str]) -> str | None:
-    value = report.value
-    if not (0 < len(report.event) <= LONGEST_EVENT and report.event.isprintable()):
-        return f"event must be 1 to {LONGEST_EVENT} printable characters"
-    if not math.isfinite(report.time):
-        return "time must be a finite number"
-    if report.item and (len(report.item) > LONGEST_TEXT or "\0" in report.item):
-        return f"item must be text of at most {LONGEST_TEXT} characters"
-    if not isinstance(value, str):
-        return "value must be a finite number" if number(value) is None else None
-    if len(value) > LONGEST_TEXT:
-        return f"value must be at most {LONGEST_TEXT} characters"
-    if report.event in numeric and number(value) is None:
-        return f"value must be a number, true or false, since a metric adds up {report.event}"
-    return None
+def latest(tx: Transaction, events: Collection[str]) -> dict[str, FeedPosition]:
+    rows = tx.connection.execute(_FEEDS, {"owner": tx.rollout, "events": list(events)})
+    return {event: FeedPosition(time, serial) for event, time, serial in rows.all()}
 
 
-def _token(secret: bytes, id: str) -> Token:
-    """128 bits, of which half are indexed: with 64, one of a few billion ids would be dropped."""
-    digest = blake2b(id.encode(), key=secret, digest_size=16).digest()
-    return int.from_bytes(digest[:8], signed=True), int.from_bytes(digest[8:], signed=True)
+def by_unit(
+    tx: Transaction, event: str, units: Collection[int], until: float
+) -> dict[int, list[tuple[float, float]]]:
+    """Each unit's times and amounts."""
+    wanted = {"owner": tx.rollout, "event": event, "keys": sorted(units), "until": until}
+    found = defaultdict(list)
+    for unit, time, amount in fetch_tuples(tx.connection, _BY_UNIT, wanted):
+        found[unit].append((time, amount))
+    return found
 
 
-def _unrepeated(
-    tx: Transaction, reports: Sequence[Report], tokens: Sequence[Token | None]
-) -> list[tuple[Report, Token | None]]:
-    seen: set[Token] = set()
-    if keys := sorted(token[0] for token in tokens if token):
-        seen.update(tuples(tx.connection, _TOKENS, {"keys": keys, "owner": tx.rollout}))
-    fresh = []
-    for report, token in zip(reports, tokens, strict=True):
-        if token not in seen:
-            fresh.append((report, token))
-        if token:
-            seen.add(token)
-    return fresh
+def by_request(tx: Transaction, event: str, requests: Collection[int]) -> list[RequestOutcome]:
+    """In order of arrival."""
+    wanted = {"owner": tx.rollout, "event": event, "keys": sorted(requests)}
+    return [
+        RequestOutcome(*row) for row in sorted(fetch_tuples(tx.connection, _BY_REQUEST, wanted))
+    ]
 
 
-def _columns(tx: Transaction, hash_key: str, run: Run | None, report: Report) -> tuple[Any, ...]:
-    """From `amount` to `item`."""
-    unit, truth, request = report.unit, None, None
-    if report.request is not None:
-        truth, request = msgspec.json.encode(report.value), request_key(tx, report.request)
-        if run.plan.unit.request is not None if run else unit is None:
-            unit = report.request.encode()
-    hashed = None if unit is None else unit_key(hash_key, unit)
-    return number(report.value), truth, hashed, request, report.item and item_id(report.item)
-
-
-def _note_life(tx: Transaction, reports: Sequence[Report], first: int, now: float) -> None:
-    """A feed is alive up to its reports' own times: a backfill says nothing about today."""
-    times: dict[str, float] = {}
-    serials = {}
-    for serial, report in enumerate(reports, first):
-        times[report.event] = max(report.time, times.get(report.event, -math.inf))
-        serials[report.event] = serial
-    times = {event: float(min(time + SKEW, now)) for event, time in times.items()}
-    for event, before in latest(tx, times).items():
-        times[event] = max(times[event], before.time)
-    _HEAR(tx.connection, [(tx.rollout, event, times[event], serials[event]) for event in times])
+def arrivals(tx: Transaction, after: int, until: int) -> dict[str, list[NewOutcome]]:
+    """By event: the reports in a range of serials."""
+    wanted = {"owner": tx.rollout, "after": after, "until": until}
+    found = defaultdict(list)
+    for event, time, unit, request in fetch_tuples(tx.connection, _ARRIVALS, wanted):
+        found[event].append(NewOutcome(time, unit, request))
+    return found

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 
-class Cursor(Struct):
+class WindowCursor(Struct):
     """How far one window has come through a cohort's units, in order of first exposure.
 
     With these counts a look never has to count rows that an earlier look has passed.
@@ -26,13 +26,13 @@ class Exposures(Struct):
     """One cohort's units that have windows."""
 
     units: int = 0
-    cursors: dict[int, Cursor] = {}
+    cursors: dict[int, WindowCursor] = {}
     """By window."""
     votes: dict[int, int] = {}
     """By arm."""
 
 
-class Progress(Struct):
+class RunProgress(Struct):
     swept: int
     """The serial of the last report that has been applied to what came before it."""
     matched: int = 0

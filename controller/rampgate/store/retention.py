@@ -22,7 +22,7 @@ from sqlalchemy import (
 from rampgate.store import tables
 from rampgate.store.bulk import table_of
 from rampgate.store.database import Database
-from rampgate.store.preflight_tables import TryRow
+from rampgate.store.preflight import AttemptRow
 
 DAY = 86_400.0
 UNITS_KEPT = 7 * DAY
@@ -35,10 +35,10 @@ BUDGET_SECONDS = 5.0
 
 _rollouts, _runs = table_of(tables.RolloutRow), table_of(tables.RunRow)
 _cohorts, _progress = table_of(tables.CohortRow), table_of(tables.ProgressRow)
-_reports, _feeds = table_of(tables.ReportRow), table_of(tables.FeedRow)
+_reports, _feeds = table_of(tables.OutcomeRow), table_of(tables.FeedRow)
 _captures, _routers = table_of(tables.CaptureRow), table_of(tables.RouterRow)
 _outbox = table_of(tables.NoticeRow)
-_RECORD = {_cohorts, _progress, _captures, table_of(tables.LookRow), table_of(TryRow)}
+_RECORD = {_cohorts, _progress, _captures, table_of(tables.LookRow), table_of(AttemptRow)}
 """What an ended run keeps."""
 
 Change = Delete | Update

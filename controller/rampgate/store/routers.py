@@ -6,32 +6,37 @@ from dataclasses import dataclass
 from msgspec import Struct, msgpack
 from sqlalchemy import Connection, bindparam, select
 
-from rampgate.evidence import wire
+from rampgate.evidence import batch as batch_module
+from rampgate.evidence.heartbeats import SILENCE_SECONDS
 from rampgate.spec.resources import Key
 from rampgate.spec.state import Run
 from rampgate.store.bulk import Upsert, table_of
 from rampgate.store.database import Transaction
-from rampgate.store.tables import RouterRow, rollout_id
+from rampgate.store.tables import RouterRow, rollout_id_query
 
-SILENCE = 15.0
-"""Seconds without a batch after which a router is taken for dead. A busy controller asks for
-pauses of several seconds."""
 _MEMORY = 5.0
 """The time constant, in seconds, of a router's recent traffic."""
+
 _LATE = 3.0
 """A batch that took this many seconds to arrive was held up."""
+
 _LONGEST_SPAN = 8.0
 """One that covers more seconds than this had to wait for the one before it."""
 
 _routers = table_of(RouterRow)
+
 _ROWS = select(_routers.c.heard, _routers.c.serving, _routers.c.pulse)
+
 _ALL = _ROWS.where(_routers.c.rollout == bindparam("owner"))
+
 _ONE = _ALL.where(_routers.c.boot == bindparam("boot"))
+
 _NAMED = _ALL.add_columns(_routers.c.boot)
+
 _PUT = Upsert(RouterRow, "rollout boot heard serving pulse", replace="heard serving pulse")
 
 
-class Pulse(Struct):
+class Heartbeat(Struct):
     """From a router's latest batch. Its requests, seconds and batches fade with age."""
 
     sequence: int
@@ -48,19 +53,21 @@ class Pulse(Struct):
     @property
     def held(self) -> float:
         """The requests whose evidence would die with it."""
-        return 2 * self.usual + self.behind * self.requests / max(self.seconds, wire.SHIP_INTERVAL)
+        return 2 * self.usual + self.behind * self.requests / max(
+            self.seconds, batch_module.SHIP_INTERVAL
+        )
 
     @property
     def usual(self) -> float:
         """The requests in one of its recent batches, or in a shipping interval if that is more."""
-        return self.requests / max(min(self.batches, self.seconds / wire.SHIP_INTERVAL), 1)
+        return self.requests / max(min(self.batches, self.seconds / batch_module.SHIP_INTERVAL), 1)
 
 
-_PULSE = msgpack.Decoder(Pulse)
+_PULSE = msgpack.Decoder(Heartbeat)
 
 
 @dataclass(frozen=True, slots=True)
-class Hearing:
+class BatchArrival:
     repeated: bool
     missing: int = 0
     """Batches that were acknowledged, or given up, and are not in this database."""
@@ -69,19 +76,19 @@ class Hearing:
 
     def lost(self, run: Run, now: float) -> float:
         """Batches from before the run began were none of its own."""
-        possible = max(now - run.started_at, 0) / wire.SHIP_INTERVAL + 1
+        possible = max(now - run.started_at, 0) / batch_module.SHIP_INTERVAL + 1
         return min(self.missing, possible) * max(self.usual, 1)
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class RouterCoverage:
     last_batch: float | None
     lost: float
     """The requests that routers may have held when they fell silent."""
     problems: tuple[str, ...]
 
 
-def hear(tx: Transaction, batch: wire.Batch, now: float, delay: float) -> Hearing:
+def hear(tx: Transaction, batch: batch_module.Batch, now: float, delay: float) -> BatchArrival:
     row = tx.connection.execute(_ONE, {"owner": tx.rollout, "boot": batch.boot}).first()
     before = _PULSE.decode(row.pulse) if row else None
     if delay > _LATE or (before and batch.time - before.time > _LONGEST_SPAN):
@@ -89,29 +96,33 @@ def hear(tx: Transaction, batch: wire.Batch, now: float, delay: float) -> Hearin
     if row and before and batch.sequence <= before.sequence:
         before.behind = delay if delay > _LATE else 0.0
         _PUT(tx.connection, [(tx.rollout, batch.boot, now, row.serving, msgpack.encode(before))])
-        return Hearing(repeated=True)
+        return BatchArrival(repeated=True)
     pulse = _next_pulse(before, batch, same_run=bool(row and row.serving == batch.run))
     pulse.behind = delay if delay > _LATE and before else 0.0
     serving = None if batch.closing else batch.run
     _PUT(tx.connection, [(tx.rollout, batch.boot, now, serving, msgpack.encode(pulse))])
     missing = max(batch.sequence - (before.sequence if before else 0) - 1, 0)
     usual = max(each.usual for each in (before, pulse) if each)
-    return Hearing(False, missing, usual)
+    return BatchArrival(False, missing, usual)
 
 
-def fleet(tx: Transaction, run: Run, now: float) -> Fleet:
+def fleet(tx: Transaction, run: Run, now: float) -> RouterCoverage:
     rows = tx.connection.execute(_ALL, {"owner": tx.rollout}).all()
     lost, problems = 0.0, set()
     for heard, serving, encoded in rows:
-        if serving is not None and now - heard <= SILENCE:
+        if serving is not None and now - heard <= SILENCE_SECONDS:
             problems.update(_PULSE.decode(encoded).problems)
         elif serving == run.id:
             lost += _PULSE.decode(encoded).held
-    return Fleet(max((row.heard for row in rows), default=None), lost, tuple(sorted(problems)))
+    return RouterCoverage(
+        max((row.heard for row in rows), default=None), lost, tuple(sorted(problems))
+    )
 
 
-def live(connection: Connection, key: Key, now: float) -> list[Pulse]:
-    query = _ROWS.where(_routers.c.rollout == rollout_id(key), _routers.c.heard >= now - SILENCE)
+def live(connection: Connection, key: Key, now: float) -> list[Heartbeat]:
+    query = _ROWS.where(
+        _routers.c.rollout == rollout_id_query(key), _routers.c.heard >= now - SILENCE_SECONDS
+    )
     return [_PULSE.decode(r.pulse) for r in connection.execute(query) if r.serving is not None]
 
 
@@ -129,18 +140,18 @@ def _note_outage(tx: Transaction, now: float, last_heard: float) -> None:
             _PUT(tx.connection, [(tx.rollout, boot, heard, serving, msgpack.encode(pulse))])
 
 
-def _next_pulse(before: Pulse | None, batch: wire.Batch, same_run: bool) -> Pulse:
-    requests, seconds, batches = float(batch.matched), wire.SHIP_INTERVAL, 1.0
+def _next_pulse(before: Heartbeat | None, batch: batch_module.Batch, same_run: bool) -> Heartbeat:
+    requests, seconds, batches = float(batch.matched), batch_module.SHIP_INTERVAL, 1.0
     if before and same_run:
         seconds = max(batch.time - before.time, 0.0)
         if before.behind or seconds > _LONGEST_SPAN:  # A backlog is no usual batch.
-            batches = max(seconds / wire.SHIP_INTERVAL, 1)
+            batches = max(seconds / batch_module.SHIP_INTERVAL, 1)
         kept = math.exp(-seconds / _MEMORY)
         requests += kept * before.requests
         seconds += kept * before.seconds
         batches += kept * before.batches
     problems = [problem[:500] for problem in batch.problems[:10]]
-    return Pulse(
+    return Heartbeat(
         batch.sequence, batch.time, batch.revision, batch.draining, problems,
         requests, seconds, batches,
     )  # fmt: skip

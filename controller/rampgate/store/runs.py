@@ -12,7 +12,7 @@ from rampgate.spec.state import Run
 from rampgate.spec.status import Status
 from rampgate.store.bulk import table_of
 from rampgate.store.database import Database, Transaction
-from rampgate.store.tables import RunRow, rollout_id
+from rampgate.store.tables import RunRow, rollout_id_query
 
 _runs = table_of(RunRow)
 _NAMED = (_runs.c.rollout == bindparam("owner"), _runs.c.name == bindparam("run_id"))
@@ -33,7 +33,7 @@ class RunRecord:
     ended_at: float | None
 
 
-class Runs:
+class RunStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -100,9 +100,9 @@ def run_row_id(tx: Transaction, run_id: str) -> int | None:
     return found
 
 
-def run_of(key: Key, run_id: str) -> ScalarSelect[int]:
+def run_id_query(key: Key, run_id: str) -> ScalarSelect[int]:
     """The run's row id, for a query that only reads."""
-    named = (_runs.c.rollout == rollout_id(key), _runs.c.name == run_id)
+    named = (_runs.c.rollout == rollout_id_query(key), _runs.c.name == run_id)
     return select(_runs.c.id).where(*named).scalar_subquery()
 
 
@@ -114,7 +114,7 @@ def _numbered(key: Key) -> Select[Any]:
     """Of the attempts to start under one number, the one that got a status really ran."""
     return (
         select(_runs)
-        .where(_runs.c.rollout == rollout_id(key), _runs.c.number.is_not(None))
+        .where(_runs.c.rollout == rollout_id_query(key), _runs.c.number.is_not(None))
         .order_by(_runs.c.number.desc(), _runs.c.status.is_(None), _runs.c.id.desc())
     )
 

@@ -6,16 +6,16 @@ through the reports in order of arrival revises what was settled before they cam
 
 from dataclasses import dataclass
 
-from rampgate.evidence.summary import Feed
-from rampgate.routing import BASELINE, trial_of
+from rampgate.evidence.look_context import OutcomeFeed
+from rampgate.routing import BASELINE, allocation_of
 from rampgate.spec.policy import PolicySpec
-from rampgate.store import labels, reports
-from rampgate.store.book import Book
+from rampgate.store import labels, outcomes
 from rampgate.store.outcome_windows import outcome_windows
-from rampgate.store.progress import Cursor, Exposures
-from rampgate.store.reports import Latest
+from rampgate.store.outcomes import FeedPosition
+from rampgate.store.progress import Exposures, WindowCursor
+from rampgate.store.run_evidence import RunEvidence
 from rampgate.store.votes import vote_window
-from rampgate.store.windows import Window
+from rampgate.store.windows import AttributionWindow
 
 STEP = 5000
 """The units, labels or reports that one transaction takes on, where the caller brought fewer."""
@@ -24,26 +24,28 @@ BUSY = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    feeds: dict[str, Feed]
+class SettlingStep:
+    feeds: dict[str, OutcomeFeed]
     behind: bool
     """More was due than the step could take."""
 
 
-def settle(book: Book, now: float, brought: int = 0) -> Step:
+def settle(book: RunEvidence, now: float, brought: int = 0) -> SettlingStep:
     limit = min(max(STEP, 2 * brought), 20 * STEP)
     if not (events := _events(book.plan)):
-        return Step({}, behind=False)
-    heard = reports.latest(book.tx, events)
+        return SettlingStep({}, behind=False)
+    heard = outcomes.latest(book.tx, events)
     windows = _windows(book)
     head = max((latest.serial for latest in heard.values()), default=0)
     _sweep(book, windows, min(head, book.progress.swept + limit))
     taken = [labels.score_due(book, now, limit)]
     taken += (w.advance(now, _time(heard, w.event), limit) for w in windows)
-    return Step(_feeds(book, heard), behind=head > book.progress.swept or max(taken) >= limit)
+    return SettlingStep(
+        _feeds(book, heard), behind=head > book.progress.swept or max(taken) >= limit
+    )
 
 
-def keep_up(book: Book, now: float, rows: int) -> None:
+def keep_up(book: RunEvidence, now: float, rows: int) -> None:
     if rows >= BUSY:
         settle(book, now, rows)
 
@@ -56,41 +58,41 @@ def _events(plan: PolicySpec) -> set[str]:
     return events
 
 
-def _windows(book: Book) -> list[Window]:
-    windows: list[Window] = []
+def _windows(book: RunEvidence) -> list[AttributionWindow]:
+    windows: list[AttributionWindow] = []
     for cohort in book.cohorts():
         votes = vote_window(book, cohort)
         windows += [votes] if votes else outcome_windows(book, cohort)
     return windows
 
 
-def _sweep(book: Book, windows: list[Window], until: int) -> None:
+def _sweep(book: RunEvidence, windows: list[AttributionWindow], until: int) -> None:
     if until <= book.progress.swept:
         return
     if any(w.cursor.settled for w in windows) or any(book.progress.unscored.values()):
-        arrivals = reports.arrivals(book.tx, book.progress.swept, until)
+        arrivals = outcomes.arrivals(book.tx, book.progress.swept, until)
         labels.attach(book, arrivals)
         for window in windows:
             window.revise(window.affected(arrivals))
     book.progress.swept = until
 
 
-def _feeds(book: Book, heard: dict[str, Latest]) -> dict[str, Feed]:
+def _feeds(book: RunEvidence, heard: dict[str, FeedPosition]) -> dict[str, OutcomeFeed]:
     """Units are counted in the cohort that the current stage is judged on."""
-    trial = trial_of(book.run)
+    trial = allocation_of(book.run)
     cohort = trial.cohort if trial and trial.mode == "split" else BASELINE
     exposures = book.progress.exposures.get(cohort) or Exposures()
     feeds = {}
     for index, metric in enumerate(book.plan.metrics):
         if metric.outcome:
-            cursor = exposures.cursors.get(index) or Cursor()
+            cursor = exposures.cursors.get(index) or WindowCursor()
             waiting, unheard = exposures.units - cursor.closed, cursor.closed - cursor.settled
-            feeds[metric.name] = Feed(_time(heard, metric.outcome.event), waiting, unheard)
+            feeds[metric.name] = OutcomeFeed(_time(heard, metric.outcome.event), waiting, unheard)
         elif metric.label:
             waiting = book.progress.unscored.get(index, 0)
-            feeds[metric.name] = Feed(_time(heard, metric.label.event), waiting)
+            feeds[metric.name] = OutcomeFeed(_time(heard, metric.label.event), waiting)
     return feeds
 
 
-def _time(heard: dict[str, Latest], event: str) -> float | None:
+def _time(heard: dict[str, FeedPosition], event: str) -> float | None:
     return heard[event].time if event in heard else None

@@ -7,18 +7,17 @@ down or full. When one returns, what it wrote is on disk.
 from sqlalchemy import select
 
 from rampgate.store import retention
-from rampgate.store.captures import Captures
-from rampgate.store.counters import Tallies
+from rampgate.store.captures import CaptureStore
 from rampgate.store.database import Database
 from rampgate.store.evidence import EvidenceStore
-from rampgate.store.history import History
-from rampgate.store.judging import Judgements
-from rampgate.store.looks import Looks
-from rampgate.store.outbox import Outbox
-from rampgate.store.outcomes import Outcomes
-from rampgate.store.preflight import Preflights
-from rampgate.store.runs import Runs
-from rampgate.store.statuses import Statuses
+from rampgate.store.history import HistoryStore, LookStore
+from rampgate.store.judge import JudgeStore
+from rampgate.store.outbox import OutboxStore
+from rampgate.store.outcome_intake import OutcomeStore
+from rampgate.store.preflight import PreflightStore
+from rampgate.store.provider_counts import ProviderCountStore
+from rampgate.store.runs import RunStore
+from rampgate.store.status_backup import StatusStore
 from rampgate.store.tables import RolloutRow
 
 
@@ -27,17 +26,17 @@ class Store:
         """Nothing connects, and the tables are not made, until first use."""
         self.database = database = Database(url)
         self.clock = database.clock
-        self.statuses = Statuses(database)
-        self.runs = Runs(database)
-        self.history = History(database)
-        self.outbox = Outbox(database)
-        self.looks = Looks(database)
+        self.statuses = StatusStore(database)
+        self.runs = RunStore(database)
+        self.history = HistoryStore(database)
+        self.outbox = OutboxStore(database)
+        self.looks = LookStore(database)
         self.evidence = EvidenceStore(database)
-        self.outcomes = Outcomes(database)
-        self.captures = Captures(database)
-        self.judging = Judgements(database)
-        self.preflight = Preflights(database)
-        self.counters = Tallies(database)
+        self.outcomes = OutcomeStore(database)
+        self.captures = CaptureStore(database)
+        self.judging = JudgeStore(database)
+        self.preflight = PreflightStore(database)
+        self.counters = ProviderCountStore(database)
 
     def ping(self) -> None:
         with self.database.read() as connection:

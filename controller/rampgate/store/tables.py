@@ -17,11 +17,11 @@ class Row(SQLModel):
     metadata: ClassVar[MetaData] = MetaData()
 
 
-def whole(**options: Any) -> Any:
+def bigint(**options: Any) -> Any:
     return Field(sa_type=BigInteger, **options)
 
 
-def real(**options: Any) -> Any:
+def double(**options: Any) -> Any:
     return Field(sa_type=Double, **options)
 
 
@@ -63,8 +63,8 @@ class RunRow(Row, table=True):
     """None if the run was met without having been opened, until its next status."""
     run: str
     status: str | None
-    started_at: float = real()
-    ended_at: float | None = real()
+    started_at: float = double()
+    ended_at: float | None = double()
     wiped: bool
     pruned: bool
     """Whether its unit rows are gone."""
@@ -96,16 +96,16 @@ class UnitRow(Row, table=True):
     __table_args__ = (sparse_index("units_by_exposure", "cohort", "seen"), CLUSTERED)
 
     cohort: int = Field(primary_key=True)
-    unit: int = whole(primary_key=True)
+    unit: int = bigint(primary_key=True)
     state: bytes | None
-    seen: float | None = real()
+    seen: float | None = double()
     """Its first exposure, where that opens a window."""
     arm: int | None
     vote: int | None
     """The arm that it preferred in an interleaving."""
 
 
-class ReportRow(Row, table=True):
+class OutcomeRow(Row, table=True):
     """An outcome, a label or a click."""
 
     __tablename__ = "reports"
@@ -117,20 +117,20 @@ class ReportRow(Row, table=True):
     )
 
     rollout: int = Field(primary_key=True)
-    serial: int = whole(primary_key=True)
+    serial: int = bigint(primary_key=True)
     """The order of arrival within the rollout."""
     event: str
-    time: float = real()
-    received: float = real()
-    amount: float | None = real()
+    time: float = double()
+    received: float = double()
+    amount: float | None = double()
     """None where the value is no number."""
     truth: bytes | None
     """The value as it was reported, where it may be a label."""
-    unit: int | None = whole()
-    request: int | None = whole()
+    unit: int | None = bigint()
+    request: int | None = bigint()
     item: str | None
-    token: int | None = whole()
-    proof: int | None = whole()
+    token: int | None = bigint()
+    proof: int | None = bigint()
     """With `token`, a keyed hash of the report's id."""
 
 
@@ -142,8 +142,8 @@ class FeedRow(Row, table=True):
 
     rollout: int = Field(primary_key=True)
     event: str = Field(primary_key=True)
-    time: float = real()
-    serial: int = whole()
+    time: float = double()
+    serial: int = bigint()
 
 
 class PredictionRow(Row, table=True):
@@ -153,11 +153,11 @@ class PredictionRow(Row, table=True):
     __table_args__ = (sparse_index("predictions_by_due", "run", "due"), CLUSTERED)
 
     run: int = Field(primary_key=True)
-    request: int = whole(primary_key=True)
+    request: int = bigint(primary_key=True)
     metric: int = Field(primary_key=True)
     prediction: bytes
     truth: bytes | None
-    due: float | None = real()
+    due: float | None = double()
     """When it is to be scored. None until it has a label."""
 
 
@@ -166,8 +166,8 @@ class ImpressionRow(Row, table=True):
     __table_args__ = (sparse_index("impressions_by_unit", "unit"), CLUSTERED)
 
     cohort: int = Field(primary_key=True)
-    request: int = whole(primary_key=True)
-    unit: int = whole()
+    request: int = bigint(primary_key=True)
+    unit: int = bigint()
     teams: bytes
 
 
@@ -179,7 +179,7 @@ class RouterRow(Row, table=True):
 
     rollout: int = Field(primary_key=True)
     boot: str = Field(primary_key=True)
-    heard: float = real()
+    heard: float = double()
     serving: str | None
     """The id of the run that it last had evidence for. None once it has closed."""
     pulse: bytes
@@ -196,8 +196,8 @@ class CaptureRow(Row, table=True):
     request: str = Field(primary_key=True)
     ordinary: bool
     cohort: str
-    time: float = real()
-    expires: float = real()
+    time: float = double()
+    expires: float = double()
     sample: bytes
 
 
@@ -209,8 +209,8 @@ class JobRow(Row, table=True):
     run: int = Field(primary_key=True)
     metric: int = Field(primary_key=True)
     request: str = Field(primary_key=True)
-    time: float = real()
-    claimed_until: float = real()
+    time: float = double()
+    claimed_until: float = double()
     attempts: int
     sample: bytes
 
@@ -220,12 +220,12 @@ class LookRow(Row, table=True):
 
     run: int = Field(primary_key=True)
     number: int = Field(primary_key=True)
-    time: float = real()
+    time: float = double()
     stage: int
     metrics: bytes
 
 
-class EntryRow(Row, table=True):
+class HistoryRow(Row, table=True):
     __tablename__ = "history"
     __table_args__ = (Index("history_in_order", "rollout", "serial"),)
 
@@ -254,12 +254,12 @@ class NoticeRow(Row, table=True):
     """`Notice.id`."""
     key: str
     payload: str | None
-    due: float | None = real()
+    due: float | None = double()
     """When it may next be tried. None once it is done."""
     attempts: int
     error: str | None
 
 
-def rollout_id(key: Key) -> ScalarSelect[int]:
+def rollout_id_query(key: Key) -> ScalarSelect[int]:
     named = (col(RolloutRow.namespace) == key.namespace, col(RolloutRow.name) == key.name)
     return select(col(RolloutRow.id)).where(*named).scalar_subquery()

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from msgspec import msgpack
 from sqlalchemy import bindparam, select
 
-from rampgate.evidence import wire
-from rampgate.spec.stages import Interleave
+from rampgate.evidence import batch
+from rampgate.spec.stages import InterleaveStage
 from rampgate.spec.state import CANDIDATE, CONTROL
-from rampgate.store import reports
-from rampgate.store.book import Book
+from rampgate.store import outcomes
 from rampgate.store.bulk import Upsert, among, table_of
-from rampgate.store.cohorts import Cohort, Unit
-from rampgate.store.reports import SKEW, Arrival
+from rampgate.store.cohorts import StoredCohort, StoredUnit
+from rampgate.store.outcomes import SKEW, NewOutcome
+from rampgate.store.run_evidence import RunEvidence
 from rampgate.store.tables import ImpressionRow, UnitRow
-from rampgate.store.windows import Window, admit, first_exposures
+from rampgate.store.windows import AttributionWindow, admit, first_exposures
 
 _shown = table_of(ImpressionRow)
 _ADD = Upsert(ImpressionRow, "cohort request unit teams")
@@ -31,11 +31,11 @@ _TEAMS = msgpack.Decoder(dict[str, int])
 _LEAD = {CANDIDATE: 1, CONTROL: -1}
 
 
-class VoteWindow(Window):
-    def __init__(self, book: Book, cohort: Cohort, stage: Interleave) -> None:
+class VoteWindow(AttributionWindow):
+    def __init__(self, book: RunEvidence, cohort: StoredCohort, stage: InterleaveStage) -> None:
         super().__init__(book, cohort, 0, stage.event, stage.window)
 
-    def show(self, impressions: Sequence[wire.Impression], now: float) -> None:
+    def show(self, impressions: Sequence[batch.Impression], now: float) -> None:
         known = self.cohort.units({shown.unit for shown in impressions})
         exposed = first_exposures(((i.unit, CANDIDATE, i.time) for i in impressions), known, now)
         units = known | exposed
@@ -46,14 +46,14 @@ class VoteWindow(Window):
         admit([self], exposed, known)
         self.revise({i.unit for i in timely if units[i.unit].seen <= self.cursor.settled_to})
 
-    def affected(self, arrivals: Mapping[str, list[Arrival]]) -> set[int]:
+    def affected(self, arrivals: Mapping[str, list[NewOutcome]]) -> set[int]:
         late = self.late(arrivals.get(self.event, ()))
         if not (requests := [click.request for click in late if click.request is not None]):
             return set()
         wanted = {"owner": self.cohort.id, "keys": requests}
         return set(self.book.connection.scalars(_UNITS, wanted))
 
-    def settle(self, units: Sequence[Unit]) -> None:
+    def settle(self, units: Sequence[StoredUnit]) -> None:
         leads, votes, rows = self._leads(units), self.exposures.votes, []
         for unit in units:
             lead = leads.get(unit.key, 0)
@@ -64,14 +64,14 @@ class VoteWindow(Window):
                     votes[arm] = votes.get(arm, 0) + (vote == arm) - (unit.vote == arm)
         _VOTE(self.book.connection, rows)
 
-    def _leads(self, units: Sequence[Unit]) -> dict[int, int]:
+    def _leads(self, units: Sequence[StoredUnit]) -> dict[int, int]:
         """By unit: the candidate's chosen items less stable's. An item counts once a list."""
         firsts = {unit.key: unit.seen for unit in units}
         wanted = {"owner": self.cohort.id, "keys": sorted(firsts)}
         lists = {row.request: row for row in self.book.connection.execute(_LISTS, wanted).all()}
         chosen = {
             (click.request, click.item)
-            for click in reports.by_request(self.book.tx, self.event, lists)
+            for click in outcomes.by_request(self.book.tx, self.event, lists)
             if click.item
             and (click.amount is None or click.amount > 0)
             and -SKEW <= click.time - firsts[lists[click.request].unit] <= self.length
@@ -82,10 +82,10 @@ class VoteWindow(Window):
                 leads[lists[request].unit] += _LEAD.get(team, 0)
         return leads
 
-    def _request(self, impression: wire.Impression) -> int:
-        return reports.request_key(self.book.tx, impression.request)
+    def _request(self, impression: batch.Impression) -> int:
+        return outcomes.request_key(self.book.tx, impression.request)
 
 
-def vote_window(book: Book, cohort: Cohort) -> VoteWindow | None:
+def vote_window(book: RunEvidence, cohort: StoredCohort) -> VoteWindow | None:
     stage = cohort.stage and cohort.stage.interleave
     return VoteWindow(book, cohort, stage) if stage else None

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from sqlalchemy import Executable, bindparam, func, select
 
-from rampgate.store.book import Book
-from rampgate.store.bulk import table_of, tuples
-from rampgate.store.cohorts import UNITS, Cohort, Unit
-from rampgate.store.progress import Cursor, Exposures
-from rampgate.store.reports import Arrival
+from rampgate.store.bulk import fetch_tuples, table_of
+from rampgate.store.cohorts import UNITS, StoredCohort, StoredUnit
+from rampgate.store.outcomes import NewOutcome
+from rampgate.store.progress import Exposures, WindowCursor
+from rampgate.store.run_evidence import RunEvidence
 from rampgate.store.tables import UnitRow
 
 _seen = table_of(UnitRow).c.seen
@@ -24,20 +24,22 @@ _TIMES = _SPAN.with_only_columns(_seen).subquery()
 _COUNT = select(func.count(), func.max(_TIMES.c.seen))
 
 
-class Window(ABC):
+class AttributionWindow(ABC):
     """A span after each unit's first exposure, whose reports become one value."""
 
-    def __init__(self, book: Book, cohort: Cohort, number: int, event: str, length: float) -> None:
+    def __init__(
+        self, book: RunEvidence, cohort: StoredCohort, number: int, event: str, length: float
+    ) -> None:
         self.book, self.cohort, self.event, self.length = book, cohort, event, length
         self.exposures = book.progress.exposures.setdefault(cohort.name, Exposures())
-        self.cursor = self.exposures.cursors.setdefault(number, Cursor())
+        self.cursor = self.exposures.cursors.setdefault(number, WindowCursor())
 
     @abstractmethod
-    def settle(self, units: Sequence[Unit]) -> None:
+    def settle(self, units: Sequence[StoredUnit]) -> None:
         """Work out these units' values from all their reports, in place of any earlier ones."""
 
     @abstractmethod
-    def affected(self, arrivals: Mapping[str, list[Arrival]]) -> set[int]:
+    def affected(self, arrivals: Mapping[str, list[NewOutcome]]) -> set[int]:
         """The units, perhaps settled already, that these reports are about."""
 
     def revise(self, keys: Collection[int]) -> None:
@@ -46,7 +48,7 @@ class Window(ABC):
         if behind := [u for u in units if u.seen is not None and u.seen <= self.cursor.settled_to]:
             self.settle(behind)
 
-    def late(self, arrivals: Iterable[Arrival]) -> list[Arrival]:
+    def late(self, arrivals: Iterable[NewOutcome]) -> list[NewOutcome]:
         """The reports that are old enough to fall in a settled window. Prompt ones never are."""
         end = self.cursor.settled_to + self.length
         return [arrival for arrival in arrivals if arrival.time <= end]
@@ -68,8 +70,8 @@ class Window(ABC):
             cursor.settled_to, cursor.settled = units[-1].seen, cursor.settled + len(units)
         return len(units)
 
-    def _units(self, query: Executable, span: Mapping[str, float]) -> list[Unit]:
-        return [Unit(*row) for row in tuples(self.cohort.connection, query, span)]
+    def _units(self, query: Executable, span: Mapping[str, float]) -> list[StoredUnit]:
+        return [StoredUnit(*row) for row in fetch_tuples(self.cohort.connection, query, span)]
 
     def _count_closed(self, now: float) -> None:
         cursor = self.cursor
@@ -84,23 +86,25 @@ class Window(ABC):
 
 
 def first_exposures(
-    sightings: Iterable[tuple[int, int, float]], known: Mapping[int, Unit], now: float
-) -> dict[int, Unit]:
+    sightings: Iterable[tuple[int, int, float]], known: Mapping[int, StoredUnit], now: float
+) -> dict[int, StoredUnit]:
     """Of (unit, arm, time), those that are a unit's first. Batches come from several routers and
     long requests end late, so an earlier exposure may turn up after a later one."""
-    exposed: dict[int, Unit] = {}
+    exposed: dict[int, StoredUnit] = {}
     for key, arm, time in sightings:
         seen = time if time < now else now
         before = exposed.get(key) or known.get(key)
         if before is None or before.seen is None:
-            exposed[key] = Unit(key, before.state if before else None, seen, arm)
+            exposed[key] = StoredUnit(key, before.state if before else None, seen, arm)
         elif seen < before.seen:
-            exposed[key] = Unit(key, before.state, seen, before.arm)
+            exposed[key] = StoredUnit(key, before.state, seen, before.arm)
     return exposed
 
 
 def admit(
-    windows: Sequence[Window], exposed: Mapping[int, Unit], known: Mapping[int, Unit]
+    windows: Sequence[AttributionWindow],
+    exposed: Mapping[int, StoredUnit],
+    known: Mapping[int, StoredUnit],
 ) -> None:
     """Count first exposures that were just written, and settle those that the cursors passed."""
     if not exposed:

@@ -7,18 +7,18 @@ import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
 from rampgate.control.access import Right
-from rampgate.control.intake import take_batch, take_reports
+from rampgate.control.intake import receive_batch, receive_outcomes
 from rampgate.errors import UserError
-from rampgate.evidence.wire import CORRECTION_HEADER, MAX_BATCH_BYTES, Batch
+from rampgate.evidence.batch import CORRECTION_HEADER, MAX_BATCH_BYTES, Batch
 from rampgate.spec.load import parse
-from rampgate.spec.state import Entry
+from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import Commands, Status
-from rampgate.web import reports
-from rampgate.web.guard import (
+from rampgate.web import outcomes
+from rampgate.web.dependencies import (
     ROLLOUT,
-    AppServices,
-    Rollout,
-    Services,
+    Admin,
+    AdminContext,
+    AuthorizedRollout,
     needs,
     read_body,
     token_of,
@@ -29,7 +29,7 @@ MAX_COMMAND_BYTES = 65_536
 GENERATION_HEADER = "x-rampgate-generation"
 
 router = APIRouter()
-Viewed = Annotated[Rollout, Depends(needs(Right.VIEW))]
+Viewed = Annotated[AuthorizedRollout, Depends(needs(Right.VIEW))]
 _batches = msgspec.msgpack.Decoder(Batch)
 
 
@@ -40,13 +40,13 @@ def _body(example: object, description: str) -> dict[str, Any]:
 
 
 @router.get("/v1/rollouts")
-async def list_rollouts(rollouts: Annotated[list[Rollout], Depends(visible)]) -> Response:
+async def list_rollouts(rollouts: Annotated[list[AuthorizedRollout], Depends(visible)]) -> Response:
     """The rollouts that the caller may view, each with its status."""
     return _json([r.key._asdict() | {"status": r.status.public()} for r in rollouts])
 
 
 @router.get(ROLLOUT, response_model=Status)
-async def get_status(rollout: Viewed, services: AppServices) -> Response:
+async def get_status(rollout: Viewed, services: Admin) -> Response:
     """The status. It is current if its observedGeneration equals x-rampgate-generation."""
     snapshot = await services.loop.source.read(rollout.key)
     if snapshot is None:
@@ -54,10 +54,10 @@ async def get_status(rollout: Viewed, services: AppServices) -> Response:
     return _json(snapshot.status.public(), {GENERATION_HEADER: str(snapshot.generation)})
 
 
-@router.get(f"{ROLLOUT}/history", response_model=list[Entry])
+@router.get(f"{ROLLOUT}/history", response_model=list[HistoryEntry])
 async def get_history(
     rollout: Viewed,
-    services: AppServices,
+    services: Admin,
     run: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
@@ -66,8 +66,8 @@ async def get_history(
 
 
 async def history_of(
-    services: Services, rollout: Rollout, run: int | None = None, limit: int = 1000
-) -> list[Entry]:
+    services: AdminContext, rollout: AuthorizedRollout, run: int | None = None, limit: int = 1000
+) -> list[HistoryEntry]:
     """With the lines that status has and the database has not had yet."""
     stored = await asyncio.to_thread(services.loop.store.history.read, rollout.key, run, limit)
     journal = rollout.status.state.journal if rollout.status.state else ()
@@ -81,8 +81,8 @@ async def history_of(
     openapi_extra=_body({"rollback": {"reason": "INC-42"}}, "As `status.commands` has them."),
 )
 async def post_commands(
-    rollout: Annotated[Rollout, Depends(needs(Right.COMMAND))],
-    services: AppServices,
+    rollout: Annotated[AuthorizedRollout, Depends(needs(Right.COMMAND))],
+    services: Admin,
     request: Request,
 ) -> dict[str, list[str]]:
     """Leave commands in status. The history shows what came of them."""
@@ -111,15 +111,15 @@ async def post_commands(
     ),
 )
 async def post_outcomes(
-    rollout: Annotated[Rollout, Depends(needs(Right.REPORT))],
-    services: AppServices,
+    rollout: Annotated[AuthorizedRollout, Depends(needs(Right.REPORT))],
+    services: Admin,
     request: Request,
 ) -> dict[str, int]:
     """Store outcomes and labels: all of them, or on an error none. A repeated id counts once."""
-    body = await read_body(request, reports.MAX_BYTES)
-    parsed = await asyncio.to_thread(reports.parse_reports, body, await services.loop.now())
+    body = await read_body(request, outcomes.MAX_BYTES)
+    parsed = await asyncio.to_thread(outcomes.parse_outcomes, body, await services.loop.now())
     try:
-        added = await take_reports(services.loop, rollout.key, rollout.state, parsed)
+        added = await receive_outcomes(services.loop, rollout.key, rollout.state, parsed)
     except ValueError as error:
         raise UserError(str(error)) from None
     return {"stored": added.stored, "duplicate": added.duplicate}
@@ -127,12 +127,14 @@ async def post_outcomes(
 
 @router.post(f"{ROLLOUT}/evidence", include_in_schema=False)
 async def post_evidence(
-    rollout: Annotated[Rollout, Depends(needs(Right.SHIP))], services: AppServices, request: Request
+    rollout: Annotated[AuthorizedRollout, Depends(needs(Right.SHIP))],
+    services: Admin,
+    request: Request,
 ) -> Response:
     try:
         batch = _batches.decode(await read_body(request, MAX_BATCH_BYTES))
         correction = float(request.headers.get(CORRECTION_HEADER, 0))
-        receipt = await take_batch(services.loop, rollout.key, rollout.state, batch, correction)
+        receipt = await receive_batch(services.loop, rollout.key, rollout.state, batch, correction)
     except (ValueError, RecursionError) as error:
         raise UserError(f"The batch is malformed: {error}") from None
     return Response(msgspec.msgpack.encode(receipt), media_type="application/msgpack")

@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect
 from rampgate.control.access import Unauthenticated
 from rampgate.errors import Unreachable, UserError
 from rampgate.store.database import StoreUnavailable
-from rampgate.web import api, metrics, review
+from rampgate.web import answers_api, api, metrics
 from rampgate.web.dashboard import browsers, pages, report
 from rampgate.web.dashboard.rendering import STATIC, page
-from rampgate.web.guard import Services, same_site
+from rampgate.web.dependencies import AdminContext, same_site
 
 _REFUSALS: dict[type[Exception], tuple[int, dict[str, str]]] = {
     UserError: (400, {}),
@@ -26,15 +26,15 @@ _REFUSALS: dict[type[Exception], tuple[int, dict[str, str]]] = {
 }
 
 
-def create_app(services: Services) -> FastAPI:
+def create_app(services: AdminContext) -> FastAPI:
     # FastAPI's own documentation pages load scripts from the internet.
     app = FastAPI(title="Rampgate", version=version("rampgate"), docs_url=None, redoc_url=None)
     app.state.services = services
-    app.add_middleware(browsers.ForBrowsers)
+    app.add_middleware(browsers.BrowserMiddleware)
     app.add_exception_handler(HTTPException, _refuse_as_raised)
     for kind, (code, headers) in _REFUSALS.items():
         app.add_exception_handler(kind, _refusal(code, headers))
-    for module in (api, review, report, metrics, pages, browsers):
+    for module in (api, answers_api, report, metrics, pages, browsers):
         app.include_router(module.router, dependencies=[Depends(same_site)])
     app.mount("/static", StaticFiles(directory=STATIC))
 

@@ -9,11 +9,11 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from rampgate.control.telemetry import Telemetry
 from rampgate.errors import Unreachable
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.store import Store
-from rampgate.web.guard import AppServices, token_of, visible
+from rampgate.web.dependencies import Admin, token_of, visible
+from rampgate.web.telemetry import Telemetry
 
 PING_SECONDS = 2.0
 
@@ -29,7 +29,7 @@ class _Collected(Collector):
 
 
 @router.get("/metrics")
-async def get_metrics(request: Request, services: AppServices) -> Response:
+async def get_metrics(request: Request, services: Admin) -> Response:
     """Totals for anyone. With a token, also the series of the rollouts that it may view."""
     loop = services.loop
     telemetry = next(e for e in loop.extensions if isinstance(e, Telemetry))

@@ -1,12 +1,12 @@
 """Waiting for a person. The stage before goes on, and so do its guardrails."""
 
-from rampgate.decision.scene import Review, Scene, Wait
+from rampgate.decision.context import Blocker, LookContext, Review
 from rampgate.decision.stages import canary, capacity, shadow
 from rampgate.decision.stages.rules import Rules
 from rampgate.spec.state import Run
 
 
-def review(run: Run, scene: Scene) -> Review:
+def review(run: Run, scene: LookContext) -> Review:
     result = _stage_before(run, scene)
     if run.approved != run.stage:
         reasons = result.passed if not (result.waits or result.ending) else None
@@ -14,11 +14,11 @@ def review(run: Run, scene: Scene) -> Review:
         def say() -> str:
             return (f"{reasons()}, and " if reasons else "") + "it waits for `rampgate approve`"
 
-        result.waits.insert(0, Wait("AwaitingApproval", say, "person"))
+        result.waits.insert(0, Blocker("AwaitingApproval", say, "person"))
     return result
 
 
-def _stage_before(run: Run, scene: Scene) -> Review:
+def _stage_before(run: Run, scene: LookContext) -> Review:
     index = max((i for i in range(run.stage) if not run.plan.stages[i].approval), default=run.stage)
     stage, before = run.plan.stages[index], run.replace(stage=index)
     if stage.canary and run.share > 0.5:

@@ -10,17 +10,18 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from rampgate.decision import wording
-from rampgate.decision.findings import Cohort, assess
-from rampgate.decision.scene import ENOUGH, Finding, Review, Ruling, Scene, Wait
+from rampgate.decision.context import Blocker, LookContext, MetricResult, Review, Ruling
+from rampgate.decision.evaluate import Comparison, evaluate
 from rampgate.decision.stages.rules import Rules, fraction
-from rampgate.evidence.ledger import Ledger
-from rampgate.evidence.track import Strikes, Track
+from rampgate.evidence.cohort_sums import BadEventCounts, MetricSums
+from rampgate.evidence.fold import CohortSums
+from rampgate.messages import numbers
 from rampgate.routing import stage_cohort
 from rampgate.spec.base import digest
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Run, Slice
+from rampgate.stats.sample_size import LEAST_UNITS
 from rampgate.stats.sums import Sums
-from rampgate.stats.thompson import chances_of_best
+from rampgate.stats.thompson_sampling import chances_of_best
 
 ROUNDS = 16
 _LEAST_UNITS = 20
@@ -29,7 +30,7 @@ _LEAST_CHANCE = 0.05
 """A thinner slice would lengthen the routing table and teach nothing."""
 
 
-def review(run: Run, scene: Scene) -> Review:
+def review(run: Run, scene: LookContext) -> Review:
     ledger = scene.evidence.cohorts.get(stage_cohort(run.stage))
     findings = {arm: _findings(scene, ledger, arm) for arm in _arms(run)}
     harmful = {
@@ -71,25 +72,27 @@ def _arms(run: Run) -> list[int]:
     return [a for a in range(CANDIDATE, len(run.arms)) if run.arms[a].identity not in run.removed]
 
 
-def _findings(scene: Scene, ledger: Ledger | None, arm: int) -> list[Finding]:
+def _findings(scene: LookContext, ledger: CohortSums | None, arm: int) -> list[MetricResult]:
     if ledger:
-        tracks = [_for_arm(track, ledger.enrolled, arm) for track in ledger.tracks]
-        ledger = structs.replace(ledger, tracks=tracks)
-    return assess(scene, Cohort(ledger, matched=False, arm=arm))
+        tracks = [_for_arm(track, ledger.enrolled, arm) for track in ledger.metrics]
+        ledger = structs.replace(ledger, metrics=tracks)
+    return evaluate(scene, Comparison(ledger, matched=False, arm=arm))
 
 
-def _for_arm(track: Track, enrolled: Mapping[int, int], arm: int) -> Track:
+def _for_arm(track: MetricSums, enrolled: Mapping[int, int], arm: int) -> MetricSums:
     """Routers cannot know one arm's chance of an event, so its share of the units stands in. The
     windows are left out: an arm's units arrive at other times than the control's."""
     ours, control = enrolled.get(arm, 0), enrolled.get(CONTROL, 0)
-    counts = {a: sum(by_arm.get(a, 0) for by_arm in track.strikes.values()) for a in (arm, CONTROL)}
-    strikes: Strikes = {ours / (ours + control): counts} if ours and control else {}
-    return Track(track.arms, (0.0, 0.0), strikes, track.histograms, track.unreadable)
+    counts = {
+        a: sum(by_arm.get(a, 0) for by_arm in track.bad_events.values()) for a in (arm, CONTROL)
+    }
+    strikes: BadEventCounts = {ours / (ours + control): counts} if ours and control else {}
+    return MetricSums(track.arms, (0.0, 0.0), strikes, track.histograms, track.unreadable)
 
 
-def _chances(run: Run, ledger: Ledger | None, arms: list[int]) -> dict[int, float]:
+def _chances(run: Run, ledger: CohortSums | None, arms: list[int]) -> dict[int, float]:
     """An arm with few units is taken to be average, with the doubt that goes with so few."""
-    sums = [ledger.tracks[0].arm(arm) if ledger else Sums() for arm in arms]
+    sums = [ledger.metrics[0].arm(arm) if ledger else Sums() for arm in arms]
     known = [arm for arm in sums if arm.units >= _LEAST_UNITS]
     if not known:
         return dict.fromkeys(arms, 1 / len(arms))
@@ -132,35 +135,35 @@ def _pick(run: Run, arm: int) -> Run:
     return run.replace(candidate=run.arms[arm], challengers=others, slices=())
 
 
-def _too_few(run: Run, ledger: Ledger | None, best: int, arms: int) -> list[Wait]:
-    have = ledger.tracks[0].arm(best).units if ledger else 0
-    least = max(ENOUGH / arms, _LEAST_UNITS)
+def _too_few(run: Run, ledger: CohortSums | None, best: int, arms: int) -> list[Blocker]:
+    have = ledger.metrics[0].arm(best).units if ledger else 0
+    least = max(LEAST_UNITS / arms, _LEAST_UNITS)
     if have >= least:
         return []
-    name, needed = run.plan.metrics[0].name, wording.units(run.plan, least)
+    name, needed = run.plan.metrics[0].name, numbers.units(run.plan, least)
     text = f"the leading arm has {name} for {have:,.0f} of the {needed} needed"
-    return [Wait("AwaitingEvidence", lambda: text)]
+    return [Blocker("AwaitingEvidence", lambda: text)]
 
 
-def _harms(run: Run, harmful: Mapping[int, list[Finding]]) -> str:
+def _harms(run: Run, harmful: Mapping[int, list[MetricResult]]) -> str:
     return "; ".join(
-        f"{run.arms[arm].name}, on which {wording.listed(f.breach() for f in found if f.breach)}"
+        f"{run.arms[arm].name}, on which {numbers.listed(f.breach() for f in found if f.breach)}"
         for arm, found in harmful.items()
     )
 
 
-def _why(run: Run, ledger: Ledger | None, best: int, chance: float) -> str:
-    metric, sums = run.plan.metrics[0], ledger.tracks[0].arm(best) if ledger else Sums()
+def _why(run: Run, ledger: CohortSums | None, best: int, chance: float) -> str:
+    metric, sums = run.plan.metrics[0], ledger.metrics[0].arm(best) if ledger else Sums()
     return (
-        f"the bandit picked it, with {metric.name} at {wording.level(metric, sums.mean or 0)} "
-        f"among {wording.units(run.plan, sums.units)} and a {chance:.0%} chance of being the best"
+        f"the bandit picked it, with {metric.name} at {numbers.level(metric, sums.mean or 0)} "
+        f"among {numbers.units(run.plan, sums.units)} and a {chance:.0%} chance of being the best"
     )
 
 
 RULES = Rules(
     review,
     opening=lambda run: (
-        f"Trying {wording.listed(arm.name for arm in run.arms[1:])} "
+        f"Trying {numbers.listed(arm.name for arm in run.arms[1:])} "
         f"on up to {run.current.percent:g}%"
     ),
     place=lambda run: "in the bandit stage",

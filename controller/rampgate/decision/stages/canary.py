@@ -1,18 +1,18 @@
 """Canary stages up to the verdict: matched arms, whose evidence pools."""
 
-from rampgate.decision import alarms, gates, horizon
-from rampgate.decision.findings import Cohort, assess
-from rampgate.decision.scene import Finding, Review, Scene
+from rampgate.decision import alarms, fixed_horizon, gates
+from rampgate.decision.context import LookContext, MetricResult, Review
+from rampgate.decision.evaluate import Comparison, evaluate
 from rampgate.decision.stages.rules import Rules, fraction
 from rampgate.routing import CANARY
 from rampgate.spec.state import Run
 
 
-def pooled_findings(scene: Scene) -> list[Finding]:
-    return assess(scene, Cohort(scene.evidence.cohorts.get(CANARY)))
+def pooled_findings(scene: LookContext) -> list[MetricResult]:
+    return evaluate(scene, Comparison(scene.evidence.cohorts.get(CANARY)))
 
 
-def review(run: Run, scene: Scene) -> Review:
+def review(run: Run, scene: LookContext) -> Review:
     findings, step = pooled_findings(scene), run.current.step
     if run.won:
         result = after_verdict(scene, findings)
@@ -26,7 +26,7 @@ def review(run: Run, scene: Scene) -> Review:
     return result
 
 
-def verdict(scene: Scene, findings: list[Finding], at_horizon: bool) -> Review:
+def verdict(scene: LookContext, findings: list[MetricResult], at_horizon: bool) -> Review:
     """A fixed test is taken once, so not before the stage's time is up, as `at_horizon` says."""
     decisive = gates.decisive(findings)
     if scene.plan.method == "sequential":
@@ -39,12 +39,12 @@ def verdict(scene: Scene, findings: list[Finding], at_horizon: bool) -> Review:
     thin = [
         gates.missing(scene, f) or gates.too_few(scene, f) for f in decisive[1:] if not f.enough
     ]
-    if waits := list(filter(None, [horizon.short_of_plan(scene, findings[0]), *thin])):
+    if waits := list(filter(None, [fixed_horizon.short_of_plan(scene, findings[0]), *thin])):
         return Review(findings, waits)
-    return horizon.verdict(scene, findings) if at_horizon else Review(findings)
+    return fixed_horizon.verdict(scene, findings) if at_horizon else Review(findings)
 
 
-def after_verdict(scene: Scene, findings: list[Finding]) -> Review:
+def after_verdict(scene: LookContext, findings: list[MetricResult]) -> Review:
     """The win stands. But nothing is promoted on missing numbers, or past a margin."""
     waits = []
     for finding in findings:
@@ -58,9 +58,9 @@ def after_verdict(scene: Scene, findings: list[Finding]) -> Review:
     return Review(findings, waits, passed=gates.success(scene, findings))
 
 
-def _before_verdict(run: Run, scene: Scene, findings: list[Finding]) -> Review:
+def _before_verdict(run: Run, scene: LookContext, findings: list[MetricResult]) -> Review:
     waits = gates.within_budget(scene, findings, gates.next_share(run.plan, run.stage))
-    waits += horizon.required_early(scene, findings, run.current.step.require)
+    waits += fixed_horizon.required_early(scene, findings, run.current.step.require)
     passed = gates.safety(scene, findings)
     return Review(findings, waits, ending=gates.futility(scene, findings), passed=passed)
 

@@ -6,20 +6,22 @@ remains, so errors and latency, which load can break, are compared with the earl
 
 from dataclasses import replace
 
-from rampgate.decision import gates, wording
-from rampgate.decision.findings import Cohort, assess
-from rampgate.decision.scene import ENOUGH, Finding, Review, Scene, Wait
+from rampgate.decision import gates
+from rampgate.decision.context import Blocker, LookContext, MetricResult, Review
+from rampgate.decision.evaluate import Comparison, evaluate
 from rampgate.decision.stages import canary
+from rampgate.messages import numbers
 from rampgate.routing import CANARY, stage_cohort
 from rampgate.spec.state import CANDIDATE, Run
+from rampgate.stats.sample_size import LEAST_UNITS
 
 
-def review(run: Run, scene: Scene) -> Review:
+def review(run: Run, scene: LookContext) -> Review:
     cohorts = scene.evidence.cohorts
-    cohort = Cohort(cohorts.get(stage_cohort(run.stage)), matched=False, above_half=run.share)
+    cohort = Comparison(cohorts.get(stage_cohort(run.stage)), matched=False, above_half=run.share)
     if run.share >= 1:
         cohort.before = cohorts.get(CANARY)
-    own = assess(scene, cohort)
+    own = evaluate(scene, cohort)
     # Outcomes of the verdict's units go on arriving, and may yet break a guardrail.
     pooled = canary.after_verdict(scene, canary.pooled_findings(replace(scene, notes={})))
     waits = pooled.waits + _too_little_load(run, scene)
@@ -36,7 +38,7 @@ def review(run: Run, scene: Scene) -> Review:
     return Review(findings, waits, passed=pooled.passed)
 
 
-def _graver(step: Finding, verdict: Finding) -> Finding:
+def _graver(step: MetricResult, verdict: MetricResult) -> MetricResult:
     return (
         step
         if step.breach or (step.enough and step.past_margin and not verdict.breach)
@@ -44,10 +46,10 @@ def _graver(step: Finding, verdict: Finding) -> Finding:
     )
 
 
-def _too_little_load(run: Run, scene: Scene) -> list[Wait]:
+def _too_little_load(run: Run, scene: LookContext) -> list[Blocker]:
     """A step that served nothing has shown nothing. Threshold queries answer for themselves."""
     ledger = scene.evidence.cohorts.get(stage_cohort(run.stage))
-    counts = [track.arm(CANDIDATE).n for track in ledger.tracks] if ledger else []
+    counts = [track.arm(CANDIDATE).n for track in ledger.metrics] if ledger else []
     counts += [
         stratum.candidate[1]
         for counters in scene.evidence.counters.values()
@@ -55,10 +57,12 @@ def _too_little_load(run: Run, scene: Scene) -> list[Wait]:
         if abs(stratum.share - run.share) < 1e-9
     ]
     served = max(counts, default=0)
-    if served >= ENOUGH or all(metric.is_threshold for metric in run.plan.metrics):
+    if served >= LEAST_UNITS or all(metric.is_threshold for metric in run.plan.metrics):
         return []
-    needed = wording.counted(ENOUGH, "request")
-    return [Wait("AwaitingEvidence", lambda: f"this step has {served:,.0f} of the {needed} needed")]
+    needed = numbers.counted(LEAST_UNITS, "request")
+    return [
+        Blocker("AwaitingEvidence", lambda: f"this step has {served:,.0f} of the {needed} needed")
+    ]
 
 
 RULES = replace(canary.RULES, review=review)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rampgate.decision.scene import Review, Scene
+from rampgate.decision.context import LookContext, Review
 from rampgate.spec.stages import Stage
 from rampgate.spec.state import Run
 
@@ -14,7 +14,7 @@ def fraction(stage: Stage) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Rules:
-    review: Callable[[Run, Scene], Review]
+    review: Callable[[Run, LookContext], Review]
     """What the evidence says. The look adds the duration, commands and the deadline."""
     opening: Callable[[Run], str]
     """What begins, as a sentence without its full stop, given the run that has just entered."""

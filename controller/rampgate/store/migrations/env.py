@@ -1,8 +1,8 @@
-"""Alembic's entry point. `rampgate.store.schema` supplies the connection."""
+"""Alembic's entry point. `rampgate.store.database` supplies the connection."""
 
 from alembic import context
 
-from rampgate.store.schema import VERSION_TABLE
+from rampgate.store.database import VERSION_TABLE
 
 context.configure(context.config.attributes["connection"], version_table=VERSION_TABLE)
 context.run_migrations()

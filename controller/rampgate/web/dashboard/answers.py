@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from rampgate.scoring.documents import embedded
+from rampgate.responses.json_documents import embedded
 
 LONGEST_TEXT = 20_000
 """Characters of one text on a page. The export has all of it."""
@@ -12,7 +12,7 @@ _CONTEXT = ("system", "developer", "settings")
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class ChatTurn:
     role: str
     text: str
     code: bool = False
@@ -23,7 +23,7 @@ class Turn:
         return self.role in _CONTEXT
 
 
-def turns(request: Any) -> list[Turn]:
+def turns(request: Any) -> list[ChatTurn]:
     """A chat as its turns, and any other request whole."""
     body = embedded(request) if isinstance(request, str) else request
     messages = body.get("messages") if isinstance(body, dict) else None
@@ -33,18 +33,18 @@ def turns(request: Any) -> list[Turn]:
     return ([turn("settings", rest)] if rest else []) + [_message(m) for m in messages]
 
 
-def turn(role: str, value: Any) -> Turn:
+def turn(role: str, value: Any) -> ChatTurn:
     value = embedded(value) if isinstance(value, str) else value
     if isinstance(value, str):
-        return Turn(role, _clipped(value))
+        return ChatTurn(role, _clipped(value))
     compact = json.dumps(value, ensure_ascii=False)
     # A vector with a line for each number would fill the screen.
     short = len(compact) < 80 or len(compact) > LONGEST_TEXT or compact.count(",") > 60
     text = compact if short else json.dumps(value, ensure_ascii=False, indent=2)
-    return Turn(role, _clipped(text), code=True)
+    return ChatTurn(role, _clipped(text), code=True)
 
 
-def _message(message: dict[str, Any]) -> Turn:
+def _message(message: dict[str, Any]) -> ChatTurn:
     rest = {name: value for name, value in message.items() if name != "role"}
     return turn(
         str(message.get("role", "message")), rest["content"] if [*rest] == ["content"] else rest

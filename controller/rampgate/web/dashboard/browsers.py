@@ -9,10 +9,9 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rampgate.control.access import Unauthenticated
-from rampgate.control.local_access import SharedToken
+from rampgate.control.access import SharedToken, Unauthenticated
 from rampgate.web.dashboard.rendering import page, root_of
-from rampgate.web.guard import AppServices, read_body
+from rampgate.web.dependencies import Admin, read_body
 
 COOKIE = "rampgate-token"
 SESSION_SECONDS = 12 * 3600
@@ -35,7 +34,7 @@ HEADERS = {
 router = APIRouter(include_in_schema=False)
 
 
-class ForBrowsers:
+class BrowserMiddleware:
     """Lets the sign-in cookie stand for a bearer token, and gives every answer HEADERS."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -70,7 +69,7 @@ def sign_in_page(request: Request, then: str, problem: str | None = None) -> Res
 
 @router.post("/sign-in")
 async def sign_in(
-    request: Request, services: AppServices, then: Annotated[str, Query(max_length=1024)] = ""
+    request: Request, services: Admin, then: Annotated[str, Query(max_length=1024)] = ""
 ) -> Response:
     form = parse_qs((await read_body(request, 65_536)).decode(errors="replace"))
     token = form.get("token", [""])[0].strip().removeprefix("Bearer ")

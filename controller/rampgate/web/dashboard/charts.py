@@ -14,7 +14,7 @@ _FAR = 150
 
 
 @dataclass(frozen=True, slots=True)
-class Point:
+class ChartPoint:
     time: float
     stage: str
     value: float | None
@@ -22,7 +22,7 @@ class Point:
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class ReferenceLine:
     """A level that the metric is held against."""
 
     value: float
@@ -32,7 +32,7 @@ class Rule:
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class ChartLabel:
     at: float
     label: str
     harm: int = 0
@@ -46,14 +46,16 @@ class Chart:
     band: str
     last: tuple[float, float]
     zero: float
-    ticks: list[Mark]
-    rules: list[Mark]
-    stages: list[Mark]
+    ticks: list[ChartLabel]
+    rules: list[ChartLabel]
+    stages: list[ChartLabel]
     start: float
     span: str
 
 
-def chart(points: Sequence[Point], rules: Sequence[Rule], scale: float, unit: str) -> Chart | None:
+def chart(
+    points: Sequence[ChartPoint], rules: Sequence[ReferenceLine], scale: float, unit: str
+) -> Chart | None:
     """`scale` turns a value into the `unit` of the axis."""
     known = [point for point in points if point.value is not None]
     if not known:
@@ -61,7 +63,7 @@ def chart(points: Sequence[Point], rules: Sequence[Rule], scale: float, unit: st
     low, high = _range(known, rules)
     start, span = points[0].time, points[-1].time - points[0].time
 
-    def x(point: Point) -> float:
+    def x(point: ChartPoint) -> float:
         return round(100 * (point.time - start) / span, 2) if span > 0 else 100.0
 
     def y(value: float) -> float:
@@ -75,15 +77,15 @@ def chart(points: Sequence[Point], rules: Sequence[Rule], scale: float, unit: st
         band="".join(_band(run, x, y) for run in _runs(points, lambda p: bool(p.interval))),
         last=(x(known[-1]), y(known[-1].value or 0)),
         zero=y(0),
-        ticks=[Mark(y(t / scale), _tick(t, unit)) for t in _ticks(low * scale, high * scale)],
-        rules=[Mark(y(rule.value), rule.label, rule.harm) for rule in rules],
+        ticks=[ChartLabel(y(t / scale), _tick(t, unit)) for t in _ticks(low * scale, high * scale)],
+        rules=[ChartLabel(y(rule.value), rule.label, rule.harm) for rule in rules],
         stages=_stages([(x(next(run)), name) for name, run in groupby(points, lambda p: p.stage)]),
         start=start,
         span=roughly(span) if span > 0 else "",
     )
 
 
-def _range(known: Sequence[Point], rules: Sequence[Rule]) -> tuple[float, float]:
+def _range(known: Sequence[ChartPoint], rules: Sequence[ReferenceLine]) -> tuple[float, float]:
     """The first looks swing widely, and would flatten everything that matters. So the axis fits the
     rules, the later intervals and most of the estimates, and the rest runs off the plot."""
     values = sorted(point.value or 0.0 for point in known)
@@ -98,7 +100,9 @@ def _range(known: Sequence[Point], rules: Sequence[Rule]) -> tuple[float, float]
     return low - room, high + room
 
 
-def _runs(points: Sequence[Point], has: Callable[[Point], bool]) -> Iterator[list[Point]]:
+def _runs(
+    points: Sequence[ChartPoint], has: Callable[[ChartPoint], bool]
+) -> Iterator[list[ChartPoint]]:
     """A line breaks where there was no estimate."""
     return (list(run) for present, run in groupby(points, has) if present)
 
@@ -107,7 +111,9 @@ def _path(places: Iterator[tuple[float, float]]) -> str:
     return "M" + " ".join(f"{x:g},{y:g}" for x, y in places)
 
 
-def _band(run: list[Point], x: Callable[[Point], float], y: Callable[[float], float]) -> str:
+def _band(
+    run: list[ChartPoint], x: Callable[[ChartPoint], float], y: Callable[[float], float]
+) -> str:
     edge = [(point, 1) for point in run] + [(point, 0) for point in reversed(run)]
     return _path((x(p), y(p.interval[end])) for p, end in edge if p.interval) + "Z"
 
@@ -127,10 +133,12 @@ def _tick(value: float, unit: str) -> str:
     return f"{value / size:{'+' if unit else ''}.3g}{letter}{unit}"
 
 
-def _stages(starts: list[tuple[float, str]]) -> list[Mark]:
+def _stages(starts: list[tuple[float, str]]) -> list[ChartLabel]:
     ends = [*(at for at, _ in starts[1:]), 100.0]
     marks = []
     for (at, name), end in zip(starts, ends, strict=True):
         room = (end - at) / max(len(name), 1)
-        marks.append(Mark(at, name if room >= _LETTER else "", tight=room < _LETTER_ON_A_PHONE))
+        marks.append(
+            ChartLabel(at, name if room >= _LETTER else "", tight=room < _LETTER_ON_A_PHONE)
+        )
     return marks

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rampgate import display
+from rampgate.messages import tables
 from rampgate.spec.metrics import Guardrail, Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import format_duration
 from rampgate.spec.status import MetricStatus, Status
-from rampgate.store.looks import Look
-from rampgate.web.dashboard.charts import Chart, Point, Rule, chart
+from rampgate.store.history import LookRecord
+from rampgate.web.dashboard.charts import Chart, ChartPoint, ReferenceLine, chart
 
 _VERDICTS = {
     "waiting": ("Waiting for data", "quiet"),
@@ -37,7 +37,7 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class MetricView:
     status: MetricStatus
     verdict: tuple[str, str]
     """Its words and its tone."""
@@ -48,18 +48,18 @@ class Card:
 
 
 def cards(
-    status: Status, plan: PolicySpec | None, looks: Sequence[Look], ended: bool
-) -> list[Card]:
+    status: Status, plan: PolicySpec | None, looks: Sequence[LookRecord], ended: bool
+) -> list[MetricView]:
     """What is breached comes first. Without the database an ended run has no plan at hand."""
     planned = {metric.name: metric for metric in plan.metrics} if plan else {}
-    series: dict[str, list[tuple[Look, MetricStatus]]] = {m.name: [] for m in status.metrics}
+    series: dict[str, list[tuple[LookRecord, MetricStatus]]] = {m.name: [] for m in status.metrics}
     for look in looks:
         for then in look.metrics:
             series.get(then.name, []).append((look, then))
     found = []
     for now in status.metrics:
         metric = planned.get(now.name)
-        card = Card(
+        card = MetricView(
             status=now,
             verdict=_verdict(now, status),
             role=_role(now, metric),
@@ -99,7 +99,7 @@ def _reading(now: MetricStatus, metric: Metric | None, ended: bool) -> str:
         return "It could not be measured, and that never counts as a pass."
     if metric and metric.is_threshold and now.candidate.value is not None:
         where = "outside" if now.verdict == "breached" else "within"
-        return f"The query gave {display.value(now, now.candidate)}, which is {where} its bounds."
+        return f"The query gave {tables.value(now, now.candidate)}, which is {where} its bounds."
     if metric and metric.outcome and not (now.control.units or now.candidate.units or ended):
         return "It is measured on users whom the candidate serves, once their window has closed."
     if now.difference is None or now.verdict == "waiting":
@@ -136,7 +136,7 @@ def _gain(now: MetricStatus, gain: float) -> str:
 
 
 def _size(now: MetricStatus, amount: float) -> str:
-    figures = display.signed(now, amount)[1:]
+    figures = tables.signed(now, amount)[1:]
     figures = figures.rstrip("0").rstrip(".") if "." in figures and "e" not in figures else figures
     return f"{figures}\N{NO-BREAK SPACE}pp" if now.unit == "rate" else figures
 
@@ -144,12 +144,12 @@ def _size(now: MetricStatus, amount: float) -> str:
 def _chart(
     now: MetricStatus,
     metric: Metric,
-    series: Sequence[tuple[Look, MetricStatus]],
+    series: Sequence[tuple[LookRecord, MetricStatus]],
     stages: Sequence[str],
 ) -> Chart | None:
     names = dict(enumerate(stages))
     points = [
-        Point(
+        ChartPoint(
             look.time,
             names.get(look.stage, ""),
             then.candidate.value if metric.is_threshold else then.difference,
@@ -161,13 +161,13 @@ def _chart(
     return chart(points, list(_rules(now, metric)), scale, unit)
 
 
-def _rules(now: MetricStatus, metric: Metric) -> Iterator[Rule]:
+def _rules(now: MetricStatus, metric: Metric) -> Iterator[ReferenceLine]:
     better = 1 if now.better == "higher" else -1
     if now.margin:
-        yield Rule(-better * now.margin, f"margin {_size(now, now.margin)}", -better)
+        yield ReferenceLine(-better * now.margin, f"margin {_size(now, now.margin)}", -better)
     if now.effect:
-        yield Rule(better * now.effect, f"hoped for {_size(now, now.effect)}")
+        yield ReferenceLine(better * now.effect, f"hoped for {_size(now, now.effect)}")
     if metric.prometheus and metric.prometheus.max is not None:
-        yield Rule(metric.prometheus.max, f"max {metric.prometheus.max:g}", 1)
+        yield ReferenceLine(metric.prometheus.max, f"max {metric.prometheus.max:g}", 1)
     if metric.prometheus and metric.prometheus.min is not None:
-        yield Rule(metric.prometheus.min, f"min {metric.prometheus.min:g}", -1)
+        yield ReferenceLine(metric.prometheus.min, f"min {metric.prometheus.min:g}", -1)

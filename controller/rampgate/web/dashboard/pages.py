@@ -6,15 +6,14 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from rampgate.control.access import Right
-from rampgate.control.local_access import SharedToken
-from rampgate.scoring.gate import CaseResult
+from rampgate.control.access import Right, SharedToken
+from rampgate.preflight.results import CaseResult
+from rampgate.web.answers_api import Readable, RunNumber, preflight_results, shown_item
 from rampgate.web.api import Viewed, history_of
 from rampgate.web.dashboard.rendering import page
 from rampgate.web.dashboard.runs import RunView, add_evidence_in_time, find_run, plan_text
-from rampgate.web.dashboard.verdict import Urgency, Verdict, verdict_of
-from rampgate.web.guard import AppServices, Rollout, Services, token_of, visible
-from rampgate.web.review import Readable, RunNumber, preflight_results, shown_item
+from rampgate.web.dashboard.verdict import ListPriority, StatusBadge, verdict_of
+from rampgate.web.dependencies import Admin, AdminContext, AuthorizedRollout, token_of, visible
 
 PAGE = "/rollouts/{namespace}/{name}"
 EXCHANGES_A_PAGE = 20
@@ -22,9 +21,9 @@ HISTORY_LINES = 500
 EARLIER_RUNS = 50
 
 _GROUPS = {
-    "Needs attention": (Urgency.ALARM, Urgency.ROLLED_BACK, Urgency.WAITING),
-    "Under way": (Urgency.RUNNING,),
-    "Settled": (Urgency.SETTLED,),
+    "Needs attention": (ListPriority.ALARM, ListPriority.ROLLED_BACK, ListPriority.WAITING),
+    "Under way": (ListPriority.RUNNING,),
+    "Settled": (ListPriority.SETTLED,),
 }
 _FINDINGS = ("regression", "flaky", "fail", "pending", "pass")
 
@@ -32,12 +31,12 @@ router = APIRouter(include_in_schema=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class PageRequest:
     """One request for one of a rollout's pages."""
 
     request: Request
-    services: Services
-    rollout: Rollout
+    services: AdminContext
+    rollout: AuthorizedRollout
     view: RunView
     caller: str
     may: dict[str, bool]
@@ -49,25 +48,27 @@ class Visit:
 
 
 async def _visit(
-    request: Request, services: AppServices, rollout: Viewed, run: RunNumber = None
-) -> Visit:
+    request: Request, services: Admin, rollout: Viewed, run: RunNumber = None
+) -> PageRequest:
     token, authorizer = token_of(request), services.authorizer
     rights = {"command": Right.COMMAND, "read": Right.READ_TEXT, "label": Right.REVIEW}
     grants = await asyncio.gather(
         *(authorizer.allows(token, r, rollout.key) for r in rights.values())
     )
     view, caller = await find_run(services, rollout, run), await authorizer.identify(token)
-    return Visit(request, services, rollout, view, caller, dict(zip(rights, grants, strict=True)))
+    return PageRequest(
+        request, services, rollout, view, caller, dict(zip(rights, grants, strict=True))
+    )
 
 
-Visiting = Annotated[Visit, Depends(_visit)]
+Visiting = Annotated[PageRequest, Depends(_visit)]
 
 
 @router.get("/")
 async def index(
     request: Request,
-    services: AppServices,
-    rollouts: Annotated[list[Rollout], Depends(visible)],
+    services: Admin,
+    rollouts: Annotated[list[AuthorizedRollout], Depends(visible)],
     q: Annotated[str, Query(max_length=256)] = "",
 ) -> Response:
     rows = [(r, verdict_of(r.status)) for r in rollouts if q.strip().lower() in str(r.key)]
@@ -81,10 +82,10 @@ async def index(
     )
 
 
-def _trouble_first(row: tuple[Rollout, Verdict]) -> tuple[int, float]:
+def _trouble_first(row: tuple[AuthorizedRollout, StatusBadge]) -> tuple[int, float]:
     """Then the latest trouble. The others stay in the order of their names, and so keep still."""
     verdict = row[1]
-    return verdict.urgency, -(verdict.changed_at or 0) * (verdict.urgency < Urgency.RUNNING)
+    return verdict.urgency, -(verdict.changed_at or 0) * (verdict.urgency < ListPriority.RUNNING)
 
 
 @router.get(PAGE)
@@ -117,7 +118,7 @@ async def preflight(visit: Visiting) -> Response:
     return visit.page("preflight", results=await cases_of(visit))
 
 
-async def cases_of(visit: Visit) -> list[CaseResult]:
+async def cases_of(visit: PageRequest) -> list[CaseResult]:
     if not (visit.view.run and any(stage.preflight for stage in visit.view.run.plan.stages)):
         return []
     results = await preflight_results(visit.services, visit.rollout, visit.view.status.run)

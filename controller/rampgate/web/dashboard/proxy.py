@@ -15,7 +15,7 @@ from fastapi.responses import JSONResponse, RedirectResponse
 
 from rampgate.errors import UserError
 from rampgate.web.dashboard.browsers import HEADERS
-from rampgate.web.guard import read_body, refuse_other_sites
+from rampgate.web.dependencies import read_body, refuse_other_sites
 
 COOKIE = "rampgate-dashboard"
 MAX_BODY_BYTES = 65_536

@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from rampgate import display
+from rampgate.messages import tables
 from rampgate.spec.quantities import format_duration, roughly
 from rampgate.web.dashboard import answers, stages, verdict
 
@@ -49,7 +49,7 @@ def _environment(markdown: bool) -> Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.globals.update(display=display, verdict=verdict, stages=stages, answers=answers)
+    environment.globals.update(display=tables, verdict=verdict, stages=stages, answers=answers)
     environment.filters.update(
         utc=_utc,
         ago=_ago,
@@ -64,23 +64,23 @@ def _environment(markdown: bool) -> Environment:
 
 
 def _as_html(value: object) -> object:
-    return display.visible(value) if type(value) is str else value
+    return tables.visible(value) if type(value) is str else value
 
 
 def _as_markdown(value: object) -> object:
     if isinstance(value, Markup):
         return value
-    line = " ".join(display.visible(str(value)).split())
+    line = " ".join(tables.visible(str(value)).split())
     return _MARKDOWN.sub(lambda match: f"\\{match[0]}", line)
 
 
 def _code_block(text: str) -> Markup:
     """Indented, since no text can close such a block as it could a fenced one."""
-    return Markup("\n".join(f"    {line}" for line in display.visible(text).splitlines()))
+    return Markup("\n".join(f"    {line}" for line in tables.visible(text).splitlines()))
 
 
 def _sentence(text: str | None) -> Markup:
-    escaped = str(escape(display.visible(text or "")))
+    escaped = str(escape(tables.visible(text or "")))
     return Markup(_COMMAND.sub(r"<code>\1</code>", escaped))
 
 

@@ -12,7 +12,7 @@ from rampgate.errors import Unreachable
 from rampgate.web.dashboard.pages import Visiting, cases_of
 from rampgate.web.dashboard.rendering import STATIC, render
 from rampgate.web.dashboard.runs import add_evidence, as_it_ended, plan_text
-from rampgate.web.guard import ROLLOUT
+from rampgate.web.dependencies import ROLLOUT
 
 MOST_LINES = 10_000
 _TYPES = {"html": ("report.html", "text/html"), "markdown": ("report.md", "text/markdown")}

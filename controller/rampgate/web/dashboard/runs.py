@@ -11,16 +11,16 @@ from fastapi import HTTPException
 from rampgate.routing import stage_cohort
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
-from rampgate.spec.state import Entry, Run
+from rampgate.spec.state import HistoryEntry, Run
 from rampgate.spec.status import Status
 from rampgate.store.database import StoreUnavailable
-from rampgate.store.looks import Look
+from rampgate.store.evidence import read_cohort_totals
+from rampgate.store.history import LookRecord
 from rampgate.store.runs import RunRecord
-from rampgate.store.standings import standing
 from rampgate.store.store import Store
 from rampgate.web.api import history_of
 from rampgate.web.dashboard import metrics, stages
-from rampgate.web.guard import Rollout, Services
+from rampgate.web.dependencies import AdminContext, AuthorizedRollout
 
 POINTS = 160
 """Looks in a chart, shared out where a plan has many metrics."""
@@ -36,9 +36,9 @@ class RunView:
     """The status is the rollout's own, not that with which an earlier run ended."""
     run: Run | None
     record: RunRecord | None = None
-    looks: Sequence[Look] = ()
-    contests: list[stages.Contest] = field(default_factory=list)
-    history: Sequence[Entry] = ()
+    looks: Sequence[LookRecord] = ()
+    contests: list[stages.ArmComparison] = field(default_factory=list)
+    history: Sequence[HistoryEntry] = ()
     problem: str | None = None
     """Why what only the database has is missing."""
 
@@ -49,16 +49,18 @@ class RunView:
         return True
 
     @property
-    def cards(self) -> list[metrics.Card]:
+    def cards(self) -> list[metrics.MetricView]:
         plan = self.run.plan if self.run else None
         return metrics.cards(self.status, plan, self.looks, self.ended)
 
     @property
-    def steps(self) -> list[stages.Step]:
+    def steps(self) -> list[stages.StageView]:
         return stages.steps(self.status, self.run, self.ended)
 
 
-async def find_run(services: Services, rollout: Rollout, number: int | None) -> RunView:
+async def find_run(
+    services: AdminContext, rollout: AuthorizedRollout, number: int | None
+) -> RunView:
     """The latest run is shown from status alone if the database does not answer."""
     key, status, store = rollout.key, rollout.status, services.loop.store
     if number not in (None, status.run):
@@ -79,14 +81,18 @@ def as_it_ended(key: Key, record: RunRecord) -> RunView:
     return RunView(key, record.status or Status(run=record.number), False, record.run, record)
 
 
-async def add_evidence(services: Services, rollout: Rollout, view: RunView, lines: int) -> None:
+async def add_evidence(
+    services: AdminContext, rollout: AuthorizedRollout, view: RunView, lines: int
+) -> None:
     """Looks, contests and the latest lines of the run's history."""
     view.history = await history_of(services, rollout, view.status.run, lines)
     if view.run:
         view.looks, view.contests = await asyncio.to_thread(_evidence, services.loop.store, view)
 
 
-async def add_evidence_in_time(services: Services, rollout: Rollout, view: RunView) -> None:
+async def add_evidence_in_time(
+    services: AdminContext, rollout: AuthorizedRollout, view: RunView
+) -> None:
     if not view.problem:
         with _without_database(view):
             async with asyncio.timeout(PATIENCE):
@@ -102,7 +108,7 @@ def plan_text(plan: PolicySpec) -> str:
     )
 
 
-def _evidence(store: Store, view: RunView) -> tuple[list[Look], list[stages.Contest]]:
+def _evidence(store: Store, view: RunView) -> tuple[list[LookRecord], list[stages.ArmComparison]]:
     run = view.run
     assert run, "only a run has evidence"
     points = min(POINTS, 12 * POINTS // len(run.plan.metrics))
@@ -110,7 +116,7 @@ def _evidence(store: Store, view: RunView) -> tuple[list[Look], list[stages.Cont
         stages.contest(view.status, run, index, found)
         for index, stage in enumerate(run.plan.stages)
         if (stage.interleave or stage.bandit)
-        and (found := standing(store.database, view.key, run.id, stage_cohort(index)))
+        and (found := read_cohort_totals(store.database, view.key, run.id, stage_cohort(index)))
     ]
     return store.looks.series(view.key, run.id, points), list(filter(None, contests))
 

@@ -4,15 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from rampgate import display
-from rampgate.control.telemetry_shares import shares
-from rampgate.decision.wording import counted
-from rampgate.routing import Trial, routing_of
+from rampgate.messages import tables
+from rampgate.messages.numbers import counted
+from rampgate.routing import Allocation, routing_of, shares_by_arm
 from rampgate.spec.quantities import format_duration, roughly
 from rampgate.spec.stages import Stage
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Run
 from rampgate.spec.status import ArmStatus, StageStatus, Status
-from rampgate.store.standings import Standing
+from rampgate.store.evidence import CohortTotals
 
 Place = Literal["passed", "current", "failed", "ended", "ahead", "unreached"]
 
@@ -28,7 +27,7 @@ PURPOSES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class StageView:
     title: str
     place: Place
     detail: str
@@ -40,7 +39,7 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class BarSection:
     """A piece of a bar."""
 
     name: str
@@ -50,49 +49,49 @@ class Part:
 
 
 @dataclass(frozen=True, slots=True)
-class Traffic:
-    parts: list[Part]
+class TrafficView:
+    parts: list[BarSection]
     aside: str = ""
 
 
 @dataclass(frozen=True, slots=True)
-class Contest:
+class ArmComparison:
     title: str
     explanation: str
-    parts: list[Part]
+    parts: list[BarSection]
 
 
-def steps(status: Status, run: Run | None, ended: bool) -> list[Step]:
+def steps(status: Status, run: Run | None, ended: bool) -> list[StageView]:
     if (now := status.stage) is None:
         return []
     planned = dict(enumerate(run.plan.stages)) if run else {}
     found = []
     for index, title in enumerate(status.stages):
         if index < now.index:
-            found.append(Step(title, "passed", "passed"))
+            found.append(StageView(title, "passed", "passed"))
         elif index == now.index:
             found.append(_last(title, status) if ended else _current(title, status, now))
         elif ended:
-            found.append(Step(title, "unreached", "not reached"))
+            found.append(StageView(title, "unreached", "not reached"))
         else:
-            found.append(Step(title, "ahead", _least(planned.get(index))))
+            found.append(StageView(title, "ahead", _least(planned.get(index))))
     return found
 
 
-def _current(title: str, status: Status, now: StageStatus) -> Step:
+def _current(title: str, status: Status, now: StageStatus) -> StageView:
     waiting = "holding" if status.phase == "Holding" else "under way"
     detail = f"about {roughly(now.seconds_left)} left" if now.seconds_left else waiting
-    return Step(title, "current", detail, now.progress)
+    return StageView(title, "current", detail, now.progress)
 
 
-def _last(title: str, status: Status) -> Step:
+def _last(title: str, status: Status) -> StageView:
     if status.reason == "ForcedPromotion":
-        return Step(title, "ended", "overridden")
+        return StageView(title, "ended", "overridden")
     if status.phase == "Promoted" or status.reason == "ShadowPassed":
-        return Step(title, "passed", "passed")
+        return StageView(title, "passed", "passed")
     if status.phase == "RolledBack":
-        return Step(title, "failed", "rolled back")
-    return Step(title, "ended", "ended here")
+        return StageView(title, "failed", "rolled back")
+    return StageView(title, "ended", "ended here")
 
 
 def _least(stage: Stage | None) -> str:
@@ -101,21 +100,23 @@ def _least(stage: Stage | None) -> str:
     return "needs a person" if stage and stage.approval else "to come"
 
 
-def traffic(status: Status) -> Traffic | None:
+def traffic(status: Status) -> TrafficView | None:
     if (routing := routing_of(status)) is None:
         return None
-    run, trial = routing.run, routing.trial
+    run, trial = routing.run, routing.allocation
     if not (run and trial):
-        return Traffic([Part(routing.stable.name, 100, CONTROL)])
+        return TrafficView([BarSection(routing.stable.name, 100, CONTROL)])
     served: dict[int, float] = defaultdict(float)
-    for arm, share in shares(routing).items():
+    for arm, share in shares_by_arm(routing).items():
         outside = CANDIDATE if run.current.holdback else CONTROL
         served[outside if arm == UNENROLLED else arm] += 100 * share
-    parts = [Part(run.arms[arm].name, p, arm) for arm, p in sorted(served.items()) if p > 1e-7]
-    return Traffic(parts, _aside(run, trial))
+    parts = [
+        BarSection(run.arms[arm].name, p, arm) for arm, p in sorted(served.items()) if p > 1e-7
+    ]
+    return TrafficView(parts, _aside(run, trial))
 
 
-def _aside(run: Run, trial: Trial) -> str:
+def _aside(run: Run, trial: Allocation) -> str:
     percent, name = f"{100 * trial.slices[0].end:g}%" if trial.slices else "", run.candidate.name
     if trial.mode == "shadow":
         return f"{percent} is also mirrored to {name}, whose answers reach nobody."
@@ -124,7 +125,7 @@ def _aside(run: Run, trial: Trial) -> str:
     return "" if run.plan.unit.request else "A user stays with one version."
 
 
-def contest(status: Status, run: Run, index: int, standing: Standing) -> Contest | None:
+def contest(status: Status, run: Run, index: int, standing: CohortTotals) -> ArmComparison | None:
     """An interleaving's votes, or a bandit's arms."""
     if run.plan.stages[index].interleave:
         return _votes(run, standing)
@@ -132,28 +133,28 @@ def contest(status: Status, run: Run, index: int, standing: Standing) -> Contest
     return _arms(status, run, standing) if status.stage and status.stage.index == index else None
 
 
-def _votes(run: Run, standing: Standing) -> Contest | None:
+def _votes(run: Run, standing: CohortTotals) -> ArmComparison | None:
     votes = {arm: standing.votes.get(arm, 0) for arm in (CONTROL, CANDIDATE)}
     if not (total := sum(votes.values())):
         return None
     parts = [
-        Part(run.arms[arm].name, 100 * count / total, arm, f"with {counted(count, 'vote')}")
+        BarSection(run.arms[arm].name, 100 * count / total, arm, f"with {counted(count, 'vote')}")
         for arm, count in votes.items()
     ]
     explanation = "Each user votes for the ranker whose items they chose more often."
-    return Contest("Interleaving", explanation, parts)
+    return ArmComparison("Interleaving", explanation, parts)
 
 
-def _arms(status: Status, run: Run, standing: Standing) -> Contest | None:
+def _arms(status: Status, run: Run, standing: CohortTotals) -> ArmComparison | None:
     ledger, arms = standing.ledger, range(CANDIDATE, len(run.arms))
     if not (status.metrics and (total := sum(ledger.enrolled.get(arm, 0) for arm in arms))):
         return None
     primary, parts = status.metrics[0], []
     for arm in arms:
-        units, sums = ledger.enrolled.get(arm, 0), ledger.tracks[0].arm(arm)
-        value = display.value(primary, ArmStatus(value=sums.mean))
+        units, sums = ledger.enrolled.get(arm, 0), ledger.metrics[0].arm(arm)
+        value = tables.value(primary, ArmStatus(value=sums.mean))
         removed = ", taken out by a guardrail" if f"stage/removed/{arm}" in run.notes else ""
         detail = f"of those tried; {primary.name} is {value} among {sums.units:,.0f}{removed}"
-        parts.append(Part(run.arms[arm].name, 100 * units / total, arm, detail))
+        parts.append(BarSection(run.arms[arm].name, 100 * units / total, arm, detail))
     explanation = "New users go to the arms that lead. The metrics below are the leader's."
-    return Contest("Bandit", explanation, parts)
+    return ArmComparison("Bandit", explanation, parts)

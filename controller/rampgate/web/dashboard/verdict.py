@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from rampgate.control.telemetry_shares import shares
-from rampgate.routing import rollback_target, routing_of
+from rampgate.routing import rollback_target, routing_of, shares_by_arm
 from rampgate.spec.state import CONTROL, Run
 from rampgate.spec.status import Status
 
@@ -23,7 +22,7 @@ _PATIENT = ("AwaitingEvidence", "MeasuringBaseline", "PreflightRunning")
 _HOLDS = {"AwaitingApproval": "Awaits approval", "Paused": "Paused", "Vetoed": "Vetoed"}
 
 
-class Urgency(IntEnum):
+class ListPriority(IntEnum):
     ALARM = 0
     """Something is wrong, and users may still meet it."""
     ROLLED_BACK = 1
@@ -33,15 +32,15 @@ class Urgency(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class StatusBadge:
     label: str
     tone: str
-    urgency: Urgency
+    urgency: ListPriority
     changed_at: float | None
 
 
 @dataclass(frozen=True, slots=True)
-class Action:
+class CommandButton:
     command: str
     label: str
     effect: str
@@ -50,31 +49,33 @@ class Action:
     fields: dict[str, Any] = field(default_factory=dict)
 
 
-def verdict_of(status: Status) -> Verdict:
+def verdict_of(status: Status) -> StatusBadge:
     journal = status.state.journal if status.state else ()
     latest = next((entry for entry in reversed(journal) if entry.kind != "command"), None)
     hold = next((entry for entry in reversed(journal) if entry.reason == status.reason), None)
-    return Verdict(*_standing(status, bool(hold and hold.alert)), latest.time if latest else None)
+    return StatusBadge(
+        *_standing(status, bool(hold and hold.alert)), latest.time if latest else None
+    )
 
 
-def _standing(status: Status, alerting: bool) -> tuple[str, str, Urgency]:
+def _standing(status: Status, alerting: bool) -> tuple[str, str, ListPriority]:
     label, tone = PHASES.get(status.phase or "", ("Not started", "warn"))
     running = bool(status.state and status.state.run)
     if status.pending.rollback or status.reason == "ScalingUp":
-        return "Rolling back", "bad", Urgency.ALARM
+        return "Rolling back", "bad", ListPriority.ALARM
     if running and alerting:
-        return label, "bad", Urgency.ALARM
+        return label, "bad", ListPriority.ALARM
     if status.phase == "RolledBack":
         # It has been dealt with once the spec no longer asks for what lost.
         unmet = any(c.type == "Stalled" and c.status == "True" for c in status.conditions)
-        return label, tone, Urgency.ROLLED_BACK if unmet else Urgency.SETTLED
+        return label, tone, ListPriority.ROLLED_BACK if unmet else ListPriority.SETTLED
     if status.phase == "Holding" and status.reason in _PATIENT:
-        return label, "live", Urgency.RUNNING
+        return label, "live", ListPriority.RUNNING
     if status.phase in ("Holding", None):
-        return _HOLDS.get(status.reason or "", label), tone, Urgency.WAITING
+        return _HOLDS.get(status.reason or "", label), tone, ListPriority.WAITING
     if _is_blocked(status):
-        return "Blocked", "warn", Urgency.WAITING
-    return label, tone, Urgency.RUNNING if running else Urgency.SETTLED
+        return "Blocked", "warn", ListPriority.WAITING
+    return label, tone, ListPriority.RUNNING if running else ListPriority.SETTLED
 
 
 def _is_blocked(status: Status) -> bool:
@@ -108,19 +109,19 @@ def _under_way(status: Status, run: Run) -> str:
     assert routing, "a run is part of a state, which always has a routing"
     who = "requests" if run.plan.unit.request else "users"
     percent = f"{run.current.percent or 0:g}%"
-    served = 100 * sum(part for arm, part in shares(routing).items() if arm > CONTROL)
+    served = 100 * sum(part for arm, part in shares_by_arm(routing).items() if arm > CONTROL)
     if run.current.holdback:
         return f"{name} was promoted; {percent} of {who} stay on {run.control.name}"
-    if routing.trial and routing.trial.mode == "interleave":
+    if routing.allocation and routing.allocation.mode == "interleave":
         return f"{percent} of {who} see {name}'s results mixed with {run.control.name}'s"
-    if routing.trial and run.current.bandit:
+    if routing.allocation and run.current.bandit:
         return f"{len(run.arms) - 1} candidates compete for {served:.3g}% of {who}"
     if served:
         return f"{name} serves {served:.3g}% of {who}"
-    return f"{name} is being tested{' in shadow' if routing.trial else ''}; no user sees it"
+    return f"{name} is being tested{' in shadow' if routing.allocation else ''}; no user sees it"
 
 
-def actions(status: Status) -> Iterator[Action]:
+def actions(status: Status) -> Iterator[CommandButton]:
     """The commands that would have an effect now, the most urgent first."""
     if (state := status.state) is None or status.pending.rollback:
         return
@@ -135,24 +136,26 @@ def actions(status: Status) -> Iterator[Action]:
         )
         when = "at once" if target.parked_replicas is None else "once it has been scaled up"
         effect = f"Everyone goes to {target.name} {when}. {loser} stays out until a retry."
-        yield Action("rollback", "Roll back", effect, "danger" if run else "risky")
+        yield CommandButton("rollback", "Roll back", effect, "danger" if run else "risky")
     if run:
         yield from _during(run, {"run": status.run})
     elif status.phase in ("RolledBack", "Stopped"):
         effect = "The spec's candidate gets a fresh run, from the first stage."
-        yield Action("retry", "Retry", effect, fields={"run": status.run})
+        yield CommandButton("retry", "Retry", effect, fields={"run": status.run})
 
 
-def _during(run: Run, named: dict[str, Any]) -> Iterator[Action]:
+def _during(run: Run, named: dict[str, Any]) -> Iterator[CommandButton]:
     if run.current.approval and run.entered_at is not None and run.approved != run.stage:
-        yield Action("approve", "Approve", "The run goes on past this stage.", "primary", named)
+        yield CommandButton(
+            "approve", "Approve", "The run goes on past this stage.", "primary", named
+        )
     if run.paused:
-        yield Action("resume", "Resume", "The run goes on.", fields=named)
+        yield CommandButton("resume", "Resume", "The run goes on.", fields=named)
     else:
         effect = "The run stays at its present share. Guardrails still act."
-        yield Action("pause", "Pause", effect, fields=named)
+        yield CommandButton("pause", "Pause", effect, fields=named)
     if run.veto is None:
         effect = "The run holds, whatever the numbers say, until the veto is lifted."
-        yield Action("veto", "Veto", effect, fields=named)
+        yield CommandButton("veto", "Veto", effect, fields=named)
     else:
-        yield Action("veto", "Lift veto", "The run goes on.", fields=named | {"lift": True})
+        yield CommandButton("veto", "Lift veto", "The run goes on.", fields=named | {"lift": True})

@@ -1,0 +1,121 @@
+"""The features that join the loop."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from rampgate.control.access import Authorizer, SharedToken
+from rampgate.control.extension import Extension
+from rampgate.control.loop import ControlLoop
+from rampgate.control.source import RolloutSource
+from rampgate.errors import UserError
+from rampgate.judge.extension import JudgeExtension, judge_clients
+from rampgate.notify.extension import NotifyExtension
+from rampgate.preflight.extension import PreflightExtension
+from rampgate.providers.poller import ProviderPoller
+from rampgate.signals import until_signalled
+from rampgate.spec.config import Config
+from rampgate.store.store import Store
+from rampgate.web.app import create_app
+from rampgate.web.dependencies import AdminContext, is_loopback
+from rampgate.web.telemetry import Telemetry
+
+
+def extensions_for(config: Config, store: Store) -> list[Extension]:
+    clock = store.clock
+    judges = judge_clients(config.judges, store, clock)
+    notifying = NotifyExtension(config.notifiers, store, config.dashboard_url, clock)
+    return [
+        JudgeExtension(judges, store, clock),
+        PreflightExtension(judges, store),
+        ProviderPoller(config.prometheus, store, clock),
+        notifying,
+        Telemetry(notifying),
+    ]
+
+
+# A controller: the loop, behind its admin address.
+
+log = logging.getLogger(__name__)
+
+
+class _UvicornServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's, whose routers must drain before this address closes."""
+        yield
+
+
+@contextlib.asynccontextmanager
+async def running_controller(
+    source: RolloutSource,
+    store: Store,
+    authorizer: Authorizer,
+    config: Config,
+    admin: tuple[str, int],
+) -> AsyncIterator[str]:
+    """Decide and answer while the context is open. It gives the admin URL."""
+    tokenless = isinstance(authorizer, SharedToken) and not authorizer.token
+    if tokenless and not is_loopback(admin[0]):
+        raise UserError(f"--admin {admin[0]} is open to other machines; set RAMPGATE_TOKEN")
+    loop = ControlLoop(source, store, extensions_for(config, store), store.clock)
+    app = create_app(AdminContext(loop, authorizer, config, loopback_only=tokenless))
+    with bind(admin) as listener:
+        async with loop.running(), serving_asgi(app, listener) as url:
+            yield url
+
+
+@contextlib.asynccontextmanager
+async def serving_asgi(app: object, listener: socket.socket) -> AsyncIterator[str]:
+    """Serve an ASGI application while the context is open. It gives the URL."""
+    settings = uvicorn.Config(
+        app,  # type: ignore[arg-type]
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
+    )
+    server = _UvicornServer(settings)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield url_of(listener.getsockname())
+    finally:
+        server.should_exit = True
+        await task
+
+
+async def serve(
+    source: RolloutSource,
+    store: Store,
+    authorizer: Authorizer,
+    config: Config,
+    admin: tuple[str, int],
+) -> None:
+    """Until SIGTERM or SIGINT."""
+    async with running_controller(source, store, authorizer, config, admin) as url:
+        log.info("The admin address is %s", url)
+        await until_signalled()
+
+
+def bind(address: tuple[str, int]) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    try:
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0].lower()
+        place = f"{address[0]}:{address[1]}"
+        raise UserError(f"cannot listen on {place}: {cause}; give another address") from None
+
+
+def url_of(address: tuple[str, int]) -> str:
+    """How this machine reaches a socket of its own."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
+    return f"http://[{host}]:{address[1]}" if ":" in host else f"http://{host}:{address[1]}"

@@ -1,0 +1,135 @@
+"""Status and history, laid out for a terminal."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from rampgate.cli.client import ObservedRollout
+from rampgate.cli.terminal import plain
+from rampgate.messages import tables
+from rampgate.spec.quantities import roughly
+from rampgate.spec.state import HistoryEntry
+from rampgate.spec.status import ArmStatus, MetricStatus, StageStatus, Status
+
+STYLES = {
+    "Progressing": "cyan",
+    "Holding": "yellow",
+    "Promoted": "green",
+    "RolledBack": "red",
+    "Stopped": "magenta",
+    "clear": "green",
+    "won": "green",
+    "breached": "red",
+    "error": "red",
+    "futile": "magenta",
+    "waiting": "dim",
+}
+
+
+def status_view(name: str, status: Status) -> RenderableType:
+    return Group(*_status_parts(name, status))
+
+
+def list_view(rollouts: Sequence[ObservedRollout], namespaces: bool) -> RenderableType:
+    table = _table("NAME", "PHASE", "STAGE", "SERVING", "CANDIDATE", "RUN", "REASON")
+    for seen in rollouts:
+        status = seen.status
+        under_way = status.stage and status.stages and status.phase in ("Progressing", "Holding")
+        stage = status.stages[status.stage.index] if status.stage and under_way else None
+        rest = (stage, status.serving, status.candidate, status.run, status.reason)
+        table.add_row(
+            plain(seen.key if namespaces else seen.key.name),
+            _styled(status.phase or tables.NOTHING),
+            *(plain(cell or tables.NOTHING) for cell in rest),
+        )
+    return table
+
+
+def history_view(entries: Sequence[HistoryEntry]) -> RenderableType:
+    table = _table("TIME (UTC)", "RUN", "PHASE", "WHAT")
+    for column in table.columns[:3]:
+        column.no_wrap = True
+    for entry in entries:
+        time = datetime.fromtimestamp(entry.time, UTC).strftime("%Y-%m-%d %H:%M:%S")
+        what = plain(entry.message, "bold" if entry.override else "")
+        table.add_row(time, str(entry.run), _styled(entry.phase), what)
+    return table
+
+
+def _status_parts(name: str, status: Status) -> Iterator[RenderableType]:
+    facts = [f"serving {status.serving}"] if status.serving else []
+    if status.run:
+        facts += [f"run {status.run} of {status.candidate}", f"plan {(status.plan_hash or '')[:8]}"]
+    phase = _styled(status.phase or "Not seen by a controller yet")
+    yield Text("  ").join([plain(name, "bold"), phase, plain(", ".join(facts), "dim")])
+    yield plain(status.message or "")
+    for warning in status.warnings:
+        yield plain(f"Warning: {warning}", "yellow")
+    if waiting := status.pending.dump():
+        yield plain(f"Waiting for the controller: {', '.join(waiting)}.", "yellow")
+    if status.stage:
+        yield Text()
+        yield _stages(status, status.stage)
+        if status.stage.progress is not None:
+            yield _progress(status.stage.progress, status.stage.seconds_left)
+    if status.metrics:
+        yield Text()
+        yield _metrics(status.metrics)
+        yield from (plain(f"{m.name}: {m.note}", "dim") for m in status.metrics if m.note)
+
+
+def _stages(status: Status, stage: StageStatus) -> Text:
+    style = STYLES.get(status.phase or "", "")
+    over = status.phase == "Promoted" and status.reason != "ForcedPromotion"
+    passed = (over and stage.progress is None) or status.reason == "ShadowPassed"
+    mark = "✓" if passed else "✗" if status.phase in ("RolledBack", "Stopped", "Idle") else "▶"
+    parts = [plain(f"✓ {title}", "green") for title in status.stages[: stage.index]]
+    parts += [plain(f"{mark} {t}", f"bold {style}") for t in status.stages[stage.index :][:1]]
+    parts += [plain(f"· {title}", "dim") for title in status.stages[stage.index + 1 :]]
+    return Text("  ").join(parts)
+
+
+def _progress(progress: float, seconds_left: float | None) -> RenderableType:
+    left = f", about {roughly(seconds_left)} left" if seconds_left else ""
+    row = Table.grid(padding=(0, 1))
+    row.add_row(ProgressBar(1, progress, width=40), f"{progress:.0%} of this stage{left}")
+    return row
+
+
+def _metrics(metrics: Sequence[MetricStatus]) -> RenderableType:
+    table = _table("METRIC", "CONTROL", "CANDIDATE", "DIFFERENCE", "INTERVAL", "VERDICT")
+    for metric in metrics:
+        absolute, _, relative = tables.difference(metric).partition(" (")
+        table.add_row(
+            _two_lines(metric.name, metric.role),
+            _arm(metric, metric.control),
+            _arm(metric, metric.candidate),
+            _two_lines(absolute, relative.rstrip(")")),
+            _two_lines(tables.interval(metric), tables.aim(metric)),
+            _styled(metric.verdict),
+        )
+    return table
+
+
+def _arm(metric: MetricStatus, arm: ArmStatus) -> Text:
+    return _two_lines(tables.value(metric, arm), f"{arm.units:,} units")
+
+
+def _two_lines(first: str, second: str) -> Text:
+    return Text("\n").join([plain(first), plain(second, "dim")])
+
+
+def _styled(word: str) -> Text:
+    return plain(word, STYLES.get(word, ""))
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table

@@ -1,0 +1,155 @@
+"""Asking the API server who holds a token, and what they may do."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+from rampgate.control.access import Right, Unauthenticated
+from rampgate.errors import Unreachable
+from rampgate.kube import certificate_tokens
+from rampgate.kube.async_client import AsyncKubeClient
+from rampgate.kube.calls import ROLLOUTS, ApiRefused, Kind, Object, dig
+from rampgate.spec.base import GROUP
+from rampgate.spec.resources import Key
+
+AUDIENCE = "rampgate"
+"""A token for this audience is of no use against the API server, so it is the one to send."""
+
+_TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
+
+_ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
+
+_NOWHERE = Key("", "")
+
+_KEEP_YES, _KEEP_NO = 30, 2
+
+_KEEP_IN_OUTAGE = 600
+"""While the API server is away, a yes stands this long, so that evidence is not lost."""
+
+_MOST_ANSWERS = 20_000
+
+_MOST_WAITING = 2048
+
+T = TypeVar("T")
+
+
+class Permission(NamedTuple):
+    """An RBAC verb on modelrollouts, or on a subresource, which need not exist."""
+
+    verb: str
+    subresource: str = ""
+
+
+class _ReviewCache(Generic[T]):
+    """Recent answers. Callers with the same question share one call."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[float, T]] = {}
+        self._asking: dict[Hashable, asyncio.Task[T]] = {}
+
+    async def get(self, question: Hashable, ask: Callable[[], Awaitable[T]]) -> T:
+        known = self._known.get(question)
+        age = time.monotonic() - known[0] if known else 0
+        if known and age < (_KEEP_YES if known[1] else _KEEP_NO):
+            return known[1]
+        try:
+            return await asyncio.shield(self._asking.get(question) or self._begin(question, ask))
+        except Unreachable:
+            if known and known[1] and age < _KEEP_IN_OUTAGE:
+                return known[1]
+            raise
+
+    def _begin(self, question: Hashable, ask: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+        if len(self._asking) >= _MOST_WAITING:
+            raise Unreachable("too many tokens are waiting to be checked; try again")
+        self._asking[question] = asyncio.create_task(self._learn(question, ask))
+        return self._asking[question]
+
+    async def _learn(self, question: Hashable, ask: Callable[[], Awaitable[T]]) -> T:
+        try:
+            answer = await ask()
+        except ApiRefused as error:
+            # No fault of the caller's: an API server that has just started refuses everyone.
+            raise Unreachable(f"the controller cannot check tokens: {error}") from None
+        finally:
+            del self._asking[question]
+        self._known.pop(question, None)
+        self._known[question] = (time.monotonic(), answer)
+        if len(self._known) > _MOST_ANSWERS:
+            del self._known[next(iter(self._known))]
+        return answer
+
+
+class AccessReviews:
+    def __init__(self, api: AsyncKubeClient) -> None:
+        self._api = api
+        self._users = _ReviewCache[Object | None]()
+        self._grants = _ReviewCache[bool]()
+
+    async def user(self, token: str) -> Object | None:
+        """The holder's username, uid, groups and extra. None if the token is not valid."""
+        hashed = hashlib.sha256(token.encode()).digest()
+        return await self._users.get(hashed, lambda: self._identify(token))
+
+    async def allows(self, user: Object, permission: Permission, key: Key) -> bool:
+        question = (repr(user), permission, key)
+        return await self._grants.get(question, lambda: self._authorize(user, permission, key))
+
+    async def _identify(self, token: str) -> Object | None:
+        if token.startswith(certificate_tokens.PREFIX):
+            call = certificate_tokens.SIGNING_REQUESTS.get(certificate_tokens.request_key(token))
+            return certificate_tokens.requester_of(await self._api.send(call))
+        for audiences in ([AUDIENCE], []):  # None at all means the API server's own.
+            status = await self._review(_TOKEN_REVIEWS, {"token": token, "audiences": audiences})
+            if status.get("authenticated") and set(audiences) <= set(status.get("audiences", ())):
+                user: Object = status["user"]
+                return user
+        return None
+
+    async def _authorize(self, user: Object, permission: Permission, key: Key) -> bool:
+        target = {"group": GROUP, "resource": ROLLOUTS.plural} | key._asdict()
+        spec = {field: user.get(field) for field in ("uid", "groups", "extra")}
+        spec |= {"user": user["username"], "resourceAttributes": target | permission._asdict()}
+        return bool((await self._review(_ACCESS_REVIEWS, spec)).get("allowed"))
+
+    async def _review(self, kind: Kind, spec: Object) -> Object:
+        answer = await self._api.send(kind.create(kind.new(_NOWHERE, spec=spec)), timeout=5)
+        status: Object = dig(answer, "status", default={})
+        return status
+
+
+# Kubernetes RBAC as the admin API's only permission system.
+
+PERMISSIONS = {
+    Right.VIEW: Permission("get"),
+    Right.READ_TEXT: Permission("get", "captures"),
+    Right.REVIEW: Permission("create", "labels"),
+    Right.REPORT: Permission("create", "outcomes"),
+    Right.SHIP: Permission("create", "evidence"),
+    Right.COMMAND: Permission("patch", "status"),
+}
+
+_LONGEST_TOKEN = 32_768
+
+
+class ClusterAuthorizer:
+    """Raises Unreachable where the API server must be asked and does not answer."""
+
+    def __init__(self, api: AsyncKubeClient) -> None:
+        self._reviews = AccessReviews(api)
+
+    async def identify(self, token: str | None) -> str:
+        return str((await self._user(token))["username"])
+
+    async def allows(self, token: str | None, right: Right, key: Key) -> bool:
+        return await self._reviews.allows(await self._user(token), PERMISSIONS[right], key)
+
+    async def _user(self, token: str | None) -> Object:
+        if not token:
+            raise Unauthenticated("send a Kubernetes token as `Authorization: Bearer TOKEN`")
+        user = await self._reviews.user(token) if len(token) <= _LONGEST_TOKEN else None
+        if not user:
+            raise Unauthenticated("the cluster does not accept this token; it may have expired")
+        return user

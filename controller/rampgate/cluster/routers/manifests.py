@@ -1,0 +1,246 @@
+"""The Kubernetes objects that make up one rollout's routers, as pure functions of its spec.
+
+None has an owner reference. A foreground deletion, which is Argo CD's default, would take the
+routers away before their clients had been handed over.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from rampgate.cluster.rbac import AUDIENCE
+from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, ROLLOUTS, SERVICES, Kind, Object
+from rampgate.spec.backend import Backend, HeaderSource
+from rampgate.spec.base import GROUP
+from rampgate.spec.resources import Key
+from rampgate.spec.rollout import Autoscaling, RouterSpec
+
+ROLLOUT_LABEL = f"{GROUP}/rollout"
+"""On the routers' objects, and on each Service whose clients they serve."""
+MANAGED_LABEL = "app.kubernetes.io/managed-by"
+"""On what the controller created, and so not on an adopted Service."""
+ROUTED_LABEL = f"{GROUP}/route-only"
+"""On a routers' Service whose only client is a route, so that the routers may stop at rest."""
+PARTING_NOTE = f"{GROUP}/parting-status"
+"""On router pods: what they serve if their rollout is gone."""
+MOUNTED_NOTE = f"{GROUP}/mounted"
+"""On the Deployment: the Secrets' keys that all of its pods have."""
+ROUTER_PORT = 8080
+
+_RBAC = "rbac.authorization.k8s.io"
+ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts")
+ROLES = Kind(f"{_RBAC}/v1", "Role", "roles")
+BINDINGS = Kind(f"{_RBAC}/v1", "RoleBinding", "rolebindings")
+BUDGETS = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
+ROUTER_KINDS = (ACCOUNTS, ROLES, BINDINGS, BUDGETS, AUTOSCALERS, DEPLOYMENTS)
+
+_METRICS_PORT = 9090
+LINGER, _DRAIN = 5, 300
+"""Seconds for kube-proxy to forget a stopping pod, and then for its streams to end."""
+_RESOURCES = {"requests": {"cpu": "250m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
+_HOME = "/var/run/rampgate"
+
+
+@dataclass(frozen=True, slots=True)
+class RouterPodSettings:
+    """What all routers of one controller share."""
+
+    image: str
+    controller: str
+    """The admin API's URL, as pods reach it."""
+    pull_policy: str | None = None
+    pull_secrets: tuple[str, ...] = ()
+
+
+def routers_key(key: Key) -> Key:
+    """The name that all of the objects have, but for the Service."""
+    return Key(key.namespace, f"{key.name}-rampgate")
+
+
+def selector_of(key: Key) -> dict[str, str]:
+    return {
+        "app.kubernetes.io/name": "rampgate",
+        "app.kubernetes.io/component": "router",
+        ROLLOUT_LABEL: key.name,
+    }
+
+
+def secrets_of(backends: Iterable[Backend]) -> frozenset[str]:
+    """As NAME/KEY, which is also each one's path in the pod."""
+    values = (value for backend in backends for value in backend.headers.values())
+    secrets = (value.secret for value in values if isinstance(value, HeaderSource))
+    return frozenset(f"{secret.name}/{secret.key}" for secret in secrets if secret)
+
+
+def _labels(key: Key) -> Object:
+    return {"labels": selector_of(key) | {MANAGED_LABEL: "rampgate"}}
+
+
+def _new(kind: Kind, key: Key, **fields: object) -> Object:
+    return kind.new(routers_key(key), _labels(key), **fields)
+
+
+def service(key: Key, router: RouterSpec, routed: bool) -> Object:
+    port = {"name": "http", "port": router.port, "targetPort": ROUTER_PORT}
+    labels = _labels(key)["labels"] | ({ROUTED_LABEL: "true"} if routed else {})
+    spec = {"selector": selector_of(key), "ports": [port]}
+    return SERVICES.new(key, {"labels": labels}, spec=spec)
+
+
+def companions(key: Key, router: RouterSpec) -> dict[Kind, Object | None]:
+    """Everything but the Deployment and the Service. None is an object that must not exist."""
+    name = routers_key(key).name
+    own = {"apiGroups": [GROUP], "resourceNames": [key.name]}
+    rules = [
+        own | {"resources": [ROLLOUTS.plural], "verbs": ["list", "watch"]},
+        own | {"resources": [f"{ROLLOUTS.plural}/evidence"], "verbs": ["create"]},
+    ]
+    budget = {
+        "selector": {"matchLabels": selector_of(key)},
+        "maxUnavailable": router.disruption_budget.max_unavailable,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return {
+        ACCOUNTS: _new(ACCOUNTS, key),
+        ROLES: _new(ROLES, key, rules=rules),
+        BINDINGS: _new(
+            BINDINGS,
+            key,
+            roleRef={"apiGroup": _RBAC, "kind": ROLES.name, "name": name},
+            subjects=[{"kind": ACCOUNTS.name, "name": name, "namespace": key.namespace}],
+        ),
+        BUDGETS: _new(BUDGETS, key, spec=budget),
+        AUTOSCALERS: _autoscaler(key, router.replicas, router.autoscaling)
+        if router.autoscaling
+        else None,
+    }
+
+
+def _autoscaler(key: Key, least: int, scaling: Autoscaling) -> Object:
+    target = {"apiVersion": DEPLOYMENTS.api_version, "kind": DEPLOYMENTS.name}
+    aim = {"type": "Utilization", "averageUtilization": scaling.cpu_percent}
+    spec = {
+        "scaleTargetRef": target | {"name": routers_key(key).name},
+        "minReplicas": least,
+        "maxReplicas": scaling.max_replicas,
+        "metrics": [{"type": "Resource", "resource": {"name": "cpu", "target": aim}}],
+    }
+    return _new(AUTOSCALERS, key, spec=spec)
+
+
+def deployment(
+    key: Key,
+    router: RouterSpec,
+    setup: RouterPodSettings,
+    secrets: Mapping[str, bool],
+    replicas: int,
+) -> Object:
+    """`secrets` says of each NAME/KEY whether no pod may start without it."""
+    notes = {PARTING_NOTE: "", "prometheus.io/scrape": "true"}
+    notes["prometheus.io/port"] = str(_METRICS_PORT)
+    spec = {
+        "replicas": replicas,
+        "revisionHistoryLimit": 2,
+        "selector": {"matchLabels": selector_of(key)},
+        "strategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": "50%"}},
+        "template": {
+            "metadata": _labels(key) | {"annotations": notes},
+            "spec": _pod(key, router, setup, secrets),
+        },
+    }
+    return _new(DEPLOYMENTS, key, spec=spec)
+
+
+def _pod(
+    key: Key, router: RouterSpec, setup: RouterPodSettings, secrets: Mapping[str, bool]
+) -> Object:
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": selector_of(key)},
+    }
+    return {
+        "serviceAccountName": routers_key(key).name,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": LINGER + _DRAIN + 20,
+        "imagePullSecrets": [{"name": name} for name in setup.pull_secrets],
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "topologySpreadConstraints": [spread],
+        "containers": [_container(key, router.resources or _RESOURCES, setup)],
+        "volumes": [
+            {"name": "tmp", "emptyDir": {}},
+            {"name": "rampgate", "projected": {"sources": _files(secrets)}},
+        ],
+    }
+
+
+def _container(key: Key, resources: Object, setup: RouterPodSettings) -> Object:
+    # With no limit a pod sees all of the node's cores, and would start a worker for each.
+    cores = "limits.cpu" if "cpu" in (resources.get("limits") or ()) else "requests.cpu"
+    container = {
+        "name": "router",
+        "image": setup.image,
+        "args": _arguments(key, setup),
+        "env": [{"name": "CORES", "valueFrom": {"resourceFieldRef": {"resource": cores}}}],
+        "ports": [
+            {"name": "http", "containerPort": ROUTER_PORT},
+            {"name": "metrics", "containerPort": _METRICS_PORT},
+        ],
+        "startupProbe": _probe("/healthz", period=1, failures=180),
+        "readinessProbe": _probe("/readyz", period=2, failures=5),
+        "livenessProbe": _probe("/healthz", period=10, failures=6),
+        "resources": resources,
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": [
+            {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "rampgate", "mountPath": _HOME, "readOnly": True},
+        ],
+    }
+    return container | ({"imagePullPolicy": setup.pull_policy} if setup.pull_policy else {})
+
+
+def _arguments(key: Key, setup: RouterPodSettings) -> list[str]:
+    return [
+        "router",
+        key.name,
+        f"--listen=0.0.0.0:{ROUTER_PORT}",
+        f"--metrics=0.0.0.0:{_METRICS_PORT}",
+        f"--controller={setup.controller}",
+        "--workers=$(CORES)",
+        "--cache=/tmp/routing.json",
+        f"--token-file={_HOME}/token",
+        f"--secrets={_HOME}/secrets",
+        f"--parting-status={_HOME}/parting-status",
+        f"--linger={LINGER}",
+        f"--drain={_DRAIN}",
+    ]
+
+
+def _probe(path: str, period: int, failures: int) -> Object:
+    timing = {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+    return {"httpGet": {"path": path, "port": "metrics"}} | timing
+
+
+def _files(secrets: Mapping[str, bool]) -> list[Object]:
+    note = {"fieldPath": f"metadata.annotations['{PARTING_NOTE}']"}
+    sources: list[Object] = [
+        {"serviceAccountToken": {"audience": AUDIENCE, "path": "token"}},
+        {"downwardAPI": {"items": [{"path": "parting-status", "fieldRef": note}]}},
+    ]
+    for path in sorted(secrets):
+        name, _, field = path.partition("/")
+        items = [{"key": field, "path": f"secrets/{path}"}]
+        sources.append({"secret": {"name": name, "optional": not secrets[path], "items": items}})
+    return sources
+
+
+def mounted_in(deployment: Object) -> frozenset[str]:
+    """The Secrets' keys in a Deployment's pod template."""
+    volumes = deployment["spec"]["template"]["spec"].get("volumes", ())
+    sources = (s for volume in volumes for s in volume.get("projected", {}).get("sources", ()))
+    secrets = (source["secret"] for source in sources if "secret" in source)
+    return frozenset(f"{s['name']}/{item['key']}" for s in secrets for item in s.get("items", ()))

@@ -1,0 +1,118 @@
+"""Copies what was decided to the database, behind the decision and never in its way."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field
+
+from rampgate.spec.resources import Key
+from rampgate.spec.state import HistoryEntry
+from rampgate.spec.status import Status
+from rampgate.store.database import StoreUnavailable
+from rampgate.store.outbox import Notice
+from rampgate.store.store import Store
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 1.0
+MAX_WAITING_ENTRIES = 1000
+
+Line = tuple[HistoryEntry, list[Notice]]
+
+
+@dataclass(slots=True)
+class _Work:
+    status: Status | None
+    """None once the rollout has been deleted."""
+    time: float = 0.0
+    changed: bool = False
+    lines: list[Line] = field(default_factory=list)
+
+
+class HistoryWriter:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: dict[Key, list[_Work]] = {}
+        self._writers: dict[Key, asyncio.Task[None]] = {}
+
+    def record(
+        self, key: Key, status: Status, now: float, changed: bool, lines: list[Line]
+    ) -> None:
+        """`changed` says that more than the numbers has."""
+        work = _Work(status, now, changed, lines)
+        waiting = self._waiting.setdefault(key, [])
+        if len(waiting) > 1 and waiting[-1].status:  # The first is being written.
+            older = waiting.pop()
+            work.changed |= older.changed
+            work.lines = [*older.lines, *lines][-MAX_WAITING_ENTRIES:]
+        self._add(key, work)
+
+    def forget(self, key: Key) -> None:
+        self._add(key, _Work(None))
+
+    def forgetting(self, key: Key) -> bool:
+        return any(work.status is None for work in self._waiting.get(key, ()))
+
+    async def close(self) -> None:
+        if writers := list(self._writers.values()):
+            await asyncio.wait(writers, timeout=5)
+        for writer in writers:
+            writer.cancel()
+
+    def _add(self, key: Key, work: _Work) -> None:
+        self._waiting.setdefault(key, []).append(work)
+        if key not in self._writers:
+            self._writers[key] = asyncio.create_task(self._drain(key))
+
+    async def _drain(self, key: Key) -> None:
+        waiting = self._waiting[key]
+        while waiting:
+            try:
+                await asyncio.to_thread(self._write, key, waiting[0])
+            except StoreUnavailable:
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            except Exception:
+                log.exception("Could not record a decision", extra={"rollout": str(key)})
+            del waiting[0]
+        del self._waiting[key], self._writers[key]
+
+    def _write(self, key: Key, work: _Work) -> None:
+        status, store = work.status, self._store
+        if status is None:
+            store.statuses.forget(key)
+            return
+        if work.changed:
+            store.statuses.catch_up(key, status)
+        run = status.state and status.state.run
+        if run and status.stage and status.metrics:
+            store.looks.add(key, run.id, work.time, status.stage.index, status.metrics)
+        if work.lines:
+            self._write_history(key, status, work.lines)
+
+    def _write_history(self, key: Key, status: Status, lines: list[Line]) -> None:
+        # After a restart the whole journal comes again, and must not notify anyone twice.
+        known = {entry.id for entry in self._store.history.read(key, limit=len(lines) + 50)}
+        new = [(entry, notices) for entry, notices in lines if entry.id not in known]
+        latest = {entry.run: entry for entry, _ in new if entry.kind == "transition"}
+        for number, entry in latest.items():
+            self._update_run(key, number, status, entry)
+        notices = [notice for _, notices in new for notice in notices]
+        self._store.history.record(key, [entry for entry, _ in new], notices)
+
+    def _update_run(self, key: Key, number: int, status: Status, entry: HistoryEntry) -> None:
+        store = self._store
+        if number == status.run and status.state and status.state.run:
+            store.runs.update(key, status.state.run.id, status, None)
+            return
+        record = store.runs.get(key, number)
+        if record is None or record.ended_at is not None:
+            return
+        if number != status.run:  # Another run began in the same moment.
+            looks = store.looks.series(key, record.id, points=2)
+            status = (record.status or Status(run=number)).replace(
+                phase=entry.phase, metrics=looks[-1].metrics if looks else ()
+            )
+        elif status.stage and status.metrics:
+            store.looks.add(key, record.id, entry.time, status.stage.index, status.metrics)
+        final = status.replace(reason=entry.reason, message=entry.message)
+        store.runs.update(key, record.id, final, entry.time)

@@ -1,0 +1,77 @@
+"""What a ledger remembers about each unit, as a numpy record and as the bytes that are stored."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+AGES = (0.0, 60.0, 600.0, 3600.0, 21_600.0, 86_400.0, 259_200.0, 604_800.0)
+"""Where each span of time since a unit's first exposure begins, in seconds."""
+
+Rows = NDArray[np.intp]
+
+
+@dataclass(frozen=True, slots=True)
+class RecordLayout:
+    """Which fields a cohort's records have. It is stored, so old records stay readable."""
+
+    metrics: int
+    covariate: bool = False
+    ages: int = 0
+    """How many numbers are kept for the primary's effect by time since first exposure."""
+
+
+@cache
+def _record(layout: RecordLayout) -> np.dtype[Any]:
+    """Fields that fewer units need come later, since trailing zeros are not stored."""
+    each = (layout.metrics,)
+    side = [
+        ("arm", "u1"),  # The arm plus one, so that 0 is none.
+        ("seen", "<u4", each),  # The minute of the metric's latest value.
+        ("values", "<f8", (layout.metrics, 2)),
+        ("ages", "<f4", (layout.ages,)),
+    ]
+    return np.dtype(
+        [
+            ("struck", "<u4", each),  # The minute of the metric's latest strike.
+            ("first", "<f8"),
+            ("covariate", "<f8", (int(layout.covariate),)),
+            ("sides", side, (2,)),  # Only a shadowed unit is in two arms.
+        ]
+    )
+
+
+class UnitRecords:
+    """The records of the units that one call touches."""
+
+    def __init__(
+        self, layout: RecordLayout, keys: Iterable[int], stored: Mapping[int, bytes]
+    ) -> None:
+        self._rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        record = _record(layout)
+        size = record.itemsize
+        padded = bytearray().join([stored.get(key, b"").ljust(size, b"\0") for key in self._rows])
+        self._table = np.frombuffer(padded, record)
+        self.struck, self.first = self._table["struck"], self._table["first"]
+        self.covariate = self._table["covariate"][:, 0] if layout.covariate else None
+        sides = self._table["sides"]
+        self.arms, self.seen = sides["arm"], sides["seen"]
+        self.values, self.ages = sides["values"], sides["ages"]
+
+    def rows(self, keys: Iterable[int]) -> Rows:
+        return np.array([self._rows[key] for key in keys], dtype=np.intp)
+
+    def sides(self, rows: Rows, arm: int) -> Rows:
+        """Which of each unit's two sides is this arm's."""
+        first = self.arms[rows, 0]
+        return np.where((first == 0) | (first == arm + 1), 0, 1)
+
+    def dump(self) -> dict[int, bytes]:
+        data, size = self._table.tobytes(), self._table.itemsize
+        return {
+            key: data[row * size : (row + 1) * size].rstrip(b"\0")
+            for key, row in self._rows.items()
+        }

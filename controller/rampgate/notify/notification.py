@@ -1,0 +1,110 @@
+"""What the outbox holds, and what a notifier makes of it."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from rampgate.messages import tables
+from rampgate.spec.base import digest
+from rampgate.spec.config import KeySource
+from rampgate.spec.resources import Key
+from rampgate.spec.state import HistoryEntry, Record
+from rampgate.spec.status import MetricStatus, Status
+
+LONG_HOLD = "LongHold"
+
+
+class Notification(Record):
+    """A line of the history, with what a reader elsewhere needs to make sense of it."""
+
+    namespace: str
+    rollout: str
+    entry: HistoryEntry
+    incident: str
+    """The same for all messages of one run, and for no other's."""
+    serving: str | None = None
+    candidate: str | None = None
+    plan_hash: str | None = None
+    metrics: tuple[MetricStatus, ...] = ()
+    link: str | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"{self.namespace}/{self.rollout}"
+
+    @property
+    def time(self) -> str:
+        return datetime.fromtimestamp(self.entry.time, UTC).isoformat(timespec="milliseconds")
+
+    @property
+    def text(self) -> str:
+        return tables.visible(self.entry.message)
+
+    @property
+    def numbers(self) -> dict[str, str]:
+        """A line for each metric that has a value."""
+        return {
+            m.name: _line(m) for m in self.metrics if m.candidate.value is not None or m.interval
+        }
+
+    @property
+    def remedy(self) -> str | None:
+        """How to stop it, where there is still something to stop."""
+        if self.entry.phase == "Holding" and self.entry.reason != "ScalingUp":
+            return f"kubectl rampgate rollback {self.rollout} -n {self.namespace}"
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    """One attempt. Any part of it may be a secret."""
+
+    url: str = field(repr=False)
+    body: bytes = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+
+
+class Unsendable(Exception):
+    """The notifier's settings must be mended first. The text holds no secret."""
+
+
+JSON = {"content-type": "application/json"}
+
+
+def secret_of(source: KeySource) -> str:
+    if not (secret := source.read()):
+        raise Unsendable(f"there is no secret in {source.chosen}")
+    return secret
+
+
+def notification_of(
+    key: Key, status: Status, entry: HistoryEntry, dashboard: str | None
+) -> Notification:
+    """The status may have moved on since the entry, and then its numbers are not the entry's."""
+    journal = status.state.journal if status.state else ()
+    moved_on = any(later.kind == "transition" and later.id > entry.id for later in journal)
+    message = Notification(
+        namespace=key.namespace,
+        rollout=key.name,
+        entry=entry,
+        incident=f"rampgate-{digest([status.state and status.state.key, str(key)])}-{entry.run}",
+        link=dashboard and f"{dashboard}/rollouts/{key}",
+    )
+    if entry.run == status.run:
+        message = message.replace(candidate=status.candidate, plan_hash=status.plan_hash)
+    return message if moved_on else message.replace(serving=status.serving, metrics=status.metrics)
+
+
+def _line(metric: MetricStatus) -> str:
+    values = [
+        f"{name} {tables.value(metric, arm)}"
+        for name, arm in (("stable", metric.control), ("candidate", metric.candidate))
+        if arm.value is not None
+    ]
+    facts = {
+        "difference ": tables.difference(metric),
+        "interval ": tables.interval(metric),
+        "": tables.aim(metric),
+    }
+    values += [word + text for word, text in facts.items() if text != tables.NOTHING]
+    units = f", {metric.candidate.units:,} units" if metric.candidate.units else ""
+    return f"{metric.verdict}: {', '.join(values)}{units}"

@@ -1,1 +1,0 @@
-"""Reading a Prometheus server: values for thresholds, and counts for comparing arms."""

@@ -1,0 +1,113 @@
+"""What a model said, whichever protocol it said it in."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rampgate.responses.json_documents import Unreadable, embedded, find, unwrap
+from rampgate.responses.sse import ServerEvent
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Any
+    """Parsed, or the model's text where that is not JSON."""
+
+
+class Usage(NamedTuple):
+    input: int
+    output: int
+
+    def cost(self, input_price: float, output_price: float) -> float:
+        """At prices for a million tokens."""
+        return (self.input * input_price + self.output * output_price) / 1e6
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One of an answer's choices."""
+
+    text: str = ""
+    refusal: str | None = None
+    """Set, perhaps to no text, if the protocol itself marks a refusal."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    truncated: bool = False
+
+    @property
+    def gist(self) -> Any:
+        """What two answers must share to agree. Ids and times are no part of it."""
+        said = embedded(self.text.strip())
+        if not self.tool_calls and self.refusal is None:
+            return said
+        calls = sorted(self.tool_calls, key=lambda call: call.name)
+        return {"text": said, "refused": self.refusal is not None, "calls": [*map(list, calls)]}
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    document: Any
+    """The whole answer. A stream is put together as the same call would answer unstreamed."""
+    messages: tuple[Message, ...] | None = None
+    """None where the protocol has no place for text: the document is then the text."""
+    prediction: Any = None
+    """None where the messages are the prediction."""
+    usage: Usage | None = None
+    error: str | None = None
+    """The answer says that it failed, whatever its status."""
+
+    def at(self, path: str | None) -> Any:
+        """The value at a JSONPath, a list if there are several, or else the prediction. A path
+        that finds nothing in the document is tried on a model's structured output."""
+        if path is None:
+            if self.prediction is None and self.messages:
+                return unwrap([message.gist for message in self.messages])
+            found = [self.prediction] if self.prediction is not None else []
+        else:
+            found = find(path, self.document)
+            if not found and self.messages:
+                found = find(path, embedded(self.messages[0].text))
+        if not found:
+            raise Unreadable(f"it has nothing at {path}" if path else "it holds no prediction")
+        return found[0] if len(found) == 1 else found
+
+
+@dataclass(slots=True)
+class AssembledStream:
+    """A stream, as far as it has been put together."""
+
+    document: Any = None
+    first_token: int | None = None
+    """The offset at which the first event with any output ends."""
+    finished: bool = False
+    error: str | None = None
+
+    def saw_token(self, event: ServerEvent) -> None:
+        if self.first_token is None:
+            self.first_token = event.end
+
+
+@dataclass(frozen=True, slots=True)
+class ProtocolParser:
+    """One protocol. Its functions may raise whatever a document of the wrong shape leads to."""
+
+    paths: tuple[str, ...]
+    """Its inference calls."""
+    assemble: Callable[[Iterable[ServerEvent], AssembledStream], None]
+    interpret: Callable[[Any], Answer]
+    usual_path: str = "/"
+    """Where preflight cases go."""
+    reports_errors: bool = False
+    """Whether an answer with status 200 can be a failure."""
+
+
+def error_text(error: Any) -> str:
+    """The kind of an error object. Its message may quote the request, so it is left out."""
+    kind = error.get("type") or error.get("code") if isinstance(error, dict) else None
+    return f"it reports an error ({str(kind)[:64]})" if kind else "it reports an error"
+
+
+def usage_of(inputs: Any, outputs: Any) -> Usage | None:
+    counts = (inputs, outputs)
+    if all(type(count) in (int, float) and 0 <= count < 1e12 for count in counts):
+        return Usage(int(inputs), int(outputs))
+    return None

@@ -1,0 +1,93 @@
+"""From the bytes that a backend sent to what the model said."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rampgate.evidence.batch import RawResponse
+from rampgate.responses import sse
+from rampgate.responses.answer import Answer, AssembledStream, ProtocolParser
+from rampgate.responses.compression import Corrupt, inflate
+from rampgate.responses.json_documents import Unreadable, parse_json
+from rampgate.responses.protocols import anthropic, kserve, openai, plain
+from rampgate.spec.policy import ProtocolName
+
+PARSERS: dict[ProtocolName, ProtocolParser] = {
+    "json": plain.PARSER,
+    "openai": openai.PARSER,
+    "anthropic": anthropic.PARSER,
+    "kserve": kserve.PARSER,
+}
+_WRONG_SHAPE = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+
+
+Flaw = Literal["error", "unfinished", "garbled"]
+"""The answer says that it failed, its stream stops early, or it lacks the protocol's form."""
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedResponse:
+    answer: Answer | None = None
+    problem: str | None = None
+    """Why there is no answer, or what is wrong with it."""
+    flaw: Flaw | None = None
+    """None where the problem is Rampgate's own limit, and the backend may have done well."""
+    first_token: float | None = None
+    """Milliseconds to the first output. A whole answer has none before its last byte."""
+    text: str | None = None
+    """The body, where it is text that the protocol does not account for."""
+
+
+_TOO_LARGE = ParsedResponse(problem="it is too large to keep")
+
+
+def parse_response(dialect: ProtocolParser, exchange: RawResponse) -> ParsedResponse:
+    marks = [length for length, _ in exchange.arrivals]
+    try:
+        body = inflate(exchange.body, exchange.content_encoding, marks)
+    except Unreadable as error:
+        return ParsedResponse(None, str(error), "garbled" if isinstance(error, Corrupt) else None)
+    if not sse.is_stream(exchange.content_type, body):
+        return _TOO_LARGE if exchange.clipped else _whole(dialect, body)
+    stream = AssembledStream()
+    reading = _assembled(dialect, body, stream)
+    if exchange.clipped and reading.flaw != "error":
+        reading = _TOO_LARGE
+    if stream.first_token is None:
+        return reading
+    index = bisect_left(marks, stream.first_token)
+    first_token = exchange.arrivals[index][1] if index < len(marks) else exchange.milliseconds
+    return replace(reading, first_token=first_token)
+
+
+def interpret(dialect: ProtocolParser, document: object) -> Answer:
+    try:
+        return dialect.interpret(document)
+    except _WRONG_SHAPE:
+        raise Unreadable("it does not have the protocol's form") from None
+
+
+def _whole(dialect: ProtocolParser, body: bytes) -> ParsedResponse:
+    try:
+        return _said(interpret(dialect, parse_json(body)))
+    except Unreadable as error:
+        return ParsedResponse(None, str(error), "garbled", text=body.decode(errors="replace"))
+
+
+def _assembled(dialect: ProtocolParser, body: bytes, stream: AssembledStream) -> ParsedResponse:
+    try:
+        dialect.assemble(sse.events(body), stream)
+        answer = dialect.interpret(stream.document)
+    except (Unreadable, *_WRONG_SHAPE):
+        answer = None
+    if stream.error:
+        return ParsedResponse(answer, stream.error, "error")
+    if answer is None:
+        return ParsedResponse(None, "its stream does not have the protocol's form", "garbled")
+    if not stream.finished:
+        return ParsedResponse(answer, "its stream stops before the answer ends", "unfinished")
+    return _said(answer)
+
+
+def _said(answer: Answer) -> ParsedResponse:
+    return ParsedResponse(answer, answer.error, "error" if answer.error else None)

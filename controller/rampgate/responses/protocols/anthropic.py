@@ -1,0 +1,91 @@
+"""Protocol `anthropic`: the Messages API."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from rampgate.responses.answer import (
+    Answer,
+    AssembledStream,
+    Message,
+    ProtocolParser,
+    ToolCall,
+    error_text,
+    usage_of,
+)
+from rampgate.responses.json_documents import embedded, parse_json
+from rampgate.responses.sse import ServerEvent
+
+_INPUT_COUNTS = ("cache_creation_input_tokens", "cache_read_input_tokens")
+
+
+def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
+    blocks: dict[int, dict[str, Any]] = {}
+    pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
+    message = stream.document = {"usage": {}}
+    for event in events:
+        if not event.data.strip() or event.data == b"[DONE]":  # Gateways add these.
+            continue
+        data = parse_json(event.data)
+        kind = data.get("type") or event.name.decode()
+        if kind == "message_start":
+            message |= data["message"]
+        elif kind == "content_block_start":
+            blocks[data["index"]] = block = data["content_block"]
+            if block.get("text") or block.get("name"):
+                stream.saw_token(event)
+        elif kind == "content_block_delta":
+            for field in ("text", "thinking", "partial_json"):
+                if piece := data["delta"].get(field):
+                    pieces[data["index"], field].append(piece)
+                    stream.saw_token(event)
+        else:
+            _end(kind, data, stream)
+    stream.document["content"] = _content(blocks, pieces)
+
+
+def _end(kind: str, data: Any, stream: AssembledStream) -> None:
+    if kind == "message_delta":
+        counts = {name: n for name, n in (data.get("usage") or {}).items() if n is not None}
+        usage = (stream.document.get("usage") or {}) | counts  # The counts are cumulative.
+        stream.document |= data["delta"] | {"usage": usage}
+    elif kind == "message_stop":
+        stream.finished = True
+    elif kind == "error":
+        stream.error = error_text(data.get("error"))
+
+
+def _content(
+    blocks: dict[int, dict[str, Any]], pieces: dict[tuple[int, str], list[str]]
+) -> list[dict[str, Any]]:
+    for (index, field), parts in pieces.items():
+        if field == "partial_json":
+            blocks[index]["input"] = embedded("".join(parts))
+        else:
+            blocks[index][field] = blocks[index].get(field, "") + "".join(parts)
+    return list(blocks.values())
+
+
+def interpret(document: Any) -> Answer:
+    if document.get("type") == "error":
+        return Answer(document, error=error_text(document.get("error")))
+    blocks, stop = document["content"], document.get("stop_reason")
+    message = Message(
+        "".join(block["text"] for block in blocks if block["type"] == "text"),
+        "" if stop == "refusal" else None,
+        tuple(
+            ToolCall(str(block["name"]), block.get("input"))
+            for block in blocks
+            if block["type"].endswith("tool_use")
+        ),
+        stop in ("max_tokens", "model_context_window_exceeded"),
+    )
+    counts = document.get("usage") or {}
+    usage = usage_of(counts.get("input_tokens"), counts.get("output_tokens"))
+    if usage:  # Unlike OpenAI's, this count of input leaves out what was cached.
+        cached = sum(counts.get(name) or 0 for name in _INPUT_COUNTS)
+        usage = usage_of(usage.input + cached, usage.output)
+    return Answer(document, (message,), usage=usage)
+
+
+PARSER = ProtocolParser(("*/messages",), assemble, interpret, "/v1/messages", reports_errors=True)

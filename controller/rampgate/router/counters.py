@@ -1,0 +1,64 @@
+"""What a worker counts, and tells its pool."""
+
+from operator import add
+from typing import Literal, get_args
+
+from msgspec import Struct, field
+
+Role = Literal["stable", "candidate", "shadow", "stable-shadow", "preview", "unmatched"]
+ROLES: tuple[Role, ...] = get_args(Role)
+RESULTS = ("failed", "abandoned", "2xx", "3xx", "4xx", "5xx", "5xx", "5xx", "5xx", "5xx")
+"""After the first two, by the status's first digit. HTTP reads one above 599 as a 5xx."""
+BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class CallCounters(Struct):
+    """The calls of one role."""
+
+    results: list[int] = field(default_factory=lambda: [0] * len(RESULTS))
+    durations: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
+    seconds: float = 0.0
+
+    def add(self, other: "CallCounters") -> None:
+        self.results = list(map(add, self.results, other.results))
+        self.durations = list(map(add, self.durations, other.durations))
+        self.seconds += other.seconds
+
+
+class WorkerCounters(Struct):
+    meters: dict[Role, CallCounters] = field(
+        default_factory=lambda: {role: CallCounters() for role in ROLES}
+    )
+    refused: int = 0
+    anonymous: int = 0
+    shed: int = 0
+    lost: int = 0
+    unshipped: int = 0
+    """Tries to deliver a batch that failed."""
+
+    def add(self, other: "WorkerCounters") -> None:
+        for role, meter in other.meters.items():
+            self.meters[role].add(meter)
+        self.refused += other.refused
+        self.anonymous += other.anonymous
+        self.shed += other.shed
+        self.lost += other.lost
+        self.unshipped += other.unshipped
+
+
+class WorkerStats(Struct):
+    counters: WorkerCounters = field(default_factory=WorkerCounters)
+    ready: bool = False
+    connections: int = 0
+    calls: int = 0
+    backlog: int = 0
+    """Bytes of evidence that wait for the controller."""
+    delivered_at: float = 0.0
+    """When the controller last acknowledged a batch."""
+
+    def add(self, other: "WorkerStats") -> None:
+        self.counters.add(other.counters)
+        self.connections += other.connections
+        self.calls += other.calls
+        self.backlog += other.backlog
+        self.delivered_at = max(self.delivered_at, other.delivered_at)

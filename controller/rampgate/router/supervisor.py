@@ -1,0 +1,233 @@
+"""A router as its supervising process sees it: one port, and the workers that serve it."""
+
+import asyncio
+import logging
+import os
+import pickle
+import socket
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from rampgate.errors import UserError
+from rampgate.router import limits
+from rampgate.router.counters import WorkerStats
+from rampgate.router.ipc import frame, read_frame
+from rampgate.router.monitoring import serve_metrics
+from rampgate.router.settings import RouterSettings, WorkerCommand
+from rampgate.spec.resources import Key
+from rampgate.spec.router_status import read_router_status
+from rampgate.spec.status import Status
+
+log = logging.getLogger(__name__)
+
+_SILENCE = 60.0
+"""A worker reports several times a second. One that is silent for this long is hung."""
+
+_OVERTIME = 15.0
+"""What a worker may take, after its drain, to hand in its evidence."""
+
+
+class Supervisor:
+    """Serves while the context is open. Leaving it drains the workers."""
+
+    address: tuple[str, int]
+    metrics_address: tuple[str, int] | None = None
+
+    def __init__(self, settings: RouterSettings) -> None:
+        self._settings = settings
+        self._status: Status | None = None
+        self._channels: set[asyncio.StreamWriter] = set()
+        self._reports: dict[int, WorkerStats] = {}
+        """By worker."""
+        self._past = WorkerStats()
+        """The counts of workers that have ended."""
+        self._workers: list[asyncio.Task[None]] = []
+        self._saving: asyncio.Task[None] | None = None
+        self._started = asyncio.Event()
+        self._leaving = self._stopping = False
+        self._resources = ExitStack()
+
+    @property
+    def ready(self) -> bool:
+        return not self._leaving and any(report.ready for report in self._reports.values())
+
+    def publish(self, status: Status) -> None:
+        """Route by this status from now on. One that is published before the context is entered
+        takes the cached one's place."""
+        status = Status(phase=status.phase, commands=status.commands, state=status.state)
+        if status.state is None or status == self._status:
+            return
+        self._status = status
+        self._tell(status)
+        if self._settings.cache and (self._saving is None or self._saving.done()):
+            self._saving = asyncio.create_task(self._save())
+
+    async def __aenter__(self) -> Self:
+        settings = self._settings
+        if settings.cache and self._status is None:
+            self._status = load_cached_status(settings.cache, settings.key)
+        try:
+            self._listener = self._resources.enter_context(_listen(settings.listen))
+            self.address = self._listener.getsockname()[:2]
+            if settings.metrics:
+                listener = self._resources.enter_context(_listen(settings.metrics))
+                self.metrics_address = listener.getsockname()[:2]
+                server = await serve_metrics(listener, settings.key, self._total)
+                self._resources.callback(server.close)
+            self._workers = [asyncio.create_task(self._keep(n)) for n in range(settings.workers)]
+            await self._await_workers()
+        except BaseException:
+            await self._end()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            self._leaving = True
+            self._tell(WorkerCommand.LEAVE)
+            await asyncio.sleep(self._settings.linger)
+            self._stopping = True
+            self._listener.close()
+            self._tell(WorkerCommand.STOP)
+            await asyncio.wait(self._workers, timeout=self._settings.drain + _OVERTIME)
+        finally:
+            await self._end()
+
+    async def _await_workers(self) -> None:
+        started = asyncio.create_task(self._started.wait())
+        await asyncio.wait([started, *self._workers], return_when=asyncio.FIRST_COMPLETED)
+        started.cancel()
+        if not self._started.is_set():
+            raise UserError("a router worker ended as it started; the log above says why")
+
+    async def _end(self) -> None:
+        for worker in self._workers:
+            worker.cancel()
+        await asyncio.gather(*self._workers, return_exceptions=True)
+        if self._saving:
+            await self._saving
+        self._resources.close()
+
+    def _tell(self, message: Status | WorkerCommand) -> None:
+        data = frame(pickle.dumps(message))
+        for channel in self._channels:
+            if not channel.is_closing():
+                channel.write(data)
+
+    async def _save(self) -> None:
+        saved, path = None, self._settings.cache
+        while path and self._status and saved is not self._status:
+            saved = self._status
+            await asyncio.to_thread(save_cached_status, path, self._settings.key, saved)
+
+    async def _keep(self, number: int) -> None:
+        """Connections wait in the listening socket's queue while a worker is replaced."""
+        while not self._stopping:
+            try:
+                ending = f"exit code {await self._one_life(number)}"
+            except OSError as error:
+                ending = str(error)
+            if self._stopping:
+                return
+            log.error("a router worker ended", extra={"ending": ending})
+            if not self._started.is_set():
+                return
+            await asyncio.sleep(0.2)
+
+    async def _one_life(self, number: int) -> int:
+        ours, theirs = socket.socketpair()
+        reader, channel = await asyncio.open_connection(sock=ours)
+        channel.write(frame(pickle.dumps((self._settings, self._status))))
+        self._channels.add(channel)
+        try:
+            with theirs:
+                inherited = (self._listener.fileno(), theirs.fileno())
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-m", "rampgate.router.worker_main"),
+                    *map(str, inherited),
+                    stdin=asyncio.subprocess.DEVNULL,
+                    pass_fds=inherited,
+                )
+            try:
+                await self._hear(number, reader)
+            finally:
+                with suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
+            return process.returncode or 0
+        finally:
+            self._channels.discard(channel)
+            channel.close()
+            self._past.counters.add(self._reports.pop(number, WorkerStats()).counters)
+
+    async def _hear(self, number: int, reader: asyncio.StreamReader) -> None:
+        with suppress(TimeoutError):
+            while message := await asyncio.wait_for(read_frame(reader), _SILENCE):
+                self._reports[number] = pickle.loads(message)
+                if len(self._reports) == self._settings.workers:
+                    self._started.set()
+
+    def _total(self) -> WorkerStats:
+        total = WorkerStats(ready=self.ready)
+        for report in (self._past, *self._reports.values()):
+            total.add(report)
+        return total
+
+
+def _listen(address: tuple[str, int]) -> socket.socket:
+    host, port = address
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server(
+            address, family=family, backlog=limits.ACCEPT_QUEUE, dualstack_ipv6=host == "::"
+        )
+    except (OSError, ValueError, OverflowError) as error:
+        code = getattr(error, "errno", None) or 0
+        cause = os.strerror(code).lower() if code > 0 else error
+        raise UserError(f"cannot listen on {host}:{port}: {cause}; give another address") from None
+
+
+# The last routing, on disk, so that a router can start while nothing else is up.
+
+
+class _CachedStatus(BaseModel, defer_build=True):
+    rollout: str
+    status: dict[str, Any]
+
+
+def load_cached_status(path: Path, key: Key) -> Status | None:
+    try:
+        cached = _CachedStatus.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValidationError) as error:
+        log.warning("the cached routing is unreadable", extra={"error": type(error).__name__})
+        return None
+    status = read_router_status(cached.status)
+    return status if status.state and cached.rollout == str(key) else None
+
+
+def save_cached_status(path: Path, key: Key, status: Status) -> None:
+    """The file is whole or absent, and only its owner may read it: it holds the hashes' keys."""
+    text = _CachedStatus(rollout=str(key), status=status.dump()).model_dump_json()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.touch(0o600)
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        log.warning("the routing cannot be cached", extra={"error": str(error)})
+        try:
+            path.unlink(missing_ok=True)  # An old one might revive a candidate after a restart.
+        except OSError:
+            log.error("an outdated routing stays in the cache", extra={"path": str(path)})

@@ -1,0 +1,127 @@
+"""One rollout, its spec and its evidence, driven through the decision code alone."""
+
+import itertools
+from dataclasses import replace
+
+from rampgate.evidence.batch import BadEvent, CohortBatch, Increment
+from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.look_context import Evidence
+from rampgate.lifecycle import steps
+from rampgate.lifecycle.scaling import replicas_to_set
+from rampgate.lifecycle.snapshot import Pods, Snapshot
+from rampgate.routing import routing_of
+from rampgate.spec.backend import Workload
+from rampgate.spec.load import parse
+from rampgate.spec.policy import PolicySpec
+from rampgate.spec.resources import Key
+from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.state import CANDIDATE, CONTROL
+from rampgate.spec.status import Commands, Status
+
+POLICY = {
+    "unit": {"header": "x-user-id"},
+    "guardrails": [{"name": "errors", "errors": {}, "margin": "5pp"}],
+    "stages": [{"canary": {"percent": 10}}, {"canary": {"percent": 50}}],
+}
+
+
+def backend(name, **fields):
+    return {"name": name, "url": f"http://{name}"} | fields
+
+
+def deployed(name, **workload):
+    return backend(name, workload={"name": name} | workload)
+
+
+class World:
+    def __init__(self, policy=POLICY, **rollout):
+        self.policy = policy
+        self.rollout = {"policy": "p", "stable": backend("v1")} | rollout
+        self.status, self.history, self.generation, self.now = Status(), [], 1, 1e9
+        self.pods, self.problem, self.unready, self.ledgers = {}, None, None, {}
+        self._numbers = itertools.count()
+
+    def edit(self, **fields):
+        self.rollout = {k: v for k, v in (self.rollout | fields).items() if v is not None}
+        self.generation += 1
+        return self.look()
+
+    def leave(self, **commands):
+        given = parse(Commands, self.status.pending.dump() | commands)
+        self.status = self.status.replace(commands=given)
+
+    def command(self, **commands):
+        self.leave(**commands)
+        return self.look()
+
+    def snapshot(self):
+        rollout = parse(RolloutSpec, self.rollout)
+        backends = [*rollout.backend_paths().values()]
+        backends += [v.backend for v in self.status.state.versions] if self.status.state else []
+        missing = Pods(problem="it does not exist")
+        workloads = {
+            b.workload: self.pods.get(b.workload.name, missing) for b in backends if b.workload
+        }
+        policy = parse(PolicySpec, self.policy)
+        key = Key("default", "bot")
+        fields = (rollout, policy, self.problem, workloads, self.unready)
+        return Snapshot(key, self.status, self.generation, "", *fields)
+
+    def look(self, seconds=1):
+        self.now += seconds
+        draft = steps.prepare(self.snapshot(), self.now, f"entropy {next(self._numbers)}")
+        if run := draft.state.run:
+            steps.take_look(draft, run, Evidence(cohorts=self.ledgers.get(run.id, {})))
+        # Through JSON, as after a restart.
+        self.status = Status.model_validate(steps.finish(draft).dump())
+        self.history += [e for e in self.status.state.journal if e not in self.history]
+        return self.status
+
+    def traffic(self, units=400, failing=0.0):
+        """New units in both arms, of which the candidate fails a share."""
+        run, trial = self.routing.run, self.routing.allocation
+        if trial is None:
+            return
+        tally = CohortBatch(trial.cohort)
+        for index, arm in itertools.product(range(units), (CONTROL, CANDIDATE)):
+            unit, bad = next(self._numbers), arm == CANDIDATE and index < failing * units
+            tally.increments.append(Increment(unit, arm, self.now, [1, int(bad)]))
+            tally.bad_events += [BadEvent(0, unit, arm, trial.share, self.now)] if bad else []
+        cohorts = self.ledgers.setdefault(run.id, {})
+        cohorts.setdefault(trial.cohort, CohortSums.empty(run.plan)).fold(tally, {})
+
+    def run_until(self, **fields):
+        for _ in range(12):
+            self.look()
+            if all(getattr(self.status, name) == value for name, value in fields.items()):
+                return self.status
+            self.traffic()
+        raise AssertionError(self.status.public())
+
+    def promote(self, candidate):
+        self.edit(candidate=candidate)
+        return self.run_until(phase="Promoted", serving=candidate["name"])
+
+    def set_pods(self, name, **fields):
+        self.pods[name] = replace(self.pods.get(name, Pods(template="a")), **fields)
+
+    def orders(self, drained=True):
+        wanted: dict[Workload, int] = replicas_to_set(self.snapshot(), self.status, drained)
+        return {workload.name: replicas for workload, replicas in wanted.items()}
+
+    @property
+    def routing(self):
+        return routing_of(self.status)
+
+    @property
+    def servers(self):
+        """The names of the backends that get any request."""
+        routing = self.routing
+        starts = (
+            (0, *(part.end for part in routing.allocation.slices)) if routing.allocation else ()
+        )
+        arms = {routing.allocation.arm(start) for start in starts if start < 1} or {-1}
+        return {(routing.run.arms[arm] if arm >= 0 else routing.stable).name for arm in arms}
+
+    def true_conditions(self):
+        return {c.type for c in self.status.conditions if c.status == "True"}
