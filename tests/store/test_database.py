@@ -117,11 +117,11 @@ def test_a_full_disk_stores_nothing_and_passes(store):
 WRITER = """
 import itertools, sys
 from rampgate.store.store import Store
-from tests.support.store import KEY, SECRET, T, report
+from tests.support.store import KEY, SECRET, T, posted
 
 store = Store(sys.argv[1])
 for call in itertools.count(1):
-    store.outcomes.add(KEY, SECRET, None, [report(n, 0, id=f"{call}/{n}") for n in range(50)], T)
+    store.outcomes.add(KEY, SECRET, None, [posted(n, 0, id=f"{call}/{n}") for n in range(50)], T)
     print(call, flush=True)
 """
 

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rampgate.evidence import batch as batch_module
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.fold import fold
 from rampgate.store.evidence import Ingested
 from tests.support.store import KEY, OTHER, StoredRun, T, key_of, new_run, outcome_metric, sample
 
@@ -70,7 +71,7 @@ def test_no_rollout_feeds_another_even_under_its_run_id(store):
 
 def increment(unit=1, arm=1, time=T, values=(1, 0)):
     return {
-        "tallies": [
+        "cohorts": [
             batch_module.CohortBatch(
                 "canary", [batch_module.Increment(unit, arm, time, list(values))]
             )
@@ -83,19 +84,19 @@ MALFORMED = {
     "unknown arm": increment(arm=2),
     "unit past 64 bits": increment(unit=2**63),
     "time is NaN": increment(time=math.nan),
-    "unknown cohort": {"tallies": [batch_module.CohortBatch("stage-9")]},
+    "unknown cohort": {"cohorts": [batch_module.CohortBatch("stage-9")]},
     "unknown metric": {
-        "tallies": [
+        "cohorts": [
             batch_module.CohortBatch("canary", bad_events=[batch_module.BadEvent(-1, 1, 1, 0.5, T)])
         ]
     },
     "share past 1": {
-        "tallies": [
+        "cohorts": [
             batch_module.CohortBatch("canary", bad_events=[batch_module.BadEvent(0, 1, 1, 2, T)])
         ]
     },
     "bin past any float": {
-        "tallies": [batch_module.CohortBatch("canary", histograms={0: {1: {10**9: 1}}})]
+        "cohorts": [batch_module.CohortBatch("canary", histograms={0: {1: {10**9: 1}}})]
     },
     "negative count": {"lost": -5},
     "NUL in an id": {"samples": [sample("a\0")]},
@@ -124,7 +125,7 @@ def test_the_stored_ledger_is_the_one_that_folding_in_memory_gives(store):
             batch_module.BadEvent(0, key_of(f"x{step % 3}"), -1, 0.5, T + step * 40)
         ]
         scene.ship(step * 40, cohorts=[tally])
-        units |= ledger.fold(tally, units)
+        units |= fold(ledger, tally, units)
     assert scene.gather(240).cohorts["canary"] == ledger
 
 

@@ -90,7 +90,7 @@ class RecordingController(Server):
 
     def cohorts(self, cohort=None):
         """Of one cohort, or of all but the baseline."""
-        tallies = self.all("tallies")
+        tallies = self.all("cohorts")
         return [t for t in tallies if (t.cohort == cohort if cohort else t.cohort != "baseline")]
 
     def values(self, arm, metric=0, cohort=None):
@@ -104,7 +104,7 @@ class RecordingController(Server):
         return {(i.unit, i.arm) for tally in self.cohorts(cohort) for i in tally.increments}
 
     def bad_events(self):
-        return [strike for tally in self.all("tallies") for strike in tally.bad_events]
+        return [strike for tally in self.all("cohorts") for strike in tally.bad_events]
 
     def requests_by_arm(self):
         return sum((Counter(tally.requests) for tally in self.cohorts()), Counter())

@@ -87,7 +87,7 @@ _RULES: dict[str, list[Rule]] = {
             "url",
         ),
     ],
-    "Router": [
+    "RouterSpec": [
         _rule(
             "!has(self.autoscaling) "
             "|| self.autoscaling.maxReplicas >= (has(self.replicas) ? self.replicas : 2)",
@@ -95,7 +95,7 @@ _RULES: dict[str, list[Rule]] = {
             "autoscaling.maxReplicas",
         )
     ],
-    "Traffic": [
+    "TrafficSpec": [
         _one_of(TrafficSpec),
         _rule(
             "!has(self.grpcRoute) || has(self.mode) && self.mode == 'weights'",
