@@ -9,7 +9,7 @@ candidate served. An even split's is the mean gap.
 import numpy as np
 
 from rampgate.routing import stage_cohort
-from tests.support.decisions import HELPFUL, World, canary, plan_of, rates
+from tests.support.decisions import HELPFUL, SimulatedService, canary, plan_of, rates
 
 PLAN = plan_of({"bandit": {"percent": 50, "duration": "8m"}}, canary(50), primary=HELPFUL)
 FIELDS = {
@@ -19,18 +19,18 @@ FIELDS = {
 }
 
 
-def world_of(seed, arms):
+def service_of(seed, arms):
     models = {"helpful": rates(0.4, *arms), "errors": rates(*[0.001] * 6)}
-    return World(PLAN, seed=seed, users=100_000, challengers=4, **models)
+    return SimulatedService(PLAN, seed=seed, users=100_000, challengers=4, **models)
 
 
 def one_pick(seed, arms, requests):
-    world = world_of(seed, arms)
-    world.look()
-    world.until(lambda seen: seen.run.stage == 1, requests=requests, explain=False)
-    track = world.evidence.cohorts[stage_cohort(0)].metrics[0]
+    service = service_of(seed, arms)
+    service.look()
+    service.until(lambda seen: seen.run.stage == 1, requests=requests, explain=False)
+    track = service.evidence.cohorts[stage_cohort(0)].metrics[0]
     served, gaps = np.array([track.arm(1 + i).n for i in range(5)]), max(arms) - np.array(arms)
-    right = world.run.candidate.name == f"v{2 + np.argmax(arms)}"
+    right = service.run.candidate.name == f"v{2 + np.argmax(arms)}"
     return served @ gaps / served.sum() / gaps.mean(), right, served.sum()
 
 
@@ -46,7 +46,7 @@ def main():
             )
     runs = 400
     verdicts = [
-        world_of(s, [0.4] * 5).until(None, 1500, 120, explain=False).verdict for s in range(runs)
+        service_of(s, [0.4] * 5).until(None, 1500, 120, explain=False).decision for s in range(runs)
     ]
     print(
         f"five arms equal to stable: promoted in {verdicts.count('promote') / runs:.1%} of {runs}"

@@ -9,7 +9,7 @@ only in the largest twentieth. "Plain" is the same bound without the variance ad
 import numpy as np
 
 from rampgate.decision.conclude import conclude
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.spec.state import Limit
 from rampgate.stats.estimate import compare
 from rampgate.stats.sequential import radius
@@ -59,7 +59,7 @@ def one_run(random, plan, draw, harm):
         estimate = compare(control, candidate)
         worse = -estimate.difference if plan.metrics[0].higher_is_better else estimate.difference
         plain |= worse + radius(estimate.variance, MARGIN, plan.alpha) <= MARGIN
-        verdict = conclude(plan, {"value": Limit(amount=MARGIN)}, ledger, explain=False).verdict
+        verdict = conclude(plan, {"value": Limit(amount=MARGIN)}, ledger).decision.kind
         if verdict != "hold":
             break
     return verdict == "promote", verdict == "rollback", candidate.units, plain

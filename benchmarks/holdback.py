@@ -7,7 +7,7 @@ Each user's gain of 8 pp decays from their own first answer by the candidate.
 
 import numpy as np
 
-from tests.support.decisions import HELPFUL, World, canary, plan_of, rates
+from tests.support.decisions import HELPFUL, SimulatedService, canary, plan_of, rates
 
 USERS, HOUR = 10_000, 3600
 HOLDBACK = plan_of(
@@ -18,30 +18,32 @@ HOLDBACK = plan_of(
 def novelty(lifetime):
     met = np.full(USERS, np.inf)
 
-    def helpful(world, arms, users):
-        met[users[arms == 1]] = np.minimum(met[users[arms == 1]], world.now)
-        age = np.where(arms == 1, world.now - met[users], 0)
-        return world.random.random(len(arms)) < 0.4 + 0.08 * arms * np.exp(-age / lifetime)
+    def helpful(service, arms, users):
+        met[users[arms == 1]] = np.minimum(met[users[arms == 1]], service.now)
+        age = np.where(arms == 1, service.now - met[users], 0)
+        return service.random.random(len(arms)) < 0.4 + 0.08 * arms * np.exp(-age / lifetime)
 
     return helpful
 
 
-def world_of(plan, seed, lifetime):
-    return World(plan, seed=seed, users=USERS, helpful=novelty(lifetime), errors=rates(0.001))
+def service_of(plan, seed, lifetime):
+    return SimulatedService(
+        plan, seed=seed, users=USERS, helpful=novelty(lifetime), errors=rates(0.001)
+    )
 
 
 def reported_as_faded(seed, lifetime):
     """None if the candidate was not promoted in the first place."""
-    world = world_of(HOLDBACK, seed, lifetime)
-    if world.until(requests=2000, seconds=HOUR, explain=False).verdict != "promote":
+    service = service_of(HOLDBACK, seed, lifetime)
+    if service.until(requests=2000, seconds=HOUR, explain=False).decision != "promote":
         return None
-    world.until(requests=6000, seconds=12 * HOUR, steps=13, explain=False)
-    return "faded" in world.step(6000, 12 * HOUR).message
+    service.until(requests=6000, seconds=12 * HOUR, steps=13, explain=False)
+    return "faded" in service.step(6000, 12 * HOUR).message
 
 
 def promoted(seed, lifetime, **burn_in):
-    world = world_of(plan_of(canary(50, "1h"), primary=HELPFUL | burn_in), seed, lifetime)
-    return world.until(requests=2500, seconds=HOUR, explain=False).verdict == "promote"
+    service = service_of(plan_of(canary(50, "1h"), primary=HELPFUL | burn_in), seed, lifetime)
+    return service.until(requests=2500, seconds=HOUR, explain=False).decision == "promote"
 
 
 def main(runs=40):

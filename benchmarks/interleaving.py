@@ -14,10 +14,11 @@ import numpy as np
 
 from rampgate.responses.interleave import team_draft
 from rampgate.routing import stage_cohort
+from rampgate.stats.accumulate import add_units
 from rampgate.stats.estimate import compare
 from rampgate.stats.sequential import log_likelihood_ratio, win_level
 from rampgate.stats.sums import Sums
-from tests.support.decisions import World, canary, plan_of
+from tests.support.decisions import SimulatedService, canary, plan_of
 
 ITEMS, SHOWN, QUERIES, LISTS = 30, 10, 3, 150_000
 ATTENTION = 1 / np.arange(1, SHOWN + 1)
@@ -52,15 +53,15 @@ def clicks(random, appeal, users, teams=None):
 
 
 def users_to_win_interleaved(random, merged, teams, most):
-    world, votes, users = World(PLAN), np.zeros(2, int), 0
-    stage = world.look().run
+    service, votes, users = SimulatedService(PLAN), np.zeros(2, int), 0
+    stage = service.look().run
     while users < most:
         batch = max(users // 20, 50)
         leads, users = clicks(random, merged, batch, teams)[0], users + batch
         votes += (leads < 0).sum(), (leads > 0).sum()
-        world.know(votes={stage_cohort(0): tuple(votes.tolist())})
-        world.run = stage
-        if "it won" in world.look().message:
+        service.know(votes={stage_cohort(0): tuple(votes.tolist())})
+        service.run = stage
+        if "it won" in service.look().message:
             return users
     return np.inf
 
@@ -73,7 +74,7 @@ def users_to_win_split(random, stable, candidate):
         batch = max(users // 40, 100)
         for sums, appeal in zip(arms, (stable, candidate), strict=True):
             total, asks = clicks(random, appeal, batch)
-            sums.add(asks.astype(float), total)
+            add_units(sums, asks.astype(float), total)
         estimate, users = compare(*arms), users + 2 * batch
         if log_likelihood_ratio(estimate.difference, estimate.variance, effect) >= win_level(0.05):
             return users

@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rampgate.evidence.cohort_sums import WINDOW_MINUTES, Window
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import WINDOW_MINUTES, CohortSums, Window
 from rampgate.routing import CANARY
 from rampgate.stats.sums import Sums
-from tests.support.decisions import ERRORS, REFUSALS, World, canary, plan_of, rates
+from tests.support.decisions import ERRORS, REFUSALS, SimulatedService, canary, plan_of, rates
 
 PER_MINUTE, BURST, DAY = 600, 3, 1440
 RATES = {"errors": 0.001, "slow": 0.027, "refusals": 0.05}
@@ -24,39 +23,39 @@ GUARDRAILS = [
 PLAN = plan_of(canary(50, "13d"), guardrails=GUARDRAILS)
 
 
-class Bursts(World):
+class Bursts(SimulatedService):
     def visitors(self, count):
         users = super().visitors(self.random.poisson(count / BURST))
         return np.repeat(users, self.random.geometric(1 / BURST, len(users)))
 
 
-def healthy(world, minutes, step):
+def healthy(service, minutes, step):
     for _ in range(minutes // step):
-        seen = world.step(PER_MINUTE * step, 60 * step, explain=False)
-        assert seen.verdict == "progress", seen
+        seen = service.step(PER_MINUTE * step, 60 * step, explain=False)
+        assert seen.decision == "progress", seen
 
 
-def seconds_to_roll_back(world, errors, step):
-    failing = copy.copy(world)
-    failing.states = {CANARY: dict(world.states[CANARY])}
-    failing.evidence = replace(world.evidence, cohorts=copy.deepcopy(world.evidence.cohorts))
+def seconds_to_roll_back(service, errors, step):
+    failing = copy.copy(service)
+    failing.states = {CANARY: dict(service.states[CANARY])}
+    failing.evidence = replace(service.evidence, cohorts=copy.deepcopy(service.evidence.cohorts))
     failing.models = {"errors": rates(RATES["errors"], errors)}
     seen = failing.until(None, PER_MINUTE * step / 60, step, steps=7200 // step, explain=False)
-    return failing.now - world.now if seen.verdict == "rollback" else np.inf
+    return failing.now - service.now if seen.decision == "rollback" else np.inf
 
 
 def late_failures(trials=200):
-    world = Bursts(PLAN, seed=5, users=100_000, activity=1.25, errors=rates(RATES["errors"]))
-    world.look()
-    healthy(world, 3 * DAY - 600, step=60)
-    healthy(world, 600, step=1)
+    service = Bursts(PLAN, seed=5, users=100_000, activity=1.25, errors=rates(RATES["errors"]))
+    service.look()
+    healthy(service, 3 * DAY - 600, step=60)
+    healthy(service, 600, step=1)
     times = {1.0: [], 0.02: []}
     for _ in range(trials):
         # Each failure begins at another point of the windows.
-        pause = world.random.uniform(30, 200)
-        world.step(PER_MINUTE * pause / 60, pause, explain=False)
-        times[1.0].append(seconds_to_roll_back(world, 1.0, step=2))
-        times[0.02].append(seconds_to_roll_back(world, 0.02, step=20))
+        pause = service.random.uniform(30, 200)
+        service.step(PER_MINUTE * pause / 60, pause, explain=False)
+        times[1.0].append(seconds_to_roll_back(service, 1.0, step=2))
+        times[0.02].append(seconds_to_roll_back(service, 0.02, step=20))
     for errors, seconds in times.items():
         median, high, worst = np.percentile(seconds, [50, 95, 100], method="higher")
         print(
@@ -93,13 +92,13 @@ def suspects(counts):
 
 
 def falsely_rolled_back(seed):
-    world = World(PLAN, seed=seed)
-    world.look()
+    service = SimulatedService(PLAN, seed=seed)
+    service.look()
     for index, rate in enumerate(RATES.values()):
-        for window in suspects(fortnight(world.random, rate)):
-            ledger = world.evidence.cohorts[CANARY] = CohortSums.empty(PLAN)
+        for window in suspects(fortnight(service.random, rate)):
+            ledger = service.evidence.cohorts[CANARY] = CohortSums.empty(PLAN)
             ledger.metrics[index].windows = [window]
-            if world.look(explain=False).verdict == "rollback":
+            if service.look(explain=False).decision == "rollback":
                 return True
     return False
 

@@ -50,7 +50,7 @@ class Pooling(Trending):
 
 def verdicts(kind, plan, base, change, runs):
     gateways = (kind(plan, base, change, seed=seed) for seed in range(runs))
-    counts = Counter(g.until(requests=300, steps=400, explain=False).verdict for g in gateways)
+    counts = Counter(g.until(requests=300, steps=400, explain=False).decision for g in gateways)
     return f"promoted {counts['promote'] / runs:5.1%}, rolled back {counts['rollback'] / runs:5.1%}"
 
 

@@ -1,10 +1,13 @@
 """Who serves whom, as a pure function of a status.
 
-Routers call this on the status that they watch, which is why a rollback needs no controller.
+Routers call this on the status that they watch, which is why a rollback needs no controller. A
+unit's id is hashed to its key, the key to a bucket, and the allocation gives the bucket its arm.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from typing import Literal
 
@@ -21,6 +24,28 @@ CANARY = "canary"
 """The cohort in which every canary stage up to 50% pools."""
 
 Mode = Literal["split", "shadow", "interleave"]
+
+
+@dataclass(frozen=True, slots=True)
+class Cohort:
+    """Evidence that is analysed together."""
+
+    name: str
+    """What batches and the database call it."""
+    stage: Stage | None = None
+    """Where it is one stage's alone."""
+
+    @property
+    def paired(self) -> bool:
+        """Whether both models answer each request."""
+        return bool(self.stage and (self.stage.shadow or self.stage.interleave))
+
+    @property
+    def enrolled_share(self) -> float:
+        """The chance that one of its enrolled units is the candidate's."""
+        if self.stage and self.stage.canary:
+            return self.stage.fraction
+        return 1 - self.stage.fraction if self.stage and self.stage.holdback else 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,37 +114,53 @@ def stage_cohort(index: int) -> str:
     return f"stage-{index}"
 
 
-def enrolled_share(plan: PolicySpec, cohort: str) -> float:
-    """The chance that one of a cohort's enrolled units is the candidate's. A value that comes
-    after its request is struck at this, since only enrolled units get one."""
-    index = cohort.removeprefix("stage-")
-    stage = plan.stages[int(index)] if index.isdecimal() else None
-    if stage and stage.canary:
-        return stage.canary.percent / 100
-    return 1 - stage.holdback.percent / 100 if stage and stage.holdback else 0.5
+def cohorts_of(plan: PolicySpec) -> dict[str, Cohort]:
+    """Every cohort that a plan can have, by name."""
+    staged = (Cohort(stage_cohort(index), stage) for index, stage in enumerate(plan.stages))
+    return {cohort.name: cohort for cohort in (Cohort(BASELINE), Cohort(CANARY), *staged)}
 
 
 def allocation_of(run: Run) -> Allocation | None:
-    """None while no request goes to the candidate. An approval keeps the stage before it going
-    only if that was a canary or a shadow."""
-    if run.entered_at is None:
-        return None
-    index = max((i for i in range(run.stage + 1) if not run.plan.stages[i].approval), default=0)
-    stage, cohort = run.plan.stages[index], stage_cohort(index)
-    own_salt, fraction = f"{run.salt}/{index}", (stage.percent or 0) / 100
-    sampled = (Slice(end=fraction, arm=CANDIDATE),)
-    if stage.shadow:
-        warm = run.entered_at + stage.shadow.warmup if index == run.stage else 0.0
-        return Allocation("shadow", cohort, own_salt, sampled, 0.5, warm)
-    if stage.interleave and index == run.stage:
-        return Allocation("interleave", cohort, own_salt, sampled, 0.5)
-    if stage.bandit and index == run.stage:
-        return Allocation("split", cohort, own_salt, run.slices, 0.5)
-    if stage.holdback:
-        return _split(run.salt, cohort, 1 - fraction)
-    if stage.canary:
-        return _split(run.salt, CANARY if run.share <= 0.5 else cohort, run.share)
-    return None
+    """None while no request goes to the candidate."""
+    index = run.traffic_stage
+    stage = run.plan.stages[index]
+    # An approval keeps the stage before it going only if that was a canary or a shadow.
+    goes_on = index == run.stage or stage.canary or stage.shadow
+    allocate = _ALLOCATIONS.get(stage.kind)
+    return allocate(run, index) if allocate and goes_on and run.entered_at is not None else None
+
+
+def _sampled(mode: Mode, run: Run, index: int, counted_from: float = 0.0) -> Allocation:
+    slices = (Slice(end=run.plan.stages[index].fraction, arm=CANDIDATE),)
+    return Allocation(mode, stage_cohort(index), f"{run.salt}/{index}", slices, 0.5, counted_from)
+
+
+def _shadow(run: Run, index: int) -> Allocation:
+    if run.current.shadow and run.entered_at is not None:
+        return _sampled("shadow", run, index, run.entered_at + run.current.shadow.warmup)
+    return _sampled("shadow", run, index)
+
+
+def _bandit(run: Run, index: int) -> Allocation:
+    return Allocation("split", stage_cohort(index), f"{run.salt}/{index}", run.slices, 0.5)
+
+
+def _canary(run: Run, index: int) -> Allocation:
+    return _split(run.salt, CANARY if run.share <= 0.5 else stage_cohort(index), run.share)
+
+
+def _holdback(run: Run, index: int) -> Allocation:
+    return _split(run.salt, stage_cohort(index), 1 - run.current.fraction)
+
+
+_ALLOCATIONS: dict[str, Callable[[Run, int], Allocation]] = {
+    "shadow": _shadow,
+    "interleave": partial(_sampled, "interleave"),
+    "bandit": _bandit,
+    "canary": _canary,
+    "holdback": _holdback,
+}
+"""For each kind of stage that moves traffic, given the run and the stage's index."""
 
 
 def _handover(state: State, target: Version, share: float) -> Routing:
@@ -140,8 +181,8 @@ def _handover(state: State, target: Version, share: float) -> Routing:
         started_at=0,
         limits={metric.name: Limit(amount=1) for metric in plan.metrics},
     )
-    trial = Allocation("split", run.id, run.salt, (Slice(end=share, arm=CANDIDATE),), share)
-    return Routing(state, state.serving, run, trial)
+    allocation = Allocation("split", run.id, run.salt, (Slice(end=share, arm=CANDIDATE),), share)
+    return Routing(state, state.serving, run, allocation)
 
 
 def _split(salt: str, cohort: str, share: float) -> Allocation:
@@ -152,9 +193,6 @@ def _split(salt: str, cohort: str, share: float) -> Allocation:
         Slice(end=1, arm=CONTROL),
     )
     return Allocation("split", cohort, salt, slices, share)
-
-
-# Keyed hashes that turn a unit's id into what is stored, and into its bucket.
 
 
 def unit_key(key: str, unit: bytes) -> int:
@@ -177,17 +215,15 @@ def unit_text(value: object) -> bytes | None:
     return str(value).strip().encode(errors="replace") or None
 
 
-# Who serves how many, read from the very routing that routers follow.
-
-
 def shares_by_arm(routing: Routing) -> dict[int, float]:
     """By arm, the share of all units whose answers it gives. UNENROLLED stands for
     `routing.stable`, which has those in no arm, and everyone unless units are split."""
-    trial = routing.allocation
-    if trial is None or trial.mode != "split":
+    allocation = routing.allocation
+    if allocation is None or allocation.mode != "split":
         return {UNENROLLED: 1.0}
-    found, start = defaultdict[int, float](float), 0.0
-    for part in trial.slices:
+    found = defaultdict[int, float](float)
+    start = 0.0
+    for part in allocation.slices:
         found[part.arm] += part.end - start
         start = part.end
     found[UNENROLLED] += 1 - start

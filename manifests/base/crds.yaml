@@ -1378,8 +1378,8 @@ spec:
                     description: Tokens per request.
                   cost:
                     type: object
-                    description: Cost per request, from usage and each backend's prices.
                     properties: {}
+                    description: Cost per request, from usage and each backend's prices.
                   judge:
                     type: object
                     required:
@@ -1459,11 +1459,6 @@ spec:
                   prometheus:
                     type: object
                     properties:
-                      server:
-                        type: string
-                        description: A Prometheus server named in the controller's configuration.
-                        minLength: 1
-                        maxLength: 63
                       query:
                         type: string
                         minLength: 1
@@ -1485,6 +1480,11 @@ spec:
                         minLength: 1
                         maxLength: 8192
                         description: A selector for the raw counters of one arm's requests.
+                      server:
+                        type: string
+                        description: A Prometheus server named in the controller's configuration.
+                        minLength: 1
+                        maxLength: 63
                     description: A Prometheus query.
                   effect:
                     x-kubernetes-preserve-unknown-fields: true
@@ -1763,8 +1763,8 @@ spec:
                       description: Tokens per request.
                     cost:
                       type: object
-                      description: Cost per request, from usage and each backend's prices.
                       properties: {}
+                      description: Cost per request, from usage and each backend's prices.
                     judge:
                       type: object
                       required:
@@ -1844,11 +1844,6 @@ spec:
                     prometheus:
                       type: object
                       properties:
-                        server:
-                          type: string
-                          description: A Prometheus server named in the controller's configuration.
-                          minLength: 1
-                          maxLength: 63
                         query:
                           type: string
                           minLength: 1
@@ -1870,6 +1865,11 @@ spec:
                           minLength: 1
                           maxLength: 8192
                           description: A selector for the raw counters of one arm's requests.
+                        server:
+                          type: string
+                          description: A Prometheus server named in the controller's configuration.
+                          minLength: 1
+                          maxLength: 63
                       description: A Prometheus query.
                     action:
                       type: string

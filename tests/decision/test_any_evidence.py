@@ -6,7 +6,6 @@ import numpy as np
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from rampgate.decision.look import look
 from rampgate.spec.state import Run
 from tests.support.decisions import (
     ENDINGS,
@@ -15,8 +14,9 @@ from tests.support.decisions import (
     LATENCY,
     REFUSALS,
     RESOLVED,
-    World,
+    SimulatedService,
     canary,
+    decided,
     milliseconds,
     plan_of,
     rates,
@@ -43,7 +43,7 @@ def plans(draw):
 
 
 def constant(value):
-    return lambda world, arms, users: np.full(len(arms), value)
+    return lambda service, arms, users: np.full(len(arms), value)
 
 
 traffic = st.sampled_from([0, 1, 3, 300, 2500, 2500, 2500])
@@ -63,17 +63,20 @@ commands = st.sampled_from([{"paused": True}, {"veto": ""}] + [{"paused": False,
 @given(plans(), st.lists(st.tuples(traffic, changes, commands), min_size=10, max_size=16))
 def test_every_look_keeps_the_promises(plan, steps):
     gain = rates(0.4, 0.6)
-    world = World(plan, users=8000, helpful=gain, resolved=gain, errors=rates(0))
-    world.models |= {"latency": milliseconds(), "refusals": rates(0.01), "cost": milliseconds()}
+    service = SimulatedService(plan, users=8000, helpful=gain, resolved=gain, errors=rates(0))
+    service.models |= {"latency": milliseconds(), "refusals": rates(0.01), "cost": milliseconds()}
     for requests, change, command in steps:
-        world.models |= change
-        world.command(approved=world.run.stage, **command)
-        world.serve(world.visitors(requests))
-        world.now += 60
-        before, quiet = world.run, look(world.run, world.evidence, world.now, explain=False)
-        seen = world.look()
+        service.models |= change
+        service.command(approved=service.run.stage, **command)
+        service.serve(service.visitors(requests))
+        service.now += 60
+        before, quiet = (
+            service.run,
+            decided(service.run, service.evidence, service.now, explained=False),
+        )
+        seen = service.look()
 
-        assert (quiet.run, quiet.verdict, quiet.reason) == (seen.run, seen.verdict, seen.reason)
+        assert (quiet.run, quiet.decision, quiet.reason) == (seen.run, seen.decision, seen.reason)
         json.dumps([[m.dump() for m in seen.metrics], seen.seconds_left], allow_nan=False)
         assert Run.model_validate(seen.run.dump()).dump() == seen.run.dump()
         assert seen.message.endswith(".")
@@ -83,11 +86,11 @@ def test_every_look_keeps_the_promises(plan, steps):
         assert not (seen.run.share and seen.run.measuring)
         if before.paused or before.veto is not None:
             assert (seen.run.stage, seen.run.share) == (before.stage, before.share)
-            assert seen.verdict in ("hold", "rollback")
-        if seen.verdict == "promote":
+            assert seen.decision in ("hold", "rollback")
+        if seen.decision == "promote":
             assert seen.run.won
             assert all(m.difference <= m.margin * 1.001 for m in seen.metrics if m.margin)
-        if seen.verdict in ENDINGS and not (
-            seen.verdict == "promote" and seen.run.current.holdback
+        if seen.decision in ENDINGS and not (
+            seen.decision == "promote" and seen.run.current.holdback
         ):
             break

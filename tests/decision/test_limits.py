@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rampgate.decision.feasibility import amount_for, refusal, units_needed
+from rampgate.decision.feasibility import amount_for, units_needed
 from rampgate.evidence.look_context import OutcomeFeed
+from rampgate.messages.feasibility import refusal
 from tests.support.decisions import (
     ERRORS,
     LATENCY,
     REFUSALS,
     RESOLVED,
-    World,
+    SimulatedService,
     canary,
     milliseconds,
     plan_of,
@@ -21,40 +22,44 @@ RELATIVE = REFUSALS | {"margin": "20%"}
 
 
 def test_a_declared_baseline_freezes_a_relative_margin_at_once():
-    seen = World(plan_of(guardrails=[RELATIVE | {"baseline": 0.05}])).look()
+    seen = SimulatedService(plan_of(guardrails=[RELATIVE | {"baseline": 0.05}])).look()
     assert (seen.run.limits["refusals"].amount, seen.run.share) == (approx(0.01), 0.5)
 
 
 def test_nobody_is_exposed_until_stable_is_measured_and_the_limit_then_stays():
-    world = World(plan_of(canary(50, "1h"), guardrails=[RELATIVE]), refusals=rates(0.1))
-    seen = world.step(requests=100)
+    service = SimulatedService(
+        plan_of(canary(50, "1h"), guardrails=[RELATIVE]), refusals=rates(0.1)
+    )
+    seen = service.step(requests=100)
     assert (seen.reason, seen.run.share, seen.run.entered_at) == ("MeasuringBaseline", 0, None)
-    limit = world.step(requests=5000).run.limits["refusals"]
+    limit = service.step(requests=5000).run.limits["refusals"]
     assert limit.amount == approx(0.02, rel=0.15)
-    world.models["refusals"] = rates(0.5)
-    assert world.step().run.limits["refusals"] == limit
+    service.models["refusals"] = rates(0.5)
+    assert service.step().run.limits["refusals"] == limit
 
 
 def test_a_measured_baseline_of_zero_asks_for_an_absolute_margin():
-    world = World(plan_of(guardrails=[RELATIVE], deadline="1h"), refusals=rates(0))
-    seen = world.until(steps=3)
-    assert (seen.verdict, seen.alert, seen.run.share) == ("hold", True, 0)
+    service = SimulatedService(plan_of(guardrails=[RELATIVE], deadline="1h"), refusals=rates(0))
+    seen = service.until(steps=3)
+    assert (seen.decision, seen.alert, seen.run.share) == ("hold", True, 0)
     assert "20% of 0 is 0" in seen.message
-    assert world.step(seconds=3600).verdict == "stop"
+    assert service.step(seconds=3600).decision == "stop"
 
 
 def test_a_shadow_runs_while_stable_is_measured_but_cannot_pass():
-    world = World(plan_of(shadow(100), canary(5), guardrails=[RELATIVE]), refusals=rates(0))
-    seen = world.until(steps=5)
-    assert (seen.run.stage, seen.verdict) == (0, "hold")
+    service = SimulatedService(
+        plan_of(shadow(100), canary(5), guardrails=[RELATIVE]), refusals=rates(0)
+    )
+    seen = service.until(steps=5)
+    assert (seen.run.stage, seen.decision) == (0, "hold")
     assert seen.metrics[0].candidate.units > 1000
 
 
 def frozen(metric, model):
-    world = World(plan_of(canary(50, "1h"), guardrails=[metric]), latency=model)
-    assert world.look().run.measuring
-    world.step(requests=40_000)
-    return world.run.limits["latency"], world.step().warnings
+    service = SimulatedService(plan_of(canary(50, "1h"), guardrails=[metric]), latency=model)
+    assert service.look().run.measuring
+    service.step(requests=40_000)
+    return service.run.limits["latency"], service.step().warnings
 
 
 def test_a_latency_margin_becomes_a_share_of_slow_requests():
@@ -83,14 +88,14 @@ def test_a_latency_margin_that_covers_no_request_is_still_above_zero():
 @pytest.mark.parametrize(("slowdown", "verdict"), [(0.75, "promote"), (1.0, "stop")])
 def test_latency_as_the_primary_must_fall(slowdown, verdict):
     plan = plan_of(primary={"name": "latency", "latency": {}, "effect": "15%"})
-    world = World(plan, latency=milliseconds(slowdown=slowdown), errors=rates(0))
-    assert world.until().verdict == verdict
+    service = SimulatedService(plan, latency=milliseconds(slowdown=slowdown), errors=rates(0))
+    assert service.until().decision == verdict
 
 
 @pytest.mark.parametrize(("live", "warned"), [(0.05, False), (0.12, True)])
 def test_stable_far_from_its_declared_baseline_is_a_warning(live, warned):
     plan = plan_of(canary(50, "1h"), guardrails=[REFUSALS | {"baseline": 0.05}])
-    warnings = World(plan, refusals=rates(live)).until(steps=5).warnings
+    warnings = SimulatedService(plan, refusals=rates(live)).until(steps=5).warnings
     assert any("far from the policy's baseline of 5.0%" in text for text in warnings) == warned
 
 
@@ -139,14 +144,17 @@ def test_a_step_too_small_to_justify_the_next_is_refused_with_a_share_that_works
     assert refusal(plan_of(canary(1), canary(5), canary(50), **narrow)) is None
     for percent, verdict in ((1, "hold"), (1.2 * enough, "promote")):
         plan = plan_of(canary(percent), canary(50), **narrow)
-        assert World(plan, users=10_000, errors=rates(0)).until(steps=60).verdict == verdict
+        assert (
+            SimulatedService(plan, users=10_000, errors=rates(0)).until(steps=60).decision
+            == verdict
+        )
 
 
 def test_a_run_stuck_on_too_small_a_step_is_told_so():
     plan = plan_of(canary(1), canary(50), guardrails=[ERRORS | {"margin": "0.5pp"}])
-    seen = World(plan, users=10_000, errors=rates(0)).until(requests=5000, steps=40)
+    seen = SimulatedService(plan, users=10_000, errors=rates(0)).until(requests=5000, steps=40)
     assert "can never leave 1%" in seen.warnings[0]
-    assert not World(plan, errors=rates(0)).until(requests=500, steps=40).warnings
+    assert not SimulatedService(plan, errors=rates(0)).until(requests=500, steps=40).warnings
 
 
 @pytest.mark.parametrize(
@@ -157,8 +165,8 @@ def test_a_run_stuck_on_too_small_a_step_is_told_so():
     ],
 )
 def test_a_baseline_that_waits_for_outcomes_says_why(feed, verdict, cause):
-    world = World(plan_of(primary=RESOLVED | {"effect": "10%"}), errors=rates(0))
-    world.know(feeds={"resolved": feed})
-    seen = world.step(seconds=600)
-    assert (seen.verdict, seen.reason) == (verdict, "MeasuringBaseline")
+    service = SimulatedService(plan_of(primary=RESOLVED | {"effect": "10%"}), errors=rates(0))
+    service.know(feeds={"resolved": feed})
+    seen = service.step(seconds=600)
+    assert (seen.decision, seen.reason) == (verdict, "MeasuringBaseline")
     assert cause in seen.message

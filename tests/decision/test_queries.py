@@ -3,7 +3,15 @@ import math
 import pytest
 
 from rampgate.evidence.look_context import ProviderCounts, QueryResult, Stratum
-from tests.support.decisions import ERRORS, Gateway, World, canary, plan_of, rates, shadow
+from tests.support.decisions import (
+    ERRORS,
+    Gateway,
+    SimulatedService,
+    canary,
+    plan_of,
+    rates,
+    shadow,
+)
 
 QUEUE = {"name": "queue", "prometheus": {"query": "queue_depth", "min": 1, "max": 10}}
 FAILED = {
@@ -15,11 +23,11 @@ FAILED = {
 
 
 def after_reading(age=0, **reading):
-    world = World(plan_of(guardrails=[ERRORS, QUEUE]), errors=rates(0))
-    world.know(query_results={"queue": QueryResult(world.now)})
-    assert world.until(steps=12).message == "Holding at 50%: queue has no reading in this stage."
-    world.know(query_results={"queue": QueryResult(world.now - age, **reading)})
-    return world.look()
+    service = SimulatedService(plan_of(guardrails=[ERRORS, QUEUE]), errors=rates(0))
+    service.know(query_results={"queue": QueryResult(service.now)})
+    assert service.until(steps=12).message == "Holding at 50%: queue has no reading in this stage."
+    service.know(query_results={"queue": QueryResult(service.now - age, **reading)})
+    return service.look()
 
 
 @pytest.mark.parametrize(
@@ -28,20 +36,20 @@ def after_reading(age=0, **reading):
 )
 def test_a_query_without_a_fresh_number_holds_and_is_named(reading):
     seen = after_reading(**reading)
-    assert (seen.verdict, seen.reason, seen.metrics[1].verdict) == ("hold", "QueryFailed", "error")
+    assert (seen.decision, seen.reason, seen.metrics[1].verdict) == ("hold", "QueryFailed", "error")
     assert "queue" in seen.message
 
 
 @pytest.mark.parametrize(("value", "verdict"), [(0, "rollback"), (10, "promote"), (11, "rollback")])
 def test_a_reading_must_lie_between_its_bounds(value, verdict):
-    assert after_reading(value=value).verdict == verdict
+    assert after_reading(value=value).decision == verdict
 
 
 @pytest.mark.parametrize("readings", [{}, {"queue": QueryResult(0, error="connection refused")}])
 def test_nobody_is_exposed_while_a_guardrail_cannot_be_read(readings):
-    world = World(plan_of(guardrails=[ERRORS, QUEUE]))
-    world.know(query_results=readings)
-    seen = world.look()
+    service = SimulatedService(plan_of(guardrails=[ERRORS, QUEUE]))
+    service.know(query_results=readings)
+    seen = service.look()
     assert (seen.run.share, "queue" in seen.message) == (0, True)
 
 
@@ -52,7 +60,7 @@ def by_weights(*stages, guardrail=FAILED):
 
 def test_counters_promote_a_sound_candidate_through_every_kind_of_stage():
     seen = Gateway(by_weights(), 0.01, 0.01).until()
-    assert (seen.verdict, seen.run.share) == ("promote", 0.8)
+    assert (seen.decision, seen.run.share) == ("promote", 0.8)
 
 
 @pytest.mark.parametrize(("stage", "place"), [(0, "in shadow"), (1, "at 5%"), (3, "at 80%")])
@@ -67,7 +75,7 @@ def test_an_incident_in_the_last_stage_is_not_blamed_on_the_candidate():
     gateway = Gateway(by_weights(canary(5, "20m"), canary(50)), 0.001, 0.001)
     gateway.reach(1)
     gateway.rates = (0.1, 0.1)
-    assert gateway.until().verdict == "promote"
+    assert gateway.until().decision == "promote"
 
 
 def test_counts_that_are_not_current_hold():
@@ -78,12 +86,12 @@ def test_counts_that_are_not_current_hold():
 
 
 def test_counts_that_are_no_numbers_hold():
-    world = World(by_weights(canary(50, "0")))
-    world.know(counters={"failed": ProviderCounts()})
-    world.look()
+    service = SimulatedService(by_weights(canary(50, "0")))
+    service.know(counters={"failed": ProviderCounts()})
+    service.look()
     strata = (Stratum(0.5, (0, 9000), (0, 9000)), Stratum(0.5, (0, 10), (math.nan, 10)))
-    world.know(counters={"failed": ProviderCounts(strata)})
-    assert world.look().reason == "QueryFailed"
+    service.know(counters={"failed": ProviderCounts(strata)})
+    assert service.look().reason == "QueryFailed"
 
 
 def test_a_relative_margin_is_frozen_from_stables_counters():
@@ -95,4 +103,4 @@ def test_a_late_failure_shows_in_counters():
     gateway = Gateway(by_weights(canary(50, "7d")), 0.001, 0.001)
     gateway.until(requests=40_000, seconds=3600, steps=72)
     gateway.rates = (0.001, 1)
-    assert gateway.step(requests=300).verdict == "rollback"
+    assert gateway.step(requests=300).decision == "rollback"

@@ -8,7 +8,7 @@ from tests.support.decisions import (
     ERRORS,
     HELPFUL,
     RESOLVED,
-    World,
+    SimulatedService,
     canary,
     metric_of,
     plan_of,
@@ -38,47 +38,49 @@ ACCURACY = {"name": "accuracy", "label": {"jsonPath": "$.y"}, "margin": "2pp"}
     ],
 )
 def test_preflight_blocks_only_on_a_regression(gate, verdict, words):
-    world = World(plan_of(PREFLIGHT, canary(5)))
-    assert world.look().run.wanted > 0
-    assert world.look().reason == "PreflightRunning"
-    world.know(preflight=gate)
-    seen = world.look()
-    assert (seen.verdict, len(seen.warnings)) == (verdict, len(gate.remarks))
+    service = SimulatedService(plan_of(PREFLIGHT, canary(5)))
+    assert service.look().run.wanted > 0
+    assert service.look().reason == "PreflightRunning"
+    service.know(preflight=gate)
+    seen = service.look()
+    assert (seen.decision, len(seen.warnings)) == (verdict, len(gate.remarks))
     assert words in seen.message
 
 
 def test_a_failing_candidate_is_stopped_in_shadow_with_nobody_exposed():
-    seen = World(plan_of(shadow(), canary(5)), errors=rates(0.001, 0.1)).until()
-    assert (seen.verdict, seen.run.share) == ("rollback", 0)
+    seen = SimulatedService(plan_of(shadow(), canary(5)), errors=rates(0.001, 0.1)).until()
+    assert (seen.decision, seen.run.share) == ("rollback", 0)
 
 
 def test_a_plan_with_no_canary_never_promotes():
-    seen = World(plan_of(shadow()), errors=rates(0.001)).until()
-    assert (seen.verdict, seen.reason) == ("stop", "ShadowPassed")
+    seen = SimulatedService(plan_of(shadow()), errors=rates(0.001)).until()
+    assert (seen.decision, seen.reason) == ("stop", "ShadowPassed")
 
 
 def test_a_shadow_leaves_outcomes_and_labels_to_the_canary_if_there_is_one():
     metrics = {"primary": RESOLVED, "guardrails": [ERRORS, ACCURACY]}
-    World(plan_of(shadow(), canary(5), **metrics), errors=rates(0)).reach(1)
+    SimulatedService(plan_of(shadow(), canary(5), **metrics), errors=rates(0)).reach(1)
     for stages in ((shadow(),), (shadow(require=["accuracy"]), canary(5))):
-        seen = World(plan_of(*stages, **metrics), errors=rates(0)).until(steps=6)
+        seen = SimulatedService(plan_of(*stages, **metrics), errors=rates(0)).until(steps=6)
         assert seen.message == "Holding in shadow: no value has arrived for accuracy."
 
 
 def test_a_shadows_guardrails_act_during_the_approval_after_it():
-    world = World(plan_of(shadow(), {"approval": {}}, canary(5)), errors=rates(0))
-    world.reach(1)
-    world.models["errors"] = rates(0, 0.5)
-    assert world.step().verdict == "rollback"
+    service = SimulatedService(plan_of(shadow(), {"approval": {}}, canary(5)), errors=rates(0))
+    service.reach(1)
+    service.models["errors"] = rates(0, 0.5)
+    assert service.step().decision == "rollback"
 
 
 def test_disagreement_inside_its_margin_passes_and_is_still_shown_in_the_canary():
     plan = plan_of(shadow(), canary(50), guardrails=[ERRORS, DIFFERS])
     for seed in range(8):
-        world = World(plan, seed=seed, users=50_000, errors=rates(0), differs=rates(0, 0.04))
-        world.reach(1, requests=100, seconds=5)
-    assert metric_of(world.until(), "differs").candidate.value == pytest.approx(0.04, abs=0.015)
-    seen = World(plan, errors=rates(0), differs=rates(0, 0.2)).until()
+        service = SimulatedService(
+            plan, seed=seed, users=50_000, errors=rates(0), differs=rates(0, 0.04)
+        )
+        service.reach(1, requests=100, seconds=5)
+    assert metric_of(service.until(), "differs").candidate.value == pytest.approx(0.04, abs=0.015)
+    seen = SimulatedService(plan, errors=rates(0), differs=rates(0, 0.2)).until()
     assert seen.message.startswith("Rolled back in shadow: differs showed the models differing on")
 
 
@@ -86,11 +88,11 @@ def test_disagreement_inside_its_margin_passes_and_is_still_shown_in_the_canary(
 @pytest.mark.parametrize(("shift", "reason"), [(0, "ShadowPassed"), (3, "GuardrailBreached")])
 def test_drift_is_the_distance_between_the_two_distributions(of, shift, reason):
     drift = {"name": "drift", "drift": {"of": of}, "margin": "10pp"}
-    world = World(
+    service = SimulatedService(
         plan_of(shadow(), guardrails=[drift]),
         drift=lambda w, arms, users: w.random.integers(1, 11, len(arms)) + shift * arms,
     )
-    seen = world.until()
+    seen = service.until()
     assert seen.reason == reason
     assert seen.metrics[0].difference == pytest.approx(shift / 10, abs=0.07)
 
@@ -105,36 +107,38 @@ def test_drift_is_the_distance_between_the_two_distributions(of, shift, reason):
     ],
 )
 def test_only_a_clear_loss_in_interleaving_stops_the_run(votes, verdict, stage, words):
-    world = World(plan_of(INTERLEAVE, canary(5)))
-    world.look()
-    world.know(votes={"stage-0": votes})
-    seen = world.step(0, seconds=60)
-    assert (seen.verdict, seen.run.stage) == (verdict, stage)
+    service = SimulatedService(plan_of(INTERLEAVE, canary(5)))
+    service.look()
+    service.know(votes={"stage-0": votes})
+    seen = service.step(0, seconds=60)
+    assert (seen.decision, seen.run.stage) == (verdict, stage)
     assert words in seen.message
 
 
 def bandit(helpful, errors=(0, 0, 0)):
     plan = plan_of(BANDIT, canary(50), primary=HELPFUL)
-    return World(plan, challengers=2, helpful=rates(0.4, *helpful), errors=rates(0, *errors))
+    return SimulatedService(
+        plan, challengers=2, helpful=rates(0.4, *helpful), errors=rates(0, *errors)
+    )
 
 
 def test_a_bandit_favours_the_best_arm_and_the_canary_confirms_it_on_fresh_data():
-    world = bandit((0.4, 0.55, 0.35))
-    world.reach(1)
-    enrolled = world.evidence.cohorts["stage-0"].enrolled
+    service = bandit((0.4, 0.55, 0.35))
+    service.reach(1)
+    enrolled = service.evidence.cohorts["stage-0"].enrolled
     assert enrolled[2] > 3 * max(enrolled[1], enrolled[3])
-    assert (world.run.candidate.name, CANARY in world.evidence.cohorts) == ("v3", False)
-    assert world.until().message.startswith("Promoted v3")
+    assert (service.run.candidate.name, CANARY in service.evidence.cohorts) == ("v3", False)
+    assert service.until().message.startswith("Promoted v3")
 
 
 def test_a_bandit_stays_within_its_share_and_never_moves_a_unit_between_arms():
-    world, users = bandit((0.4, 0.45, 0.5)), np.arange(20_000)
-    world.look()
-    before = world.arms_of(users)
-    while world.step().run.stage == 0:
-        arms = world.arms_of(users)
+    service, users = bandit((0.4, 0.45, 0.5)), np.arange(20_000)
+    service.look()
+    before = service.arms_of(users)
+    while service.step().run.stage == 0:
+        arms = service.arms_of(users)
         assert (arms == before)[before != UNENROLLED].all()
-        assert allocation_of(world.run).slices[-3].end <= 0.4
+        assert allocation_of(service.run).slices[-3].end <= 0.4
         before = arms
     assert (before > 0).mean() == pytest.approx(0.4, abs=0.02)
 
@@ -147,66 +151,68 @@ def test_the_same_evidence_gives_the_same_slices_after_a_restart():
 
 
 def test_a_harmful_arm_is_removed_at_once_however_well_it_does():
-    world = bandit((0.4, 0.5, 0.9), errors=(0, 0, 0.5))
-    seen = world.until(lambda seen: seen.reason == "ArmRemoved", steps=4)
+    service = bandit((0.4, 0.5, 0.9), errors=(0, 0, 0.5))
+    seen = service.until(lambda seen: seen.reason == "ArmRemoved", steps=4)
     assert "removed v4, on which errors rose" in seen.message
-    assert 3 not in {part.arm for part in world.run.slices}
-    world.reach(1)
-    assert [arm.name for arm in world.run.arms] == ["v1", "v3", "v2"]
+    assert 3 not in {part.arm for part in service.run.slices}
+    service.reach(1)
+    assert [arm.name for arm in service.run.arms] == ["v1", "v3", "v2"]
 
 
 def test_a_bandit_with_only_harmful_arms_is_rolled_back():
-    assert bandit((0.5, 0.5, 0.5), errors=(0.5, 0.5, 0.5)).until().verdict == "rollback"
+    assert bandit((0.5, 0.5, 0.5), errors=(0.5, 0.5, 0.5)).until().decision == "rollback"
 
 
 def test_a_paused_bandit_gives_out_no_more():
-    world = bandit((0.4, 0.5, 0.6))
-    slices = world.look().run.slices
-    world.command(paused=True)
-    assert world.until(steps=5).run.slices == slices
+    service = bandit((0.4, 0.5, 0.6))
+    slices = service.look().run.slices
+    service.command(paused=True)
+    assert service.until(steps=5).run.slices == slices
 
 
 def promoted():
-    world = World(
+    service = SimulatedService(
         plan_of(canary(50), HOLDBACK, primary=HELPFUL), helpful=rates(0.4, 0.55), errors=rates(0)
     )
-    seen = world.until(requests=3000)
-    assert (seen.verdict, seen.run.stage, seen.run.share) == ("promote", 1, 0.8)
+    seen = service.until(requests=3000)
+    assert (seen.decision, seen.run.stage, seen.run.share) == ("promote", 1, 0.8)
     assert seen.message.endswith("; 20% stay on v1.")
-    return world
+    return service
 
 
 @pytest.mark.parametrize(("later", "faded"), [(0.55, False), (0.4, True)])
 def test_a_holdback_reports_the_long_run_effect(later, faded):
-    world = promoted()
-    world.models["helpful"] = rates(0.4, later)
-    seen = world.until()
-    assert (seen.verdict, "faded" in seen.message, bool(seen.warnings)) == ("finish", faded, faded)
+    service = promoted()
+    service.models["helpful"] = rates(0.4, later)
+    seen = service.until()
+    assert (seen.decision, "faded" in seen.message, bool(seen.warnings)) == ("finish", faded, faded)
     assert seen.metrics[0].difference == pytest.approx(later - 0.4, abs=0.03)
 
 
 def test_guardrails_act_in_a_holdback():
-    world = promoted()
-    world.models["errors"] = rates(0, 0.2)
-    assert world.until().message.startswith("Rolled back in the holdback: errors rose")
+    service = promoted()
+    service.models["errors"] = rates(0, 0.2)
+    assert service.until().message.startswith("Rolled back in the holdback: errors rose")
 
 
 def test_a_holdback_with_no_traffic_still_ends():
-    assert promoted().until(requests=0).verdict == "finish"
+    assert promoted().until(requests=0).decision == "finish"
 
 
 def test_an_approval_that_comes_after_the_deadline_leaves_time_to_scale_up():
-    world = World(plan_of(canary(50), {"approval": {}}, deadline="1h"), errors=rates(0))
-    world.reach(1)
-    world.know(capacity=0.5)
-    world.step(seconds=7200)
-    world.command(approved=1)
-    assert [world.step().reason for _ in range(2)] == ["AwaitingCapacity"] * 2
-    assert world.step(seconds=3600).reason == "DeadlineExceeded"
+    service = SimulatedService(
+        plan_of(canary(50), {"approval": {}}, deadline="1h"), errors=rates(0)
+    )
+    service.reach(1)
+    service.know(capacity=0.5)
+    service.step(seconds=7200)
+    service.command(approved=1)
+    assert [service.step().reason for _ in range(2)] == ["AwaitingCapacity"] * 2
+    assert service.step(seconds=3600).reason == "DeadlineExceeded"
 
 
 def test_a_shadow_stage_that_requires_a_fixed_primary_waits_only_for_its_units():
     plan = plan_of(shadow(require=["helpful"]), canary(50), primary=HELPFUL, method="fixed")
-    world = World(plan, helpful=rates(0.4, 0.6), errors=rates(0))
-    assert "needed in each arm are in for helpful" in world.until(steps=3).message
-    assert world.until(steps=40).verdict == "promote"
+    service = SimulatedService(plan, helpful=rates(0.4, 0.6), errors=rates(0))
+    assert "needed in each arm are in for helpful" in service.until(steps=3).message
+    assert service.until(steps=40).decision == "promote"

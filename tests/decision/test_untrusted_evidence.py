@@ -10,7 +10,7 @@ from tests.support.decisions import (
     HELPFUL,
     REFUSALS,
     START,
-    World,
+    SimulatedService,
     canary,
     metric_of,
     plan_of,
@@ -23,48 +23,48 @@ POLITE = {"name": "polite", "judge": {"question": "Is it polite?"}, "margin": "5
 
 
 def test_a_metric_that_nothing_produces_holds_and_is_named():
-    seen = World(plan_of(guardrails=[ERRORS, REFUSALS]), errors=rates(0)).until(steps=10)
+    seen = SimulatedService(plan_of(guardrails=[ERRORS, REFUSALS]), errors=rates(0)).until(steps=10)
     assert seen.message == "Holding at 50%: no value has arrived for refusals."
 
 
 def test_time_never_turns_undecided_into_a_pass():
-    world = World(plan_of(deadline="1h"), errors=rates(0))
-    seen = world.until(requests=10, seconds=600)
-    assert (seen.verdict, seen.reason) == ("stop", "DeadlineExceeded")
+    service = SimulatedService(plan_of(deadline="1h"), errors=rates(0))
+    seen = service.until(requests=10, seconds=600)
+    assert (seen.decision, seen.reason) == ("stop", "DeadlineExceeded")
     assert "errors could still be up to" in seen.message
 
 
 def test_failing_to_prove_harm_is_not_a_pass():
     cost = {"name": "cost", "response": {"jsonPath": "$.c"}, "better": "lower", "margin": 1}
-    world = World(
+    service = SimulatedService(
         plan_of(canary(5, "0"), canary(50), guardrails=[cost]),
         cost=lambda w, arms, users: np.where(
             (arms == 1) & (w.random.random(len(arms)) < 0.7), 100, 1
         ),
     )
-    world.look()
-    seen = world.step(requests=200)
-    assert (seen.verdict, seen.run.share) == ("hold", 0.05)
-    assert world.until().verdict == "rollback"
+    service.look()
+    seen = service.step(requests=200)
+    assert (seen.decision, seen.run.share) == ("hold", 0.05)
+    assert service.until().decision == "rollback"
 
 
 def test_a_quiet_night_is_waited_out():
-    world = World(plan_of(), errors=rates(0))
-    world.until(requests=100, steps=3)
-    seen = world.until(requests=0, seconds=3600, steps=8)
-    assert (seen.verdict, seen.alert) == ("hold", False)
+    service = SimulatedService(plan_of(), errors=rates(0))
+    service.until(requests=100, steps=3)
+    seen = service.until(requests=0, seconds=3600, steps=8)
+    assert (seen.decision, seen.alert) == ("hold", False)
     assert "errors could still be" in seen.message
-    assert world.until().verdict == "promote"
+    assert service.until().decision == "promote"
 
 
 def test_a_shadow_with_no_traffic_cannot_pass():
-    seen = World(plan_of(shadow(), canary(5))).until(requests=0, steps=10)
-    assert (seen.verdict, seen.run.stage) == ("hold", 0)
+    seen = SimulatedService(plan_of(shadow(), canary(5))).until(requests=0, steps=10)
+    assert (seen.decision, seen.run.stage) == ("hold", 0)
 
 
 def test_no_event_at_all_is_not_zero_fraud():
-    seen = World(plan_of(guardrails=[FRAUD]), fraud=rates(0)).until(steps=10)
-    assert (seen.verdict, seen.reason) == ("hold", "AwaitingEvents")
+    seen = SimulatedService(plan_of(guardrails=[FRAUD]), fraud=rates(0)).until(steps=10)
+    assert (seen.decision, seen.reason) == ("hold", "AwaitingEvents")
 
 
 @pytest.mark.parametrize(
@@ -77,63 +77,67 @@ def test_no_event_at_all_is_not_zero_fraud():
     ],
 )
 def test_a_feed_that_has_died_holds_and_a_short_lull_does_not(feed, verdict):
-    world = World(plan_of(canary(50, "5m"), guardrails=[FRAUD]), fraud=rates(0.02))
-    world.until(steps=10)
-    world.know(feeds={"fraud": feed})
-    seen = world.step(seconds=1000 if feed.last_report == START - 1 else 30)
-    assert seen.verdict == verdict
+    service = SimulatedService(plan_of(canary(50, "5m"), guardrails=[FRAUD]), fraud=rates(0.02))
+    service.until(steps=10)
+    service.know(feeds={"fraud": feed})
+    seen = service.step(seconds=1000 if feed.last_report == START - 1 else 30)
+    assert seen.decision == verdict
     assert verdict == "promote" or "silence is not taken for 0" in seen.message
 
 
 def unreadable(stable, candidate):
     lost = rates(stable, candidate)
-    return lambda world, arms, users: np.where(lost(world, arms, users), np.nan, 0)
+    return lambda service, arms, users: np.where(lost(service, arms, users), np.nan, 0)
 
 
 @pytest.mark.parametrize("stages", [(canary(50),), (shadow(), canary(50))])
 @pytest.mark.parametrize("shares", [(0, 0.05), (0, 1), (0.9, 0.9)])
 def test_answers_that_cannot_be_read_are_never_a_silent_pass(stages, shares):
-    world = World(plan_of(*stages, guardrails=[REFUSALS]), refusals=unreadable(*shares))
-    seen = world.until(steps=15)
+    service = SimulatedService(
+        plan_of(*stages, guardrails=[REFUSALS]), refusals=unreadable(*shares)
+    )
+    seen = service.until(steps=15)
     assert (seen.reason, seen.alert, seen.run.stage) == ("UnreadableAnswers", True, 0)
     assert seen.metrics[0].verdict == "error"
 
 
 def test_a_few_unreadable_answers_in_both_arms_only_warn():
-    seen = World(plan_of(guardrails=[REFUSALS]), refusals=unreadable(0.05, 0.05)).until()
-    assert seen.verdict == "promote"
+    seen = SimulatedService(plan_of(guardrails=[REFUSALS]), refusals=unreadable(0.05, 0.05)).until()
+    assert seen.decision == "promote"
     assert "could not be read" in seen.warnings[0]
 
 
 @pytest.mark.parametrize(("calibrated", "verdict"), [(True, "rollback"), (False, "promote")])
 def test_a_judge_only_warns_until_it_is_calibrated(calibrated, verdict):
     plan = plan_of(primary=HELPFUL, guardrails=[POLITE])
-    world = World(plan, helpful=rates(0.4, 0.6), polite=rates(0.9, 0.5))
-    world.know(judges={"polite": JudgeState(Agreement(labels=60, calibrated=calibrated))})
-    seen = world.until()
-    assert (seen.verdict, metric_of(seen, "polite").verdict) == (verdict, "breached")
+    service = SimulatedService(plan, helpful=rates(0.4, 0.6), polite=rates(0.9, 0.5))
+    service.know(judges={"polite": JudgeState(Agreement(labels=60, calibrated=calibrated))})
+    seen = service.until()
+    assert (seen.decision, metric_of(seen, "polite").verdict) == (verdict, "breached")
     assert len(seen.warnings) == (0 if calibrated else 2)
 
 
 @pytest.mark.parametrize("amount", [{"effect": "5pp"}, {"margin": "5pp"}])
 def test_an_uncalibrated_judge_cannot_promote_as_the_primary(amount):
     primary = {"name": "polite", "judge": POLITE["judge"]} | amount
-    seen = World(plan_of(primary=primary), polite=rates(0.5, 0.9), errors=rates(0)).until(steps=10)
-    assert (seen.verdict, seen.reason) == ("hold", "JudgeUncalibrated")
+    seen = SimulatedService(
+        plan_of(primary=primary), polite=rates(0.5, 0.9), errors=rates(0)
+    ).until(steps=10)
+    assert (seen.decision, seen.reason) == ("hold", "JudgeUncalibrated")
 
 
 def test_a_judge_that_is_down_holds():
-    world = World(plan_of(guardrails=[POLITE]), polite=rates(0.9))
-    world.know(judges={"polite": JudgeState(Agreement(calibrated=True), problem="HTTP 503")})
-    assert "polite is getting no verdicts: HTTP 503" in world.until(steps=10).message
+    service = SimulatedService(plan_of(guardrails=[POLITE]), polite=rates(0.9))
+    service.know(judges={"polite": JudgeState(Agreement(calibrated=True), problem="HTTP 503")})
+    assert "polite is getting no verdicts: HTTP 503" in service.until(steps=10).message
 
 
 def test_a_plan_that_only_warns_still_needs_traffic():
-    world = World(plan_of(guardrails=[ERRORS | {"action": "warn"}]), errors=rates(0))
-    assert world.until(requests=0, steps=10).verdict == "hold"
-    assert world.until().verdict == "promote"
+    service = SimulatedService(plan_of(guardrails=[ERRORS | {"action": "warn"}]), errors=rates(0))
+    assert service.until(requests=0, steps=10).decision == "hold"
+    assert service.until().decision == "promote"
 
 
 def test_answers_that_stable_could_not_give_either_do_not_hold_the_last_step():
     plan = plan_of(canary(50), canary(100), guardrails=[REFUSALS])
-    assert World(plan, refusals=unreadable(0.05, 0.05)).until().verdict == "promote"
+    assert SimulatedService(plan, refusals=unreadable(0.05, 0.05)).until().decision == "promote"

@@ -18,7 +18,8 @@ from rampgate.cli import terminal
 from rampgate.cli.main import main
 from rampgate.evidence import batch as batch_module
 from rampgate.evidence import look_context
-from rampgate.evidence.fold import CohortSums, UnitOutcome
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.fold import UnitOutcome, fold, settle
 from rampgate.judge.grading import tallies
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.scaling import replicas_to_set
@@ -27,9 +28,10 @@ from rampgate.metrics.exchange import Scores
 from rampgate.metrics.latency import slow_value
 from rampgate.router.draft import Draft
 from rampgate.router.recorder import Entry, RunRecorder, Timed
-from rampgate.routing import BASELINE, bucket, enrolled_share, routing_of, stage_cohort, unit_key
+from rampgate.routing import BASELINE, bucket, cohorts_of, routing_of, stage_cohort, unit_key
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
+from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
@@ -55,7 +57,30 @@ def run_cli(*arguments):
 
 
 def reopened(stored):
-    return Status.model_validate(stored).dump()
+    return _as_released(Status.model_validate(stored).dump())
+
+
+def _as_released(stored):
+    """With a run's stage state as the `notes` that release 0.1.0 kept. Each look reads them back,
+    so the migration is shown to lose nothing."""
+    if not (run := stored.get("state", {}).get("run")):
+        return stored
+    state, notes = run.pop("stageState"), {}
+    renamed = {"unitsBefore": "before", "rounds": "rounds", "approvedAt": "approved"}
+    notes |= {f"stage/{old}": state[new] for new, old in renamed.items() if state.get(new)}
+    if "growth" in state:
+        notes["stage/growth"] = state["growth"]
+    if census := state.get("census"):
+        notes |= {"stage/census": census["gained"], "stage/census-age": census["age"]}
+    for window in state["windows"]:
+        prefix = f"stage/{window['metric']}/{window['minutes']}"
+        notes[f"{prefix}/start"] = window["time"]
+        for arm in ("control", "candidate"):
+            notes[f"{prefix}/{arm}-events"], notes[f"{prefix}/{arm}-total"] = window[arm]
+    if waited := run.pop("approvalWait"):
+        notes["waited"] = waited
+    run["notes"] = notes
+    return stored
 
 
 def plan_hash(stored):
@@ -124,17 +149,17 @@ class Driver:
         self._looks += 1
         snapshot = self._snapshot()
         if self.outage and not snapshot.status.state:
-            status = steps.unusable(snapshot, self.now, "StoreUnavailable", self.outage)
+            status = steps.unusable(snapshot, self.now, Reason.STORE_UNAVAILABLE, self.outage)
         elif not (snapshot.status.state or snapshot.rollout):
-            status = steps.unusable(snapshot, self.now, "InvalidSpec", self.problem)
+            status = steps.unusable(snapshot, self.now, Reason.INVALID_SPEC, self.problem)
         else:
             draft = steps.prepare(snapshot, self.now, f"{self.seed} {self._looks}")
             if (run := draft.state.run) and self.outage:
-                steps.hold(draft, run, "StoreUnavailable", self.outage)
+                steps.hold(draft, Reason.STORE_UNAVAILABLE, self.outage)
             elif run:
                 steps.take_look(draft, run, self._evidence(run))
             status = steps.finish(draft)
-        self.status = status.dump()
+        self.status = _as_released(status.dump())
         self.replicas = {
             w.name: count for w, count in replicas_to_set(snapshot, status, True).items()
         }
@@ -166,7 +191,7 @@ class Driver:
         self._store(run, [*batch.completed().cohorts, *tallies(run.plan, late.pop("grades", ()))])
         for (cohort, index), settled in late.items():
             units = self._units[run.id, cohort]
-            units |= self._ledgers[run.id][cohort].settle(index, settled, units)
+            units |= settle(self._ledgers[run.id][cohort], index, settled, units)
 
     def _record(self, recorder, late, cohort, unit, share, backends):
         plan, entry = recorder.run_now.plan, Entry(cohort, unit, self.now, share, frozenset())
@@ -208,7 +233,9 @@ class Driver:
             grades = {arm: None if math.isnan(v) else bool(v) for arm, v in values.items()}
             late["grades"].append((index, sample, grades))
         elif plan.metrics[index].label:
-            entry = Entry(cohort, unit, self.now, enrolled_share(plan, cohort), frozenset())
+            entry = Entry(
+                cohort, unit, self.now, cohorts_of(plan)[cohort].enrolled_share, frozenset()
+            )
             recorder.add_values(entry, index, values)
         elif len(values) == 1:
             [(arm, value)] = values.items()
@@ -222,7 +249,7 @@ class Driver:
         for tally in cohort_tallies:
             ledger = self._ledgers[run.id].setdefault(tally.cohort, CohortSums.empty(run.plan))
             units = self._units[run.id, tally.cohort]
-            units |= ledger.fold(tally, units)
+            units |= fold(ledger, tally, units)
 
     def _count(self, run, trial, arm):
         """As Prometheus would: by stage and backend, with no regard to units."""

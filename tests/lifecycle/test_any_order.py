@@ -4,9 +4,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from rampgate.decision.look import look
 from rampgate.evidence.look_context import Evidence
-from tests.support.lifecycle import POLICY, World, backend
+from tests.support.decisions import decided
+from tests.support.lifecycle import POLICY, ManagedRollout, backend
 
 NAMES = st.sampled_from(["v1", "v2", "v3"])
 STAGES = st.sampled_from(
@@ -24,55 +24,55 @@ class Rollout(RuleBasedStateMachine):
 
     @initialize(stages=STAGES)
     def start(self, stages):
-        self.world = World(POLICY | {"stages": stages}, candidate=backend("v2"))
-        self.world.look()
+        self.managed = ManagedRollout(POLICY | {"stages": stages}, candidate=backend("v2"))
+        self.managed.look()
         self.banned = set()
 
     @rule(field=st.sampled_from(["stable", "candidate", "candidate"]), name=NAMES)
     def edit(self, field, name):
-        self.world.rollout[field] = backend(name)
+        self.managed.rollout[field] = backend(name)
 
     @rule()
     def remove_candidate(self):
-        self.world.rollout.pop("candidate", None)
+        self.managed.rollout.pop("candidate", None)
 
     @rule(stages=STAGES, margin=st.sampled_from(["5pp", "90pp"]))
     def edit_policy(self, stages, margin):
         guardrails = [{"name": "errors", "errors": {}, "margin": margin}]
-        self.world.policy = POLICY | {"stages": stages, "guardrails": guardrails}
+        self.managed.policy = POLICY | {"stages": stages, "guardrails": guardrails}
 
     @rule(
         verb=st.sampled_from(["pause", "resume", "approve", "veto", "retry", "promote"]),
         stale=st.sampled_from([0, 0, 1]),
     )
     def command(self, verb, stale):
-        self.world.leave(**{verb: {"run": self.world.status.run - stale, "reason": "because"}})
+        self.managed.leave(**{verb: {"run": self.managed.status.run - stale, "reason": "because"}})
 
     @rule()
     def lift_veto(self):
-        self.world.leave(veto={"lift": True})
+        self.managed.leave(veto={"lift": True})
 
     @rule(to=st.none() | NAMES)
     def rollback(self, to):
-        self.world.leave(rollback={"to": to})
-        assert len(self.world.servers) == 1
+        self.managed.leave(rollback={"to": to})
+        assert len(self.managed.servers) == 1
 
     @rule(failing=st.sampled_from([0, 0, 0, 0.6]), looks=st.integers(1, 4))
     def serve(self, failing, looks):
         for _ in range(looks):
-            self.world.traffic(200, failing)
+            self.managed.traffic(200, failing)
             self.look(1)
 
     @rule(seconds=st.sampled_from([1, 1, 4000, 20 * 86_400]))
     def look(self, seconds):
-        world = self.world
-        before, known = world.status, len(world.history)
-        after = world.look(seconds)
-        reasons = [entry.reason for entry in world.history[known:]]
+        managed = self.managed
+        before, known = managed.status, len(managed.history)
+        after = managed.look(seconds)
+        reasons = [entry.reason for entry in managed.history[known:]]
         assert after.commands is None
         self._check_plan(before.state.run, after.state.run)
         self._check_serving(before, after, reasons)
-        self._track_rejections(before, after, world.history[known:])
+        self._track_rejections(before, after, managed.history[known:])
 
     def _check_plan(self, before, after):
         if before and after and before.id == after.id:
@@ -100,7 +100,7 @@ class Rollout(RuleBasedStateMachine):
 
     def _verdict_metrics(self, run):
         at_verdict = run.replace(stage=run.plan.verdict_stage, share=min(run.share, 0.5), won=False)
-        return look(at_verdict, Evidence(self.world.ledgers[run.id]), self.world.now).metrics
+        return decided(at_verdict, Evidence(self.managed.sums[run.id]), self.managed.now).metrics
 
     def _track_rejections(self, before, after, entries):
         for entry in entries:
@@ -117,7 +117,7 @@ class Rollout(RuleBasedStateMachine):
 
     @invariant()
     def nothing_rolled_back_serves(self):
-        assert not self.world.servers & self.banned
+        assert not self.managed.servers & self.banned
 
 
 TestRollout = Rollout.TestCase

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.lifecycle import POLICY, World, backend
+from tests.support.lifecycle import POLICY, ManagedRollout, backend
 
 WITH_APPROVAL = POLICY | {"stages": [*POLICY["stages"], {"approval": {}}]}
 WITH_HOLDBACK = POLICY | {
@@ -12,23 +12,23 @@ WITH_HOLDBACK = POLICY | {
 
 @pytest.fixture
 def running():
-    world = World(candidate=backend("v2"))
-    world.look()
-    world.look()
-    assert world.servers == {"v1", "v2"}
-    return world
+    managed = ManagedRollout(candidate=backend("v2"))
+    managed.look()
+    managed.look()
+    assert managed.servers == {"v1", "v2"}
+    return managed
 
 
 @pytest.fixture
 def promoted():
-    world = World()
-    world.promote(backend("v2"))
-    return world
+    managed = ManagedRollout()
+    managed.promote(backend("v2"))
+    return managed
 
 
 def test_with_no_candidate_stable_serves_alone():
-    world = World()
-    assert (world.look().phase, world.servers, world.true_conditions()) == (
+    managed = ManagedRollout()
+    assert (managed.look().phase, managed.servers, managed.true_conditions()) == (
         "Idle",
         {"v1"},
         {"Ready"},
@@ -79,12 +79,12 @@ def test_an_edit_of_the_policy_waits_for_the_next_run(running):
 
 
 def test_a_new_candidate_starts_afresh_with_no_old_evidence_or_command():
-    world = World(WITH_APPROVAL, candidate=backend("v2"))
-    world.run_until(reason="AwaitingApproval")
-    old = world.routing.run
-    world.leave(approve={"run": 1}, pause={})
-    status = world.edit(candidate=backend("v3"))
-    new = world.routing.run
+    managed = ManagedRollout(WITH_APPROVAL, candidate=backend("v2"))
+    managed.run_until(reason="AwaitingApproval")
+    old = managed.routing.run
+    managed.leave(approve={"run": 1}, pause={})
+    status = managed.edit(candidate=backend("v3"))
+    new = managed.routing.run
     assert (status.run, status.stage.index, new.approved, new.paused) == (2, 0, None, False)
     assert (new.id, new.salt) != (old.id, old.salt)
     assert all(metric.candidate.units == 0 for metric in status.metrics)
@@ -110,9 +110,9 @@ def test_an_edit_of_stable_reverts_a_promotion(promoted):
 
 
 def test_routers_obey_a_rollback_before_the_controller_sees_it(running, promoted):
-    for world in (running, promoted):
-        world.leave(rollback={})
-        assert world.servers == {"v1"}
+    for managed in (running, promoted):
+        managed.leave(rollback={})
+        assert managed.servers == {"v1"}
 
 
 @pytest.mark.parametrize("first", [{"pause": {}}, {"veto": {}}])
@@ -135,21 +135,21 @@ def test_a_released_run_goes_on(running, hold, release):
 
 
 def test_a_guardrail_acts_while_the_run_awaits_approval():
-    world = World(WITH_APPROVAL, candidate=backend("v2"))
-    world.run_until(reason="AwaitingApproval")
-    world.traffic(2000, failing=0.5)
-    assert world.command(approve={"run": 1}).phase == "RolledBack"
+    managed = ManagedRollout(WITH_APPROVAL, candidate=backend("v2"))
+    managed.run_until(reason="AwaitingApproval")
+    managed.traffic(2000, failing=0.5)
+    assert managed.command(approve={"run": 1}).phase == "RolledBack"
 
 
 def test_an_approval_counts_only_for_its_run_and_only_when_awaited():
-    world = World(WITH_APPROVAL, candidate=backend("v2"))
-    world.look()
-    world.command(approve={"run": 1})
-    world.run_until(reason="AwaitingApproval")
+    managed = ManagedRollout(WITH_APPROVAL, candidate=backend("v2"))
+    managed.look()
+    managed.command(approve={"run": 1})
+    managed.run_until(reason="AwaitingApproval")
     for wrong in ({}, {"run": 7}):
-        assert world.command(approve=wrong).phase == "Holding"
-    assert [entry.reason for entry in world.history].count("CommandIgnored") == 3
-    assert world.command(approve={"run": 1}).phase == "Promoted"
+        assert managed.command(approve=wrong).phase == "Holding"
+    assert [entry.reason for entry in managed.history].count("CommandIgnored") == 3
+    assert managed.command(approve={"run": 1}).phase == "Promoted"
 
 
 def test_a_rollback_outranks_other_commands_and_repeating_it_changes_nothing(promoted):
@@ -167,8 +167,8 @@ def test_a_rollback_to_an_unknown_name_still_ends_the_run(running):
 
 
 def test_a_rollback_catches_a_candidate_that_the_controller_has_not_started():
-    world = World(candidate=backend("v2"))
-    assert (world.command(rollback={}).phase, world.servers) == ("RolledBack", {"v1"})
+    managed = ManagedRollout(candidate=backend("v2"))
+    assert (managed.command(rollback={}).phase, managed.servers) == ("RolledBack", {"v1"})
 
 
 @pytest.mark.parametrize("field", ["stable", "candidate", "passthrough"])
@@ -221,12 +221,12 @@ def test_an_invalid_edit_leaves_a_run_guarded(running):
 
 
 def test_a_holdback_follows_the_promotion_and_its_guardrails_still_roll_back():
-    world = World(WITH_HOLDBACK)
-    world.promote(backend("v2"))
-    world.edit(candidate=None)
-    assert (world.status.phase, world.servers) == ("Promoted", {"v1", "v2"})
-    world.traffic(failing=0.9)
-    assert (world.look().phase, world.servers) == ("RolledBack", {"v1"})
+    managed = ManagedRollout(WITH_HOLDBACK)
+    managed.promote(backend("v2"))
+    managed.edit(candidate=None)
+    assert (managed.status.phase, managed.servers) == ("Promoted", {"v1", "v2"})
+    managed.traffic(failing=0.9)
+    assert (managed.look().phase, managed.servers) == ("RolledBack", {"v1"})
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_a_holdback_follows_the_promotion_and_its_guardrails_still_roll_back():
     ],
 )
 def test_who_sees_credentials_does_not_change_with_promotion(candidate, trusted):
-    world = World(stable=backend("v1", url="https://api.example.com"))
-    world.promote({"name": "v2"} | candidate)
-    world.edit(candidate=None)
-    assert world.routing.stable.trusted == trusted
+    managed = ManagedRollout(stable=backend("v1", url="https://api.example.com"))
+    managed.promote({"name": "v2"} | candidate)
+    managed.edit(candidate=None)
+    assert managed.routing.stable.trusted == trusted

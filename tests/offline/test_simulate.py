@@ -6,7 +6,8 @@ from pytest import approx
 
 from benchmarks.statistics_scenarios import ONE_REQUEST, OTHER, POLICY, ROWS, USUAL, WITH_SHADOW
 from rampgate.evidence import batch
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.fold import fold
 from rampgate.simulate import simulation
 from rampgate.simulate.expected_sums import Diffusion, ExpectedSums
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
@@ -48,7 +49,7 @@ def test_simulated_sums_are_those_that_the_live_ledger_keeps():
     stream, _ = ramp(simulator, 1)
     live, units, looks = CohortSums.empty(simulator.setting.plan), {}, np.arange(1, 9) * 150.0
     for now, ours in zip(looks, stream.ledgers(looks), strict=True):
-        units |= live.fold(tally(stream, now - 150, now, range(4)), units)
+        units |= fold(live, tally(stream, now - 150, now, range(4)), units)
         assert ours.enrolled == live.enrolled
         for track, kept in zip(ours.metrics, live.metrics, strict=True):
             assert track.unenrolled == approx(kept.unenrolled)

@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from rampgate.decision.look import look
 from rampgate.evidence.look_context import Evidence
 from rampgate.providers.poller import ProviderPoller
 from rampgate.spec.config import PrometheusConfig
 from rampgate.spec.resources import Key
 from rampgate.store.store import Store
+from tests.support.decisions import decided
 from tests.support.prometheus import Exporter, Prometheus
 from tests.support.provider_runs import counters, run_of, threshold
 
@@ -91,10 +91,10 @@ class Bench:
 
     async def hold(self, cause):
         seen = self.verdict(await self.until(lambda found: cause in self.verdict(found).message))
-        assert (seen.verdict, seen.reason) == ("hold", "QueryFailed")
+        assert (seen.decision, seen.reason) == ("hold", "QueryFailed")
 
     def verdict(self, evidence):
-        return look(self.run, evidence, time.time())
+        return decided(self.run, evidence, time.time())
 
 
 @pytest.fixture
@@ -214,7 +214,7 @@ async def test_a_threshold_gives_a_value_no_data_or_an_error(bench, query, verdi
     if "NAME" in query:
         bench.begin(threshold(query.replace("NAME", bench.name)))
     seen = bench.verdict(await bench.evidence())
-    assert (seen.verdict, words in seen.message) == (verdict, True), seen.message
+    assert (seen.decision, words in seen.message) == (verdict, True), seen.message
 
 
 @pytest.mark.parametrize("operator", ["=", "=~"])

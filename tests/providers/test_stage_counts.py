@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rampgate.decision.look import look
 from rampgate.evidence.look_context import Evidence, Stratum
 from rampgate.providers.prometheus import Series
 from rampgate.providers.scrapes import Sampled
 from rampgate.providers.stage_counts import StageCounts, counters_of
+from tests.support.decisions import decided
 from tests.support.provider_runs import counters, new_run, run_of
 
 START, PACE = 1_000_000.0, 15
@@ -156,9 +156,11 @@ def ramp(seed, pooled):
         if pooled:
             sums = [[sum(getattr(s, arm)[i] for s in found.strata) for i in (0, 1)] for arm in ARMS]
             found = replace(found, strata=(Stratum(0.5, *map(tuple, sums)),))
-        seen = look(history.run, Evidence(counters={"errors": found}), history.now, explain=False)
-        if seen.verdict in ("promote", "rollback", "stop"):
-            return seen.verdict
+        seen = decided(
+            history.run, Evidence(counters={"errors": found}), history.now, explained=False
+        )
+        if seen.decision in ("promote", "rollback", "stop"):
+            return seen.decision
         history.run, arms = seen.run, [[0, 0], [0, 0]]
         rate = min(0.02 + (history.now - START) / 5400, 0.12)
         for _ in range(600):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from rampgate.evidence.batch import RawResponse, bin_of
 from rampgate.metrics import errors, latency
+from rampgate.metrics.exchange import succeeded
 from rampgate.metrics.label import score_label
 from rampgate.scoring.scorer import Scorer
 from rampgate.spec.sources import LabelSource
@@ -73,7 +74,7 @@ def test_the_fast_path_and_the_scorer_agree():
         status, broken, abandoned = facts
         exchange = whole(b"?", status, failure="broke" if broken else None, abandoned=abandoned)
         assert scorer.score(scene_of(exchange, thresholds={0: 500})).values[1] == [
-            latency.slow_value(100, 500, errors.succeeded(*facts, statuses)),
+            latency.slow_value(100, 500, succeeded(*facts, statuses)),
             errors.error_value(*facts, statuses),
         ]
 

@@ -8,6 +8,7 @@ from pytest import approx
 from scipy import stats
 
 from rampgate.stats import evalues
+from rampgate.stats.accumulate import sums_of
 from rampgate.stats.distributions import kolmogorov, percentile, share_beyond, total_variation
 from rampgate.stats.estimate import combine, compare, compare_enrolled
 from rampgate.stats.fixed import fixed_test, sample_ratio_p
@@ -31,7 +32,7 @@ def test_one_number_a_unit_is_welchs_test(seed, left, right):
     random = np.random.default_rng(seed)
     a, b = random.normal(5, 1, left), random.normal(5, 3, right)
     test, expected = (
-        fixed_test(Sums.of(1, a), Sums.of(1, b)),
+        fixed_test(sums_of(1, a), sums_of(1, b)),
         stats.ttest_ind(b, a, equal_var=False),
     )
     assert (test.z, test.p) == approx((expected.statistic, expected.pvalue))
@@ -44,7 +45,7 @@ def test_the_variance_is_the_sum_of_squared_residuals_by_unit(seed):
     (n_c, y_c), (n_t, y_t) = clustered(random, 30), clustered(random, 40)
     pooled = (y_c.sum() + y_t.sum()) / (n_c.sum() + n_t.sum())
     squares = ((y_c - pooled * n_c) ** 2).sum() + ((y_t - pooled * n_t) ** 2).sum()
-    estimate = compare(Sums.of(n_c, y_c), Sums.of(n_t, y_t))
+    estimate = compare(sums_of(n_c, y_c), sums_of(n_t, y_t))
     assert estimate.variance == approx(squares * (1 / n_c.sum() + 1 / n_t.sum()) ** 2 / 4)
 
 
@@ -53,8 +54,8 @@ def test_the_variance_is_the_sum_of_squared_residuals_by_unit(seed):
 def test_values_far_from_zero_lose_no_precision(seed, offset, matched):
     random = np.random.default_rng(seed)
     arms = [(*clustered(random, 50), random.normal(0, 1, 50)) for _ in range(2)]
-    near = compare(*(Sums.of(*arm) for arm in arms), matched=matched)
-    far = compare(*(Sums.of(n, y + n * offset, x + offset) for n, y, x in arms), matched=matched)
+    near = compare(*(sums_of(*arm) for arm in arms), matched=matched)
+    far = compare(*(sums_of(n, y + n * offset, x + offset) for n, y, x in arms), matched=matched)
     assert far.difference == approx(near.difference, abs=1e-3)
     assert far.variance == approx(near.variance, rel=1e-3)
 
@@ -63,13 +64,13 @@ def test_values_far_from_zero_lose_no_precision(seed, offset, matched):
 @given(seeds, st.booleans())
 def test_swapping_the_arms_changes_only_the_sign(seed, matched):
     random = np.random.default_rng(seed)
-    a, b = (Sums.of(*clustered(random, units), random.random(units)) for units in (20, 70))
+    a, b = (sums_of(*clustered(random, units), random.random(units)) for units in (20, 70))
     forward, back = compare(a, b, matched=matched), compare(b, a, matched=matched)
     assert (forward.difference, forward.variance) == approx((-back.difference, back.variance))
 
 
 def test_a_constant_has_no_variance_and_no_p_value():
-    same = Sums.of([1, 3, 7], [0.1, 0.3, 0.7])
+    same = sums_of([1, 3, 7], [0.1, 0.3, 0.7])
     assert compare(same, same).variance == 0
     assert fixed_test(same, same).p is None
 
@@ -84,8 +85,8 @@ def test_a_covariate_cuts_the_variance_and_states_it_truly(requests):
     for _ in range(400):
         x, n = random.normal(0, 1, (2, 300)), random.integers(1, requests + 1, (2, 300))
         y = n * (x + random.normal(0, 0.4, (2, 300)))
-        plain.append(compare(Sums.of(n[0], y[0]), Sums.of(n[1], y[1])))
-        adjusted.append(compare(Sums.of(n[0], y[0], x[0]), Sums.of(n[1], y[1], x[1])))
+        plain.append(compare(sums_of(n[0], y[0]), sums_of(n[1], y[1])))
+        adjusted.append(compare(sums_of(n[0], y[0], x[0]), sums_of(n[1], y[1], x[1])))
     stated = np.mean([estimate.variance for estimate in adjusted])
     assert np.var([estimate.difference for estimate in adjusted]) == approx(stated, rel=0.2)
     assert stated < np.mean([estimate.variance for estimate in plain]) / 2.5
@@ -99,7 +100,7 @@ def test_a_small_arm_without_events_does_not_claim_to_be_exact():
 @pytest.mark.parametrize("good", [1, 0])
 def test_driving_away_the_badly_served_is_no_gain(good):
     happy, unhappy = [good] * 500, [1 - good] * 500
-    control, candidate = Sums.of(1, happy + unhappy), Sums.of(1, happy + unhappy[:100])
+    control, candidate = sums_of(1, happy + unhappy), sums_of(1, happy + unhappy[:100])
     assert abs(compare(control, candidate).difference) > 0.3
     assert compare_enrolled(control, candidate, (1000, 1000), good=good).difference == approx(0)
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 import pytest
 from pytest import approx
 
+from rampgate.stats.accumulate import sums_of
 from rampgate.stats.estimate import compare
 from rampgate.stats.evalues import log_tripwire, sample_ratio_alarm
 from rampgate.stats.fixed import fixed_test, sample_ratio_p
@@ -65,8 +66,8 @@ def arms_of(shared, name, column, values):
 
 def test_cookie_cats(shared):
     arms = arms_of(shared, "cookie_cats.csv", "version", ("gate_30", "gate_40"))
-    kept = fixed_test(*(Sums.of(1, [r["retention_7"] == "TRUE" for r in arm]) for arm in arms))
-    rounds = fixed_test(*(Sums.of(1, [r["sum_gamerounds"] for r in arm]) for arm in arms))
+    kept = fixed_test(*(sums_of(1, [r["retention_7"] == "TRUE" for r in arm]) for arm in arms))
+    rounds = fixed_test(*(sums_of(1, [r["sum_gamerounds"] for r in arm]) for arm in arms))
     assert (kept.z, kept.p) == approx((-3.16436, 0.001554), abs=5e-6)
     assert (rounds.difference, rounds.p) == approx((-1.15749, 0.37592), abs=5e-6)
     assert sample_ratio_p(*map(len, arms)) == approx(0.00861, abs=5e-6)
@@ -80,7 +81,7 @@ def test_a_trial_of_schools_is_judged_by_school(shared):
         for row in arm:
             if row["outcome.test.score"] != "NA":
                 schools[row["school"]].append(float(row["outcome.test.score"]))
-        sums.append(Sums.of(list(map(len, schools.values())), list(map(sum, schools.values()))))
+        sums.append(sums_of(list(map(len, schools.values())), list(map(sum, schools.values()))))
     test = fixed_test(*sums)
     assert (test.difference, test.stderr) == approx((4.32996, 0.57986), abs=5e-6)
 
@@ -88,7 +89,7 @@ def test_a_trial_of_schools_is_judged_by_school(shared):
 def test_a_pre_test_halves_the_standard_error(shared):
     arms = arms_of(shared, "electric.csv", "treatment", "01")
     columns = [[[row[name] for row in arm] for name in ("post_test", "pre_test")] for arm in arms]
-    plain = fixed_test(*(Sums.of(1, post) for post, _ in columns))
-    adjusted = fixed_test(*(Sums.of(1, post, pre) for post, pre in columns))
+    plain = fixed_test(*(sums_of(1, post) for post, _ in columns))
+    adjusted = fixed_test(*(sums_of(1, post, pre) for post, pre in columns))
     assert (plain.difference, plain.stderr) == approx((5.65729, 2.53700), abs=5e-6)
     assert (adjusted.difference, adjusted.stderr) == approx((4.72974, 1.15663), abs=5e-6)

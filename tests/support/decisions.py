@@ -1,14 +1,21 @@
-"""Simulated traffic through the real routing, ledger and look, with a clock of its own."""
+"""Simulated traffic through the real routing, batch builder and look, on a clock of its own."""
 
+import math
 import zlib
-from dataclasses import replace
+from dataclasses import fields, replace
+from types import SimpleNamespace
 
 import numpy as np
 
+from rampgate.decision.conclude import conclude
+from rampgate.decision.evaluate import classic_test
 from rampgate.decision.look import look
-from rampgate.evidence import batch
-from rampgate.evidence.fold import CohortSums, UnitOutcome
+from rampgate.evidence.batch import bin_of
+from rampgate.evidence.builder import BatchBuilder
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.fold import UnitOutcome, fold, settle
 from rampgate.evidence.look_context import Evidence, ProviderCounts, Stratum
+from rampgate.messages.explain import Explanation, explain, explain_conclusion
 from rampgate.routing import BASELINE, allocation_of
 from rampgate.spec.backend import Backend
 from rampgate.spec.policy import PolicySpec
@@ -50,18 +57,38 @@ def version(name):
 def rates(stable, *candidates):
     """A yes-or-no metric, with a rate for each arm."""
     chances = np.array([stable, *(candidates or [stable])])
-    return lambda world, arms, users: world.random.random(len(arms)) < chances[arms]
+    return lambda service, arms, users: service.random.random(len(arms)) < chances[arms]
 
 
 def milliseconds(stable=100.0, slowdown=1.0, sigma=0.5):
-    def draw(world, arms, users):
-        return stable * slowdown**arms * world.random.lognormal(0, sigma, len(arms))
+    def draw(service, arms, users):
+        return stable * slowdown**arms * service.random.lognormal(0, sigma, len(arms))
 
     return draw
 
 
-class World:
-    """`models` gives, by metric name, a function from (world, arms, users) to the requests' values.
+def decided(run, evidence, now, explained=True):
+    """A look and its explanation, as one flat record."""
+    seen = look(run, evidence, now)
+    told = explain(seen) if explained else Explanation("")
+    return SimpleNamespace(run=seen.run, **_flat(seen.decision, told))
+
+
+def concluded(*arguments, **options):
+    conclusion = conclude(*arguments, **options)
+    tests = [classic_test(result) for result in conclusion.results]
+    return SimpleNamespace(
+        tests=tests, **_flat(conclusion.decision, explain_conclusion(conclusion))
+    )
+
+
+def _flat(decision, told):
+    shown = {field.name: getattr(told, field.name) for field in fields(told)}
+    return shown | {"decision": decision.kind, "reason": decision.reason, "alert": decision.alert}
+
+
+class SimulatedService:
+    """`models` gives, by metric name, a function from (service, arms, users) to their values.
     NaN is an answer that could not be read. A metric with no model gets no values."""
 
     def __init__(self, plan, *, seed=0, users=1_000_000, activity=0.0, challengers=0, **models):
@@ -83,7 +110,7 @@ class World:
         self.run = self.run.replace(**fields)
 
     def look(self, explain=True):
-        seen = look(self.run, self.evidence, self.now, explain=explain)
+        seen = decided(self.run, self.evidence, self.now, explain)
         self.run = seen.run
         return seen
 
@@ -96,7 +123,7 @@ class World:
         """The first look that ends the run or is `done`, and else the last."""
         for _ in range(steps):
             seen = self.step(requests, seconds, explain)
-            if seen.verdict in ENDINGS or (done and done(seen)):
+            if seen.decision in ENDINGS or (done and done(seen)):
                 break
         return seen
 
@@ -111,32 +138,37 @@ class World:
         return np.searchsorted(self.popularity, self.random.random(count))
 
     def arms_of(self, users):
-        trial = allocation_of(self.run)
-        if trial.salt not in self.buckets:
-            seed = zlib.crc32(trial.salt.encode())
-            self.buckets[trial.salt] = np.random.default_rng(seed).random(self.users, np.float32)
-        ends, arms = zip(*((part.end, part.arm) for part in trial.slices), strict=True)
-        places = np.searchsorted(ends, self.buckets[trial.salt][users], side="right")
+        allocation = allocation_of(self.run)
+        if allocation.salt not in self.buckets:
+            seed = zlib.crc32(allocation.salt.encode())
+            self.buckets[allocation.salt] = np.random.default_rng(seed).random(
+                self.users, np.float32
+            )
+        ends, arms = zip(*((part.end, part.arm) for part in allocation.slices), strict=True)
+        places = np.searchsorted(ends, self.buckets[allocation.salt][users], side="right")
         return np.array([*arms, UNENROLLED])[places]
 
     def serve(self, users):
         if self.run.measuring:
             self.record(BASELINE, users, np.full(len(users), CONTROL))
-        if not (trial := allocation_of(self.run)):
+        if not (allocation := allocation_of(self.run)):
             return
         arms = self.arms_of(users)
-        if trial.mode == "split":
-            self.record(trial.cohort, users, arms, trial.share)
+        if allocation.mode == "split":
+            self.record(allocation.cohort, users, arms, allocation.share)
         else:
             mirrored = users[arms == CANDIDATE]
             both = np.repeat([CONTROL, CANDIDATE], len(mirrored))
-            self.record(trial.cohort, np.tile(mirrored, 2), both, 0.5, paired=True)
+            self.record(allocation.cohort, np.tile(mirrored, 2), both, 0.5, paired=True)
 
     def record(self, cohort, users, arms, share=0.0, paired=False):
-        ledger = self.evidence.cohorts.get(cohort) or CohortSums.empty(self.plan)
-        self.evidence.cohorts[cohort], states = ledger, self.states.setdefault(cohort, {})
-        tally, outcomes = batch.CohortBatch(cohort), {}
-        values = np.zeros((len(users), len(self.plan.metrics), 2))
+        """In shadow the first half of the arrays is stable's, and the second the candidate's."""
+        sums = self.evidence.cohorts.get(cohort) or CohortSums.empty(self.plan)
+        self.evidence.cohorts[cohort], states = sums, self.states.setdefault(cohort, {})
+        builder, outcomes = BatchBuilder(self.plan)[cohort], {}
+        builder.requests.update(counts_of(arms))
+        for unit, arm in zip(users.tolist(), arms.tolist(), strict=True):
+            builder.enrol(unit, arm, self.now)
         # A model knows a version by the arm that it began in, which a bandit's pick may change.
         served = np.array([int(arm.name[1:]) - 1 for arm in self.run.arms])[np.maximum(arms, 0)]
         for index, metric in enumerate(self.plan.metrics):
@@ -144,51 +176,36 @@ class World:
                 drawn = np.asarray(model(self, served, users), dtype=float)
                 if metric.outcome:
                     outcomes[index] = drawn
-                elif (read := self.read(tally, index, drawn, arms)) is not None:
-                    values[:, index] = read
-                    self.strike(tally, index, read, users, arms, share, paired)
-        values, enrolled = values.reshape(-1, 2 * values.shape[1]), arms != UNENROLLED
-        rows = zip(*(a[enrolled].tolist() for a in (users, arms, values)), strict=True)
-        tally.increments = [batch.Increment(unit, arm, self.now, row) for unit, arm, row in rows]
-        tally.unenrolled = values[~enrolled].sum(axis=0).tolist()
-        tally.requests = counts_of(arms)
-        states |= ledger.fold(tally, states)
+                elif (values := self.scored(builder, index, drawn, arms)) is not None:
+                    self.add(builder, index, values, users, arms, share, paired)
+        states |= fold(sums, builder.build(), states)
         for index, drawn in () if paired else outcomes.items():
             rows = zip(users.tolist(), arms.tolist(), drawn.tolist(), strict=True)
             settled = [UnitOutcome(unit, arm, self.now, 1, y) for unit, arm, y in rows]
-            states |= ledger.settle(index, settled, states)
+            states |= settle(sums, index, settled, states)
 
-    def read(self, tally, index, drawn, arms):
-        """Each request's (n, y), as a router would score it."""
-        metric, readable = self.plan.metrics[index], ~np.isnan(drawn)
-        tally.unreadable[index] = counts_of(arms[~readable])
-        if metric.latency or metric.drift:
-            classes = metric.drift and metric.drift.of == "classes"
-            bins = np.array([str(v) if classes else batch.bin_of(v) for v in drawn.tolist()])
-            tally.histograms[index] = {a: counts_of(bins[arms == a]) for a in counts_of(arms)}
-            limit = self.run.limits.get(metric.name)
-            if not (limit and limit.threshold):
-                return None
-            drawn = drawn > limit.threshold
-        return np.column_stack([readable, np.where(readable, drawn, 0)]).astype(float)
-
-    def strike(self, tally, index, read, users, arms, share, paired):
+    def scored(self, builder, index, drawn, arms):
+        """Each request's value, as a router would score it."""
         metric = self.plan.metrics[index]
-        if not (metric.is_rate and metric.margin and share):
-            return
-        bad = (read[:, 0] > 0) & metric.is_bad(read[:, 1])
-        if paired:
-            bad &= ~np.roll(bad, len(bad) // 2)
-        # A little noise in the time, so that neither arm's strikes are always the earlier.
-        times = self.now + self.random.random(bad.sum()) / 1000
-        for unit, arm, time in zip(
-            *(a.tolist() for a in (users[bad], arms[bad], times)), strict=True
-        ):
-            tally.bad_events.append(batch.BadEvent(index, unit, arm, share, time))
+        builder.unreadable[index] = counts_of(arms[np.isnan(drawn)])
+        if not (metric.latency or metric.drift):
+            return drawn
+        classes = metric.drift and metric.drift.of == "classes"
+        bins = np.array([str(v) if classes else bin_of(v) for v in drawn.tolist()])
+        builder.histograms[index] = {a: counts_of(bins[arms == a]) for a in counts_of(arms)}
+        limit = self.run.limits.get(metric.name)
+        return (drawn > limit.threshold).astype(float) if limit and limit.threshold else None
+
+    def add(self, builder, index, values, users, arms, share, paired):
+        rows = list(zip(users.tolist(), arms.tolist(), values.tolist(), strict=True))
+        half = len(rows) // 2
+        for exchange in zip(rows[:half], rows[half:], strict=True) if paired else zip(rows):
+            read = {arm: value for _, arm, value in exchange if not math.isnan(value)}
+            builder.add(index, exchange[0][0], self.now, read, share)
 
 
-class Gateway(World):
-    """Traffic split by weights and counted outside: no ledgers, no routers, and one metric."""
+class Gateway(SimulatedService):
+    """Traffic split by weights and counted outside: no cohort sums, no routers, and one metric."""
 
     def __init__(self, plan, stable, candidate, **more):
         super().__init__(plan, **more)

@@ -61,12 +61,12 @@ def chat_stream(*pieces, **fields):
 def scene_of(*exchanges, body=QUESTION, request="r1", time=1000.0, prices=None, **fields):
     """One exchange is the candidate's. Two are a shadow pair, stable's first."""
     arms = range(2 - len(exchanges), 2)
-    sides = [
+    responses = [
         ArmResponse(arm, f"v{arm + 1}", e, prices) for arm, e in zip(arms, exchanges, strict=True)
     ]
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    usual = {"path": "/v1/chat/completions", "cohort": "stage-0" if sides[1:] else "canary"}
-    return Exchange(request, unit=7, time=time, body=body, sides=sides, **usual | fields)
+    usual = {"path": "/v1/chat/completions", "cohort": "stage-0" if responses[1:] else "canary"}
+    return Exchange(request, unit=7, time=time, body=body, responses=responses, **usual | fields)
 
 
 def score(source, *exchanges, protocol="openai", **fields):

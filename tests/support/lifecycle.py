@@ -3,8 +3,9 @@
 import itertools
 from dataclasses import replace
 
-from rampgate.evidence.batch import BadEvent, CohortBatch, Increment
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.builder import BatchBuilder
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.fold import fold
 from rampgate.evidence.look_context import Evidence
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.scaling import replicas_to_set
@@ -33,12 +34,12 @@ def deployed(name, **workload):
     return backend(name, workload={"name": name} | workload)
 
 
-class World:
+class ManagedRollout:
     def __init__(self, policy=POLICY, **rollout):
         self.policy = policy
         self.rollout = {"policy": "p", "stable": backend("v1")} | rollout
         self.status, self.history, self.generation, self.now = Status(), [], 1, 1e9
-        self.pods, self.problem, self.unready, self.ledgers = {}, None, None, {}
+        self.pods, self.problem, self.unready, self.sums = {}, None, None, {}
         self._numbers = itertools.count()
 
     def edit(self, **fields):
@@ -69,26 +70,25 @@ class World:
 
     def look(self, seconds=1):
         self.now += seconds
-        draft = steps.prepare(self.snapshot(), self.now, f"entropy {next(self._numbers)}")
-        if run := draft.state.run:
-            steps.take_look(draft, run, Evidence(cohorts=self.ledgers.get(run.id, {})))
+        update = steps.prepare(self.snapshot(), self.now, f"entropy {next(self._numbers)}")
+        if run := update.state.run:
+            steps.take_look(update, run, Evidence(cohorts=self.sums.get(run.id, {})))
         # Through JSON, as after a restart.
-        self.status = Status.model_validate(steps.finish(draft).dump())
+        self.status = Status.model_validate(steps.finish(update).dump())
         self.history += [e for e in self.status.state.journal if e not in self.history]
         return self.status
 
     def traffic(self, units=400, failing=0.0):
         """New units in both arms, of which the candidate fails a share."""
-        run, trial = self.routing.run, self.routing.allocation
-        if trial is None:
+        run, allocation = self.routing.run, self.routing.allocation
+        if allocation is None:
             return
-        tally = CohortBatch(trial.cohort)
+        builder = BatchBuilder(run.plan)[allocation.cohort]
         for index, arm in itertools.product(range(units), (CONTROL, CANDIDATE)):
-            unit, bad = next(self._numbers), arm == CANDIDATE and index < failing * units
-            tally.increments.append(Increment(unit, arm, self.now, [1, int(bad)]))
-            tally.bad_events += [BadEvent(0, unit, arm, trial.share, self.now)] if bad else []
-        cohorts = self.ledgers.setdefault(run.id, {})
-        cohorts.setdefault(trial.cohort, CohortSums.empty(run.plan)).fold(tally, {})
+            bad = arm == CANDIDATE and index < failing * units
+            builder.add(0, next(self._numbers), self.now, {arm: int(bad)}, allocation.share)
+        cohorts = self.sums.setdefault(run.id, {})
+        fold(cohorts.setdefault(allocation.cohort, CohortSums.empty(run.plan)), builder.build(), {})
 
     def run_until(self, **fields):
         for _ in range(12):

@@ -8,7 +8,9 @@ from rampgate.analyze.experiment_log import ExperimentLog, LogLayout, read_log
 from rampgate.analyze.metric_columns import MeasuredLog, measure
 from rampgate.decision.alarms import MOST_LOST
 from rampgate.decision.conclude import Conclusion, conclude
+from rampgate.decision.evaluate import classic_test
 from rampgate.errors import UserError
+from rampgate.messages.explain import explain_conclusion
 from rampgate.metrics.comparable import comparable
 from rampgate.spec.base import Model
 from rampgate.spec.metrics import Metric
@@ -76,7 +78,9 @@ def analyze(policy: PolicySpec, data: Path, layout: LogLayout, split: float = 0.
         message=message,
         method=plan.method,
         rows=len(log.unit),
-        metrics=tuple(map(_tested, whole.metrics, whole.tests)),
+        metrics=tuple(
+            map(_tested, explain_conclusion(whole).metrics, map(classic_test, whole.results))
+        ),
         sample_ratio=SampleRatio(
             p=sample_ratio_p(*arms, split),
             control=arms[0],
@@ -89,7 +93,10 @@ def analyze(policy: PolicySpec, data: Path, layout: LogLayout, split: float = 0.
             rows_without_unit=log.without_unit,
             units_in_both_arms=log.in_both_arms,
         ),
-        warnings=(*_warnings(policy, layout, log, measured, gone), *whole.warnings),
+        warnings=(
+            *_warnings(policy, layout, log, measured, gone),
+            *explain_conclusion(whole).warnings,
+        ),
         replay=replayed,
     )
 
@@ -115,14 +122,14 @@ def _verdict(
 ) -> tuple[str, str, str]:
     """The whole file's, unless a live run would have been rolled back on the way, or so many
     units met both versions that leaving them out may itself have made the result."""
-    if whole.verdict != "rollback" and replayed and replayed.verdict == "rollback":
+    if whole.decision.kind != "rollback" and replayed and replayed.verdict == "rollback":
         when = f"Rolled back at {replayed.at.time}"
         return "rollback", replayed.reason, replayed.message.replace("Rolled back", when, 1)
     share = log.in_both_arms / (log.in_both_arms + log.units)
-    if whole.verdict in ("promote", "stop") and share > MOST_LOST:
+    if whole.decision.kind in ("promote", "stop") and share > MOST_LOST:
         message = f"Holding: {share:.1%} of the units are in both arms, so the arms are not random."
         return "hold", "UnitsInBothArms", message
-    return whole.verdict, whole.reason, whole.message
+    return whole.decision.kind, whole.decision.reason, explain_conclusion(whole).message
 
 
 def _tested(status: MetricStatus, test: FixedTest | None) -> TestedMetric:

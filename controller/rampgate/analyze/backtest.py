@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from rampgate.analyze.experiment_log import ExperimentLog
 from rampgate.analyze.metric_columns import ARMS, MeasuredLog, MetricColumn, totals_by
 from rampgate.decision.conclude import conclude
-from rampgate.evidence.cohort_sums import MetricSums
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import CohortSums, MetricSums
+from rampgate.messages.explain import explain_conclusion
 from rampgate.metrics.comparable import has_bad_event
 from rampgate.spec.base import Model
 from rampgate.spec.state import CANDIDATE, CONTROL
+from rampgate.stats.accumulate import Floats, add_units, remove_units
 from rampgate.stats.evalues import sample_ratio_alarm
-from rampgate.stats.sums import Floats, Sums
+from rampgate.stats.sums import Sums
 
 LOOKS = 200
 Places = NDArray[np.int32]
@@ -55,7 +56,7 @@ def backtest(measured: MeasuredLog, log: ExperimentLog, split: float) -> Backtes
     ended = (
         (moment, ledger)
         for moment, ledger in moments[:-1]
-        if conclude(plan, limits, ledger, split, final=False, explain=False).verdict != "hold"
+        if conclude(plan, limits, ledger, split, final=False).decision.kind != "hold"
     )
     moment, ledger = next(ended, moments[-1])
     conclusion = conclude(plan, limits, ledger, split, final=ledger is moments[-1][1])
@@ -66,9 +67,9 @@ def backtest(measured: MeasuredLog, log: ExperimentLog, split: float) -> Backtes
     )
     return Backtest(
         looks=len(looks),
-        verdict=conclusion.verdict,
-        reason=conclusion.reason,
-        message=conclusion.message,
+        verdict=conclusion.decision.kind,
+        reason=conclusion.decision.reason,
+        message=explain_conclusion(conclusion).message,
         at=moment,
         sample_ratio_alarm=next(alarms, None),
     )
@@ -140,7 +141,7 @@ def _tracks(
         for arm in ARMS:
             own = np.flatnonzero(arms == arm)
             x = None if covariate is None else covariate[units[own]]
-            for values, change, sign in ((before, Sums.remove, -1), (after, Sums.add, 1)):
+            for values, change, sign in ((before, remove_units, -1), (after, add_units, 1)):
                 change(sums[arm], values[own, 0], values[own, 1], x)
                 struck[arm] += sign * int(has_bad_event(column.metric, *values[own].T).sum())
         yield MetricSums({arm: copy(sums[arm]) for arm in ARMS}, bad_events={split: dict(struck)})

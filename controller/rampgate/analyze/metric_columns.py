@@ -7,17 +7,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rampgate.analyze.experiment_log import ExperimentLog
-from rampgate.decision.limits import PendingLimit, freeze, latency_limit, latency_threshold
 from rampgate.errors import UserError
 from rampgate.evidence.batch import bin_of
-from rampgate.evidence.cohort_sums import MetricSums
-from rampgate.evidence.fold import CohortSums
-from rampgate.evidence.unit_records import AGES
+from rampgate.evidence.cohort_sums import AGES, CohortSums, MetricSums
+from rampgate.facts.blockers import PendingLimit
 from rampgate.metrics.comparable import has_bad_event, with_metrics
+from rampgate.metrics.kinds import kind_of
+from rampgate.metrics.latency import LatencyMetric
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.state import CANDIDATE, CONTROL, Limit
-from rampgate.stats.sums import Floats, Ints, Sums
+from rampgate.stats.accumulate import Floats, Ints, sums_of
+from rampgate.stats.sums import Sums
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,14 +198,14 @@ def _track(
         if not n[own].any():
             side = "control" if arm == CONTROL else "candidate"
             raise UserError(f"column {column.metric.name!r} has no value in the {side} arm")
-        track.arms[arm] = Sums.of(n[own], y[own], None if covariate is None else covariate[own])
+        track.arms[arm] = sums_of(n[own], y[own], None if covariate is None else covariate[own])
         track.bad_events.setdefault(split, {})[arm] = int((bad & own).sum())
     return track
 
 
 def _limit(metric: Metric, track: MetricSums) -> Limit:
     """A live run would wait for more of stable's values. A file has no more to give."""
-    if not isinstance(limit := freeze(metric, track), PendingLimit):
+    if not isinstance(limit := kind_of(metric).freeze(track), PendingLimit):
         return limit
     baseline = track.arm(CONTROL).mean
     if amount := metric.amount and metric.amount.absolute(baseline):
@@ -225,10 +226,11 @@ def _slow(
     if not len(stable := times[came & (log.arm == CONTROL)]):
         raise UserError(f"column {metric.name!r} has no successful request in the control arm")
     histograms = {arm: _histogram(times[came & (log.arm == arm)]) for arm in ARMS}
-    if isinstance(limit := freeze(metric, MetricSums(histograms=histograms)), PendingLimit):
+    kind = LatencyMetric(metric)
+    if isinstance(limit := kind.freeze(MetricSums(histograms=histograms)), PendingLimit):
         baseline = float(np.percentile(stable, metric.latency.percentile))
-        beyond = float((stable > latency_threshold(metric, baseline)).mean())
-        limit = latency_limit(metric, baseline, beyond)
+        beyond = float((stable > kind.threshold(baseline)).mean())
+        limit = kind.limit(baseline, beyond)
     if not limit.threshold or limit.threshold < 0 or stable.max() <= 1:
         raise UserError(f"column {metric.name!r} is too near 0 to test; it must hold milliseconds")
     slow = times > limit.threshold
@@ -262,6 +264,6 @@ def _span(column: MetricColumn, log: ExperimentLog, rows: Ints, enrolled: int) -
     _, place, counts = np.unique(log.unit[rows], return_inverse=True, return_counts=True)
     totals = totals_by(place, column.values[rows])
     if not column.per_unit:
-        return Sums.of(counts, totals)
+        return sums_of(counts, totals)
     total = float(totals.sum())
     return Sums(enrolled, enrolled, total, enrolled, float(totals @ totals), total)

@@ -10,6 +10,7 @@ from rampgate.cli import options
 from rampgate.cli.options import Format, Output, address
 from rampgate.cli.terminal import errors, plain, print_json, say
 from rampgate.errors import UserError
+from rampgate.spec.compatibility import plan_for
 
 app = typer.Typer()
 
@@ -113,7 +114,7 @@ def validate(
         except UserError as error:
             problems += str(error).split("\n")
     problems += problems_in(found)
-    hashes = {key.name: p.with_implied_guardrail().hash for key, p in found.policies.items()}
+    hashes = {key.name: plan_for(p).hash for key, p in found.policies.items()}
     if output == Format.JSON:
         rollouts = [key.name for key in found.rollouts]
         print_json(

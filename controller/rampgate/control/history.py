@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from dataclasses import dataclass, field
+from typing import cast
 
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry
-from rampgate.spec.status import Status
+from rampgate.spec.status import Phase, Status
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.outbox import Notice
 from rampgate.store.store import Store
@@ -110,7 +111,7 @@ class HistoryWriter:
         if number != status.run:  # Another run began in the same moment.
             looks = store.looks.series(key, record.id, points=2)
             status = (record.status or Status(run=number)).replace(
-                phase=entry.phase, metrics=looks[-1].metrics if looks else ()
+                phase=cast(Phase, entry.phase), metrics=looks[-1].metrics if looks else ()
             )
         elif status.stage and status.metrics:
             store.looks.add(key, record.id, entry.time, status.stage.index, status.metrics)

@@ -14,8 +14,10 @@ from rampgate.lifecycle.admission import refusals
 from rampgate.lifecycle.phases import StatusUpdate
 from rampgate.lifecycle.scaling import replicas_to_set
 from rampgate.lifecycle.snapshot import Snapshot
+from rampgate.messages.lifecycle import store_unavailable
 from rampgate.routing import routing_of
 from rampgate.spec.policy import PolicySpec
+from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import HistoryEntry, Run
@@ -74,7 +76,7 @@ class Reconciler:
         now = self._clock()  # Only now, since the database's first answer sets the clock.
         if outage and not snapshot.status.state:
             # Starting afresh could put a rolled-back version, or an old one, back in service.
-            status = steps.unusable(snapshot, now, "StoreUnavailable", f"{outage}.")
+            status = steps.unusable(snapshot, now, Reason.STORE_UNAVAILABLE, f"{outage}.")
         else:
             status = await self._decide(snapshot, memory, now, outage)
         current = await self._publish(found, status, memory, now)
@@ -103,7 +105,7 @@ class Reconciler:
         if self._recorder.forgetting(key):
             raise StoreUnavailable("The database still holds an earlier rollout of this name")
         stored = await asyncio.to_thread(self._store.statuses.load, key)
-        if not (stored and steps.is_later(stored, status)):
+        if not (stored and stored.is_later_than(status)):
             memory.compared_with_store = True
             return snapshot
         log.info("Took the status from the database", extra={"rollout": str(key)})
@@ -113,7 +115,7 @@ class Reconciler:
         self, snapshot: Snapshot, memory: _LookCache, now: float, outage: StoreUnavailable | None
     ) -> Status:
         if not (snapshot.status.state or snapshot.rollout):
-            return steps.unusable(snapshot, now, "InvalidSpec", snapshot.problem or "")
+            return steps.unusable(snapshot, now, Reason.INVALID_SPEC, snapshot.problem or "")
         draft = steps.prepare(snapshot, now, secrets.token_hex(32))
         if run := draft.state.run:
             try:
@@ -122,8 +124,7 @@ class Reconciler:
             except StoreUnavailable as error:
                 outage = error
             if outage:
-                message = f"Holding, with no guardrails, until evidence can be read. {outage}."
-                steps.hold(draft, run, "StoreUnavailable", message)
+                steps.hold(draft, Reason.STORE_UNAVAILABLE, store_unavailable(outage))
         return steps.finish(draft)
 
     async def _weigh(self, draft: StatusUpdate, run: Run, memory: _LookCache) -> None:

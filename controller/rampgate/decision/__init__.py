@@ -1,1 +1,1 @@
-"""Pure decisions: state, evidence and the time in; new state and its reason out."""
+"""A run, its evidence and the time in; a decision and its facts out. No I/O, and no sentences."""

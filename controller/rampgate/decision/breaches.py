@@ -1,15 +1,21 @@
-"""When a guardrail is broken: its estimate is past the margin, and the harm is beyond chance."""
+"""When a guardrail is broken: its estimate is past the margin, and the harm is beyond chance.
+
+Two tests can show that: an exact one on which arm the bad events fell in, and a confidence
+sequence on the estimate. Both are also put to windows that restart, so that a long healthy past
+does not hide a late failure.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from rampgate.decision.context import LookContext, MetricResult
 from rampgate.evidence.cohort_sums import WINDOW_MINUTES, BadEventCounts, MetricSums, Window
-from rampgate.messages import numbers
-from rampgate.spec.quantities import roughly
-from rampgate.spec.state import CANDIDATE, CONTROL
-from rampgate.stats.estimate import Estimate, compare
+from rampgate.evidence.look_context import LookContext, Stratum
+from rampgate.facts.results import Breach, Comparison, MetricResult
+from rampgate.metrics.base import MetricKind
+from rampgate.spec.state import CONTROL, Run, WindowStart
+from rampgate.stats.estimate import Estimate, combine, compare
 from rampgate.stats.evalues import Events, log_tripwire
 from rampgate.stats.sample_size import LEAST_UNITS
 from rampgate.stats.sequential import radius
@@ -17,118 +23,188 @@ from rampgate.stats.sums import Sums
 
 WINDOWS_ALPHA = 0.2
 """What all of a run's windows together add to each test's chance of a false breach, as a part."""
+
 _STANDARD_ERRORS = 1.5
 """How far past the margin a window must be. A long run has thousands of windows, and harm that
 is inside the margin would otherwise cross it in one of them by chance."""
 
+_COUNTER_WINDOWS = WINDOW_MINUTES[1:]
+
+
+def find(
+    kind: MetricKind[Any], result: MetricResult, context: LookContext, comparison: Comparison
+) -> Breach | None:
+    metric = result.metric
+    if metric.provider and result.value is not None:
+        return None if metric.provider.allows(result.value) else Breach(None)
+    if not (result.limit and metric.margin):
+        return None
+    if result.noise is not None:
+        # A distance is never below 0, so noise alone makes one.
+        return Breach(result.estimate) if result.harm - result.noise > result.limit.amount else None
+    test = _BreachTest(context, result, result.limit.amount, context.breach_alpha)
+    if result.strata:
+        return test.on_counters()
+    if not (result.sums and result.control):
+        return None
+    if comparison.mirrored:
+        return test.on_pairs(result.sums, kind.differs_by_nature)
+    earlier = result.control if comparison.earlier else None
+    return test.on_split(result.sums, earlier, comparison.matched)
+
+
+def restart_windows(run: Run, context: LookContext) -> Run:
+    """Keep the counts at which a provider's windows restart. They have no sums to keep them in."""
+    restarted = {}
+    for metric in run.plan.metrics:
+        counts = context.evidence.counters.get(metric.name)
+        if not (metric.margin and counts and counts.strata) or counts.problem:
+            continue
+        last = counts.strata[-1]
+        for minutes in _COUNTER_WINDOWS:
+            start = run.stage_state.window_start(metric.name, minutes)
+            age = context.now - (start.time if start else context.entered_at)
+            if age >= 60 * minutes and last.sound:
+                restarted[metric.name, minutes] = WindowStart(
+                    metric=metric.name,
+                    minutes=minutes,
+                    time=context.now,
+                    control=last.control,
+                    candidate=last.candidate,
+                )
+    if not restarted:
+        return run
+    kept = [old for old in run.stage_state.windows if (old.metric, old.minutes) not in restarted]
+    return run.replace(stage_state=run.stage_state.replace(windows=(*kept, *restarted.values())))
+
 
 @dataclass(slots=True)
-class BreachTest:
-    scene: LookContext
-    finding: MetricResult
+class _BreachTest:
+    context: LookContext
+    result: MetricResult
     margin: float
     alpha: float
-    arm: int = CANDIDATE
 
-    def on_split(self, track: MetricSums, control: Sums, matched: bool, alone: bool) -> None:
-        """`alone` says that `control` is from an earlier stage, since stable serves nobody."""
-        finding, estimate = self.finding, self.finding.estimate
+    def on_split(self, sums: MetricSums, earlier: Sums | None, matched: bool) -> Breach | None:
+        """`earlier` is the control of an earlier stage, where stable serves nobody."""
+        estimate = self.result.estimate
         if estimate is None:
-            estimate = _against_unenrolled(track, self.arm)
-            if estimate and self._harm(estimate) > self.margin and self._tripped(track.bad_events):
-                self._breach(estimate)
-        elif finding.past_margin and self.beyond_chance(estimate, self._events(track.bad_events)):
-            self._breach(estimate, against=", against stable in the earlier stages" * alone)
-        if finding.breach is None:
-            for window in track.windows + track.closed:
-                if self._in_window(window, control if alone else None, matched):
-                    break
+            early = _against_unenrolled(sums, self.result.arm)
+            past_margin = early and self._harm(early) > self.margin
+            if past_margin and _trips(self._events(sums.bad_events), self.alpha):
+                return Breach(early)
+        elif self.result.past_margin and self._sure(estimate, self._events(sums.bad_events)):
+            return Breach(estimate, against_earlier=earlier is not None)
+        for window in sums.windows + sums.closed:
+            if breach := self._in_window(window, earlier, matched):
+                return breach
+        return None
 
-    def on_pairs(self, track: MetricSums) -> None:
-        finding, estimate = self.finding, self.finding.estimate
-        if estimate is None or not finding.past_margin:
-            return
+    def on_pairs(self, sums: MetricSums, differs_by_nature: bool) -> Breach | None:
+        estimate = self.result.estimate
+        if estimate is None or not self.result.past_margin:
+            return None
+        harm = self.result.harm
         reach = radius(estimate.variance, self.margin, self.alpha)
-        if finding.metric.disagreement:
-            # Any two models differ somewhat, so proof that they do is no finding.
-            broken = finding.harm - reach > self.margin
+        if differs_by_nature:
+            broken = harm - reach > self.margin
         else:
-            # Without users at risk only the tripwire is needed for a rate, so it gets both shares.
-            broken = self._tripped(track.bad_events, 2 * self.alpha) or finding.harm > reach
-        if broken:
-            self._breach(estimate)
+            # Without users at risk a rate needs only the exact test, so that gets both shares.
+            broken = _trips(self._events(sums.bad_events), 2 * self.alpha) or harm > reach
+        return Breach(estimate) if broken else None
 
-    def on_counts(self, events: Sequence[Events]) -> None:
-        estimate = self.finding.estimate
-        if estimate and self.finding.past_margin and self.beyond_chance(estimate, events):
-            self._breach(estimate)
+    def on_counters(self) -> Breach | None:
+        result = self.result
+        if result.past_margin and self._sure(result.estimate, self._counted_events(result.strata)):
+            return Breach(result.estimate)
+        for minutes in _COUNTER_WINDOWS:
+            start = self.context.stage_state.window_start(result.metric.name, minutes)
+            recent = result.strata[-1].since(start) if start else result.strata[-1]
+            estimate = combine([(recent.control, recent.candidate)]) if recent.sound else None
+            if not (estimate and self._well_past_margin(estimate)):
+                continue
+            if self._sure(estimate, self._counted_events([recent]), minutes):
+                return Breach(estimate, minutes)
+        return None
 
-    def on_recent_counts(self, recent: Estimate, events: Sequence[Events], minutes: int) -> None:
-        clear_of = self.margin + _STANDARD_ERRORS * math.sqrt(recent.variance)
-        if self._harm(recent) > clear_of and self.beyond_chance(recent, events, minutes):
-            self._breach(recent, minutes)
+    def _in_window(self, window: Window, earlier: Sums | None, matched: bool) -> Breach | None:
+        arm = self.result.arm
+        n_t, y_t = window.totals.get(arm, (0.0, 0.0))
+        n_c, y_c = (earlier.n, earlier.total) if earlier else window.totals.get(CONTROL, (0, 0))
+        if not (n_t and n_c):
+            return None
+        recent = Estimate(y_c / n_c, y_t / n_t, y_t / n_t - y_c / n_c, 0.0, 0, 0)
+        if self._harm(recent) <= self.margin:
+            return None
+        control = earlier or window.firsts.get(CONTROL) or Sums()
+        candidate = window.firsts.get(arm) or Sums()
+        firsts = compare(control, candidate, matched=matched)
+        if firsts is None:
+            return None
+        # The firsts' variance, scaled as if the window's other values were as independent.
+        recent.variance = firsts.variance * min((control.n + candidate.n) / (n_c + n_t), 1)
+        recent.candidate_units = candidate.units
+        if not self._well_past_margin(recent):
+            return None
+        if min(control.units, candidate.units) < LEAST_UNITS / 5:
+            firsts = None
+        sure = self._sure(firsts, self._events(window.bad_events), window.minutes)
+        return Breach(recent, window.minutes) if sure else None
 
-    def beyond_chance(
+    def _sure(
         self, estimate: Estimate | None, events: Sequence[Events], minutes: int | None = None
     ) -> bool:
+        """Whether either test puts the harm beyond chance. `minutes` is a window's length."""
         alpha = self.alpha
         if minutes:
-            windows = len(WINDOW_MINUTES) * (self.scene.plan.deadline / (60 * minutes) + 2)
+            windows = len(WINDOW_MINUTES) * (self.context.plan.deadline / (60 * minutes) + 2)
             alpha *= WINDOWS_ALPHA / windows
-        if events and log_tripwire(events) >= -math.log(alpha):
+        if _trips(events, alpha):
             return True
         if estimate is None:
             return False
         return self._harm(estimate) > radius(estimate.variance, self.margin, alpha)
 
-    def _in_window(self, window: Window, earlier: Sums | None, matched: bool) -> bool:
-        n_t, y_t = window.totals.get(self.arm, (0.0, 0.0))
-        n_c, y_c = (earlier.n, earlier.total) if earlier else window.totals.get(CONTROL, (0, 0))
-        if not (n_t and n_c):
-            return False
-        recent = Estimate(y_c / n_c, y_t / n_t, y_t / n_t - y_c / n_c, 0.0, 0, 0)
-        if self._harm(recent) <= self.margin:
-            return False
-        control = earlier or window.firsts.get(CONTROL) or Sums()
-        candidate = window.firsts.get(self.arm) or Sums()
-        firsts = compare(control, candidate, matched=matched)
-        if firsts is None:
-            return False
-        # The firsts' variance, scaled as if the window's other values were as independent.
-        recent.variance = firsts.variance * min((control.n + candidate.n) / (n_c + n_t), 1)
-        recent.candidate_units = candidate.units
-        if self._harm(recent) <= self.margin + _STANDARD_ERRORS * math.sqrt(recent.variance):
-            return False
-        if min(control.units, candidate.units) < LEAST_UNITS / 5:
-            firsts = None
-        if broken := self.beyond_chance(firsts, self._events(window.bad_events), window.minutes):
-            self._breach(recent, window.minutes)
-        return broken
+    def _well_past_margin(self, recent: Estimate) -> bool:
+        return self._harm(recent) > self.margin + _STANDARD_ERRORS * math.sqrt(recent.variance)
 
     def _harm(self, estimate: Estimate) -> float:
-        return -estimate.difference if self.finding.metric.higher_is_better else estimate.difference
+        return self.result.metric.harm(estimate.difference)
 
-    def _tripped(self, strikes: BadEventCounts, alpha: float | None = None) -> bool:
-        events = self._events(strikes)
-        return bool(events) and log_tripwire(events) >= -math.log(alpha or self.alpha)
-
-    def _events(self, strikes: BadEventCounts) -> list[Events]:
-        if not self.finding.metric.is_rate:
+    def _events(self, bad_events: BadEventCounts) -> list[Events]:
+        if not self.result.metric.is_rate:
             return []
-        return [(p, n.get(self.arm, 0), sum(n.values())) for p, n in strikes.items() if p < 1]
+        return [
+            (share, by_arm.get(self.result.arm, 0), sum(by_arm.values()))
+            for share, by_arm in bad_events.items()
+            if share < 1
+        ]
 
-    def _breach(self, estimate: Estimate, minutes: int | None = None, against: str = "") -> None:
-        def say() -> str:
-            who = numbers.units(self.scene.plan, estimate.candidate_units, self.finding.metric)
-            when = f" within a recent {roughly(minutes * 60)}" if minutes else ""
-            return f"{numbers.movement(self.finding, estimate)} among {who}{when}{against}"
+    def _counted_events(self, strata: Sequence[Stratum]) -> list[Events]:
+        """The chance is the candidate's share of the requests counted, which is true of a mirror
+        too, and of a gateway that was slow to take up a weight."""
+        events = []
+        for stratum in strata:
+            control_total, candidate_total = stratum.control[1], stratum.candidate[1]
+            if control_total and candidate_total:
+                control, candidate = self._bad(*stratum.control), self._bad(*stratum.candidate)
+                share = candidate_total / (control_total + candidate_total)
+                events.append((share, candidate, control + candidate))
+        return events
 
-        self.finding.breached(say)
+    def _bad(self, events: float, total: float) -> float:
+        return max(total - events, 0) if self.result.metric.higher_is_better else min(events, total)
 
 
-def _against_unenrolled(track: MetricSums, arm: int) -> Estimate | None:
+def _trips(events: Sequence[Events], alpha: float) -> bool:
+    return bool(events) and log_tripwire(events) >= -math.log(alpha)
+
+
+def _against_unenrolled(sums: MetricSums, arm: int) -> Estimate | None:
     """For the first moments of a canary, when the control arm may be empty."""
-    (count, total), candidate = track.unenrolled, track.arm(arm)
-    if not count or (mean := candidate.mean) is None:
+    count, total = sums.unenrolled
+    candidate = sums.arm(arm)
+    if not count or candidate.mean is None:
         return None
-    return Estimate(total / count, mean, mean - total / count, 0.0, 0, candidate.units)
+    stable = total / count
+    return Estimate(stable, candidate.mean, candidate.mean - stable, 0.0, 0, candidate.units)

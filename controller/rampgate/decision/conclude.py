@@ -1,75 +1,68 @@
-"""The verdict on a logged experiment, by the rules of a live run's verdict stage."""
+"""The decision on a logged experiment, by the rules of a live run's verdict stage."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rampgate.decision import alarms, cautions, display, fixed_horizon, rulings
-from rampgate.decision.context import LookContext, MetricResult, Ruling
-from rampgate.decision.evaluate import Comparison, evaluate
-from rampgate.decision.result import Verdict
+from rampgate.decision import alarms, gates
+from rampgate.decision.evaluate import evaluate
+from rampgate.decision.feasibility import planned_units
+from rampgate.decision.review import Review, waiting
 from rampgate.decision.stages import canary
-from rampgate.evidence.fold import CohortSums
-from rampgate.evidence.look_context import Evidence, JudgeState
-from rampgate.messages import numbers
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.look_context import Evidence, JudgeState, LookContext
+from rampgate.facts.grounds import Decision
+from rampgate.facts.results import Comparison, MetricResult
 from rampgate.routing import CANARY
 from rampgate.spec.policy import PolicySpec
+from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Limit
-from rampgate.spec.status import Agreement, MetricStatus
-from rampgate.stats.fixed import FixedTest
+from rampgate.spec.status import Agreement
 
 
 @dataclass(frozen=True, slots=True)
 class Conclusion:
-    verdict: Verdict
-    """One of promote, hold, rollback and stop."""
-    reason: str
-    message: str = ""
-    metrics: tuple[MetricStatus, ...] = ()
-    warnings: tuple[str, ...] = ()
-    tests: tuple[FixedTest | None, ...] = ()
-    """The classic test of each metric, whatever the plan's method."""
+    decision: Decision
+    """To promote, hold, roll back or stop."""
+    context: LookContext
+    results: list[MetricResult]
+    short_of: int | None = None
+    """The units that a fixed plan was sized for, where the data ends before them."""
 
 
 def conclude(
     plan: PolicySpec,
     limits: Mapping[str, Limit],
-    ledger: CohortSums,
+    sums: CohortSums,
     split: float = 0.5,
     final: bool = True,
-    *,
-    explain: bool = True,
 ) -> Conclusion:
     """`split` is the candidate's planned share of the two arms. `final` says that no more data
-    will come, which makes this the horizon of a fixed plan. A judge's verdicts are taken as given.
+    will come, which makes this the horizon of a fixed plan. A judge's grades are taken as given.
     """
-    judged = JudgeState(Agreement(calibrated=True))
-    evidence = Evidence({CANARY: ledger}, judges={m.name: judged for m in plan.metrics if m.judge})
-    scene = LookContext(plan, limits, evidence)
-    findings = evaluate(scene, Comparison(ledger, matched=split == 0.5))
-    forced = final and plan.method == "fixed"
-    review = (
-        fixed_horizon.verdict(scene, findings) if forced else canary.verdict(scene, findings, True)
-    )
-    review.alarms = alarms.sample_ratio(scene, ledger, split)
-    doubts = rulings.doubts_of(review)
-    ruling = rulings.rollback_of(review) or (None if doubts else review.ending)
-    if ruling is None and (waits := doubts + review.waits):
-        ruling = rulings.waiting(waits, time_is_up=True)
-    ruling = ruling or Ruling("promote", "Promoted", review.passed or str)
-    if not explain:
-        return Conclusion(ruling.verdict, ruling.reason)
-    return Conclusion(
-        ruling.verdict,
-        ruling.reason,
-        rulings.sentence(ruling, "", _shortfall(scene, findings[0]) if forced else ""),
-        tuple(display.status_of(scene, finding) for finding in findings),
-        tuple(cautions.about_metrics(scene, findings)),
-        tuple(map(fixed_horizon.test_of, findings)),
-    )
+    context = LookContext(plan, limits, Evidence({CANARY: sums}, judges=trusted_judges(plan)))
+    results = evaluate(context, Comparison(sums, matched=split == 0.5))
+    short_of = None
+    if final and plan.method == "fixed":
+        review = canary.fixed_verdict(plan, results)
+        if gates.short_of_horizon(plan, results[0]):
+            short_of = planned_units(plan, results[0])
+    else:
+        review = canary.verdict(plan, results, test_is_due=True)
+    review.alarms = alarms.sample_ratio(sums, split)
+    return Conclusion(_decide(review), context, results, short_of)
 
 
-def _shortfall(scene: LookContext, primary: MetricResult) -> str:
-    planned = fixed_horizon.planned_units(scene, primary)
-    if not (planned and fixed_horizon.short_of_plan(scene, primary)):
-        return ""
-    return f"the data ends short of the planned {numbers.units(scene.plan, planned)} an arm"
+def trusted_judges(plan: PolicySpec) -> dict[str, JudgeState]:
+    trusted = JudgeState(Agreement(calibrated=True))
+    return {metric.name: trusted for metric in plan.metrics if metric.judge}
+
+
+def _decide(review: Review) -> Decision:
+    if rollback := review.rollback():
+        return rollback
+    doubts = review.doubts()
+    if review.ending and not doubts:
+        return review.ending
+    if blockers := doubts + review.blockers:
+        return waiting(blockers, time_is_up=True)
+    return Decision("promote", Reason.PROMOTED, review.passed)

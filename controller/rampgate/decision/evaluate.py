@@ -1,142 +1,156 @@
-"""From a cohort's evidence to a finding for each metric."""
+"""Each metric's verdict. No other file sets one.
 
-from dataclasses import dataclass
+A metric's kind measures it. A breach then outranks everything, and numbers that cannot be trusted
+pass nothing. Otherwise a guardrail is clear once its harm is bounded within the margin, and the
+primary has won or is futile once its sequential test says so.
+"""
 
-from rampgate.decision import breaches, doubts, drift, queries
-from rampgate.decision.context import LookContext, MetricResult
-from rampgate.evidence.cohort_sums import MetricSums
-from rampgate.evidence.fold import CohortSums
-from rampgate.spec.metrics import Guardrail, Metric
+import math
+from collections.abc import Sequence
+
+from rampgate.decision import breaches
+from rampgate.evidence.look_context import LookContext
+from rampgate.facts.results import Breach, Comparison, MetricResult
+from rampgate.metrics.kinds import kinds_of
+from rampgate.spec.policy import PolicySpec
+from rampgate.spec.reasons import Urgency
 from rampgate.spec.state import CANDIDATE, CONTROL
+from rampgate.spec.status import MetricVerdict
 from rampgate.stats import sequential
-from rampgate.stats.estimate import Estimate, compare, compare_enrolled
-from rampgate.stats.sample_size import LEAST_UNITS
-from rampgate.stats.sums import Sums
+from rampgate.stats.fixed import FixedTest, fixed_test, z_test
+from rampgate.stats.sample_size import normal_quantile
 
 
-@dataclass(slots=True)
-class Comparison:
-    """Whose evidence is compared, and how it came about."""
-
-    ledger: CohortSums | None
-    mirrored: bool = False
-    """Both arms answered the same requests."""
-    matched: bool = True
-    """The arms are 1:1 by design."""
-    above_half: float | None = None
-    """The candidate's share, in a capacity step or a holdback."""
-    arm: int = CANDIDATE
-    before: CohortSums | None = None
-    """Stands in for the control where none is left."""
-
-
-def evaluate(scene: LookContext, cohort: Comparison) -> list[MetricResult]:
-    """One finding for each of the plan's metrics, in order."""
-    alpha, findings = scene.breach_alpha, []
-    for index, metric in enumerate(scene.plan.metrics):
-        action = metric.action if isinstance(metric, Guardrail) else "rollback"
-        finding = MetricResult(metric, scene.limits.get(metric.name), action, arm=cohort.arm)
-        if metric.is_threshold:
-            queries.read_threshold(scene, finding)
-        elif metric.prometheus:
-            strata = queries.strata_of(scene, metric, cohort.mirrored, cohort.above_half)
-            _weigh(scene, finding, queries.estimate_of(strata))
-            queries.check_counters(scene, finding, strata, alpha)
-        elif cohort.ledger:
-            _from_ledger(scene, finding, cohort, cohort.ledger, index, alpha)
-        if finding.problem and finding.verdict != "breached":
-            finding.verdict = "waiting" if finding.problem.kind == "evidence" else "error"
-        findings.append(finding)
-    return findings
+def evaluate(context: LookContext, comparison: Comparison) -> list[MetricResult]:
+    """One result for each of the plan's metrics, in order."""
+    results = []
+    for kind in kinds_of(context.plan):
+        metric = kind.metric
+        limit = context.limits.get(metric.name)
+        result = MetricResult(metric, limit, metric.breach_action, comparison.arm)
+        kind.measure(result, context, comparison)
+        result.upper = _most_harm(context.plan, result)
+        result.breach = breaches.find(kind, result, context, comparison)
+        result.verdict = _verdict(context.plan, result)
+        result.at_verdict = result.verdict == "won"
+        results.append(result)
+    return results
 
 
-def _from_ledger(
-    scene: LookContext,
-    finding: MetricResult,
-    cohort: Comparison,
-    ledger: CohortSums,
-    index: int,
-    alpha: float,
-) -> None:
-    metric = finding.metric
-    track = finding.track = ledger.metrics[index]
-    answers = _answers(ledger, track) if metric.label else track
-    finding.unread = max(doubts.unread_share(answers, arm) for arm in (CONTROL, cohort.arm))
-    if metric.drift:
-        drift.weigh(scene, finding, track, ledger.enrolled.get(CANDIDATE, 0), alpha)
-        finding.problem = doubts.unreadable(finding, track, cohort.arm)
-        return
-    control, candidate = _control(metric, track, cohort, index), track.arm(cohort.arm)
-    if index == 0 and ledger.burn_in and metric.is_rate and not metric.outcome:
-        enrolled = ledger.enrolled.get(CONTROL, 0), ledger.enrolled.get(cohort.arm, 0)
-        good = float(metric.higher_is_better)
-        estimate = compare_enrolled(control, candidate, enrolled, good=good, matched=cohort.matched)
-    else:
-        estimate = compare(control, candidate, matched=cohort.matched)
-    _weigh(
-        scene, finding, estimate, 0 if metric.errors else doubts.unread_excess(answers, cohort.arm)
-    )
-    doubts.check(scene, finding, answers, cohort.arm)
-    if cohort.mirrored:
-        finding.enough = min(control.n, candidate.n) >= LEAST_UNITS
-    if finding.limit and metric.margin:
-        test = breaches.BreachTest(scene, finding, finding.limit.amount, alpha, cohort.arm)
-        if cohort.mirrored:
-            test.on_pairs(track)
-        else:
-            test.on_split(track, control, cohort.matched, alone=cohort.before is not None)
+def _most_harm(plan: PolicySpec, result: MetricResult) -> float:
+    estimate = result.estimate
+    if not (estimate and result.limit and result.metric.margin):
+        return math.inf
+    if result.noise is not None:
+        return result.harm + result.noise
+    upper = sequential.upper_bound(
+        result.harm, estimate.variance, result.limit.amount,
+        estimate.candidate_units, plan.alpha, result.spread,
+    )  # fmt: skip
+    return upper + result.unread_excess if result.metric.is_rate else upper
 
 
-def _answers(ledger: CohortSums, track: MetricSums) -> MetricSums:
-    """A label metric's answers, read and unread. Its values are no count of them: they come
-    later, for only some requests, and include the missing predictions as wrong ones."""
-    read = {arm: n - track.unreadable.get(arm, 0) for arm, n in ledger.requests.items()}
-    return MetricSums(
-        {arm: Sums(n=max(n, 0)) for arm, n in read.items()}, unreadable=track.unreadable
-    )
+def _verdict(plan: PolicySpec, result: MetricResult) -> MetricVerdict:
+    if result.breach:
+        return "breached"
+    if result.problem:
+        return "waiting" if result.problem.urgency == Urgency.EVIDENCE else "error"
+    if result.value is not None:
+        return "clear"
+    if not (result.estimate and result.limit):
+        return "waiting"
+    amount = result.limit.amount
+    if result.metric.margin:
+        return "clear" if result.enough_units and result.upper <= amount else "undecided"
+    if plan.method == "fixed":
+        return "waiting"
+    if not result.enough_units:
+        return "undecided"
+    ratio = sequential.log_likelihood_ratio(-result.harm, result.estimate.variance, amount)
+    if ratio >= sequential.win_level(plan.alpha):
+        return "won"
+    return "futile" if ratio <= sequential.futility_level(plan.power) else "undecided"
 
 
-def _control(metric: Metric, track: MetricSums, cohort: Comparison, index: int) -> Sums:
-    if cohort.before and (metric.errors or metric.latency):
-        return cohort.before.metrics[index].arm(CONTROL)
-    if metric.disagreement and not track.arm(CONTROL).n:
-        pairs = track.arm(cohort.arm)
-        return Sums(pairs.units, pairs.n, nn=pairs.nn)
-    return track.arm(CONTROL)
+def at_horizon(plan: PolicySpec, results: Sequence[MetricResult]) -> None:
+    """`method: fixed` tests once. A guardrail is then held to its margin by its estimate."""
+    for result in results:
+        result.at_verdict = True
+        if result.verdict == "undecided" and result.past_margin:
+            result.breach = Breach(result.estimate)
+            result.verdict = "breached"
+        elif result.verdict == "undecided":
+            result.verdict = "clear"
+    primary = results[0]
+    if primary.metric.must_win:
+        test = classic_test(primary)
+        significant = test is not None and test.p is not None and test.p < plan.alpha
+        primary.verdict = "won" if significant and primary.harm < 0 else "futile"
 
 
-def _weigh(
-    scene: LookContext, finding: MetricResult, estimate: Estimate | None, unread: float = 0.0
-) -> None:
-    """Bound a guardrail's harm, or test the primary. `unread` is the share of the candidate's
-    answers, beyond the control's, that gave no value: for a rate, they may all have been bad."""
+def after_win(plan: PolicySpec, results: Sequence[MetricResult]) -> None:
+    """The win stands, and so does a guardrail that is inside its margin."""
+    for result in results:
+        result.at_verdict = plan.method == "fixed" or result.verdict == "won"
+        if result.metric.must_win:
+            result.verdict = "won"
+        elif result.gates and result.verdict == "undecided" and not result.past_margin:
+            result.verdict = "clear"
+
+
+def after_promotion(results: Sequence[MetricResult]) -> None:
+    """The win is not tried again. What matters then is the interval."""
+    for result in results:
+        if result.metric.must_win and result.verdict != "error":
+            result.verdict = "won"
+            result.at_verdict = False
+
+
+def set_aside(result: MetricResult) -> None:
+    """For a metric that needs live users, in a stage that has none."""
+    result.verdict = "waiting"
+    result.problem = None
+    result.set_aside = True
+
+
+def classic_test(result: MetricResult) -> FixedTest | None:
+    """On the arms' own sums, unless the estimate was not made from them alone."""
+    estimate = result.estimate
     if estimate is None:
-        return
-    metric, plan = finding.metric, scene.plan
-    harm = -estimate.difference if metric.higher_is_better else estimate.difference
-    finding.estimate, finding.harm = estimate, harm
-    finding.enough = min(estimate.control_units, estimate.candidate_units) >= LEAST_UNITS
-    if finding.limit is None:
-        return
-    amount, finding.verdict = finding.limit.amount, "undecided"
-    if metric.margin:
-        spread, units = spread_of(finding), estimate.candidate_units
-        upper = sequential.upper_bound(harm, estimate.variance, amount, units, plan.alpha, spread)
-        finding.upper = upper + unread if metric.is_rate else upper
-        if finding.enough and finding.upper <= amount:
-            finding.verdict = "clear"
-    elif plan.method == "fixed":
-        finding.verdict = "waiting"
-    elif finding.enough:
-        ratio = sequential.log_likelihood_ratio(-harm, estimate.variance, amount)
-        if ratio >= sequential.win_level(plan.alpha):
-            finding.verdict, finding.at_verdict = "won", True
-        elif ratio <= sequential.futility_level(plan.power):
-            finding.verdict = "futile"
+        return None
+    if result.sums and result.control:
+        control, candidate = result.sums.arm(CONTROL), result.sums.arm(CANDIDATE)
+        if (control.units, candidate.mean) == (estimate.control_units, estimate.candidate):
+            return fixed_test(control, candidate)
+    return z_test(estimate)
 
 
-def spread_of(finding: MetricResult) -> float:
-    """How much one unit can be harmed. A rate's may go from 0 to 1. A number has no bound, so
-    the range seen in either arm stands in, and at least the margin."""
-    assert finding.estimate and finding.limit
-    return max(finding.estimate.spread, 1.0 if finding.metric.is_rate else finding.limit.amount)
+def interval(plan: PolicySpec, result: MetricResult) -> tuple[float, float] | None:
+    """The lowest and highest difference that the evidence allows."""
+    metric, estimate = result.metric, result.estimate
+    if not (estimate and result.limit) or (result.verdict == "waiting" and metric.must_win):
+        return None
+    reach = interval_reach(plan, result)
+    low = estimate.difference - reach
+    high = estimate.difference + reach
+    # The win has ruled out that the candidate is no better.
+    if result.verdict == "won" and result.at_verdict and metric.higher_is_better:
+        low = max(low, 0.0)
+    elif result.verdict == "won" and result.at_verdict:
+        high = min(high, 0.0)
+    if metric.is_rate and estimate.spread <= 1:
+        low = max(low, -1.0 if result.noise is None else 0.0)
+        high = min(high, 1.0)
+    return (low, high) if math.isfinite(reach) and low <= high else None
+
+
+def interval_reach(plan: PolicySpec, result: MetricResult) -> float:
+    """Half the interval's width: the classic one's at a fixed plan's verdict, and else that of a
+    confidence sequence, which for the primary is two-sided."""
+    if plan.method == "fixed" and result.at_verdict:
+        test = classic_test(result)
+        return test.stderr * normal_quantile(1 - plan.alpha / 2) if test else math.inf
+    if not result.metric.must_win:
+        return result.upper - result.harm
+    assert result.estimate and result.limit
+    return sequential.radius(result.estimate.variance, result.limit.amount, plan.alpha / 2)

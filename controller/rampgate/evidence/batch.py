@@ -209,7 +209,7 @@ def correct_times(batch: Batch, seconds: float) -> None:
     """Of the evidence. The batch's own time stays steady, for measuring rates."""
     rows: list[Increment | BadEvent | Prediction | Impression | RedactedExchange]
     rows = [*batch.predictions, *batch.impressions, *batch.samples]
-    for tally in batch.cohorts:
-        rows += [*tally.increments, *tally.bad_events]
+    for cohort in batch.cohorts:
+        rows += [*cohort.increments, *cohort.bad_events]
     for row in rows:
         row.time += seconds

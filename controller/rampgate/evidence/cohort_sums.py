@@ -1,12 +1,25 @@
-"""One metric's part of a ledger: over the whole cohort, and over windows that restart."""
+"""One cohort's running sums, of constant size whatever the number of units. `fold` writes them."""
 
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
 
-import numpy as np
-from msgspec import Struct
-from numpy.typing import NDArray
+from msgspec import Struct, msgpack
 
-from rampgate.stats.sums import Floats, Sums
+from rampgate.evidence.batch import bin_value
+from rampgate.spec.policy import PolicySpec
+from rampgate.stats.distributions import Bins
+from rampgate.stats.sums import Sums
+
+VERSION = 1
+"""Rises only when old bytes would be misread. A new field with a default needs no new version."""
+
+AGES = (0.0, 60.0, 600.0, 3600.0, 21_600.0, 86_400.0, 259_200.0, 604_800.0)
+"""Where each span of time since a unit's first exposure begins, in seconds."""
+LATEST_SPAN, EVERY_SPAN = 3, len(AGES) + 1
+"""How many numbers a unit keeps for the effect by age. Requests only ever add to its latest span,
+but an outcome may be revised in any."""
 
 WINDOW_MINUTES = (1, 8, 13, 104, 832)
 """A failure is soon a large part of a short window, and a mild one shows in a long one. Those of
@@ -14,15 +27,14 @@ WINDOW_MINUTES = (1, 8, 13, 104, 832)
 MAX_CLASSES = 1000
 OTHER_CLASSES = "\0other"
 
-STORED_NAMES = {"metrics": "tracks", "bad_events": "strikes"}
+_STORED_NAMES = {"metrics": "tracks", "bad_events": "strikes"}
 """The fields that are stored under another name."""
 
-Minutes = NDArray[np.uint32]
 BadEventCounts = dict[float, dict[int, int]]
 """Units' first bad events, counted by the share in force and then by arm."""
 
 
-class Window(Struct, omit_defaults=True, rename=STORED_NAMES):
+class Window(Struct, omit_defaults=True, rename=_STORED_NAMES):
     minutes: int
     start: int
     """In minutes since the epoch."""
@@ -34,7 +46,9 @@ class Window(Struct, omit_defaults=True, rename=STORED_NAMES):
     bad_events: BadEventCounts = {}
 
 
-class MetricSums(Struct, omit_defaults=True, rename=STORED_NAMES):
+class MetricSums(Struct, omit_defaults=True, rename=_STORED_NAMES):
+    """One metric's part: over the whole cohort, and over windows that restart."""
+
     arms: dict[int, Sums] = {}
     unenrolled: tuple[float, float] = (0.0, 0.0)
     """How many values unenrolled units had, and their total."""
@@ -54,10 +68,27 @@ class MetricSums(Struct, omit_defaults=True, rename=STORED_NAMES):
     def arm(self, arm: int) -> Sums:
         return self.arms.get(arm) or Sums()
 
+    def bins(self, *arms: int) -> Bins:
+        """The arms' histograms of numbers, as one."""
+        counts: Counter[int | str] = Counter()
+        for arm in arms:
+            counts.update(self.histograms.get(arm, {}))
+        return sorted((bin_value(key), n) for key, n in counts.items() if isinstance(key, int))
+
+    def answered(self, arm: int) -> float:
+        """How many answers there were, read or not."""
+        read = self.arm(arm).n or sum(self.histograms.get(arm, {}).values())
+        return read + self.unreadable.get(arm, 0)
+
+    def unread_share(self, arm: int) -> float:
+        unread = self.unreadable.get(arm, 0)
+        return unread / self.answered(arm) if unread else 0.0
+
     def advance(self, time: float) -> None:
         """Move the clock on, and restart the windows that have run out."""
         minute = min(int(time // 60) + 1, 2**32 - 1)
-        moved, self.minute = minute > self.minute, max(minute, self.minute)
+        moved = minute > self.minute
+        self.minute = max(minute, self.minute)
         if not self.windowed or (self.windows and not moved):
             return
         fresh = [Window(size, self.minute - self.minute % size) for size in WINDOW_MINUTES]
@@ -66,28 +97,13 @@ class MetricSums(Struct, omit_defaults=True, rename=STORED_NAMES):
         before = ((new.minutes, new.start - new.minutes) for new in fresh)
         self.closed = [held[key] for key in before if key in held]
 
-    def add_to_windows(self, arm: int, n: Floats, y: Floats, last_seen: Minutes) -> None:
-        if not self.windows:
-            return
-        count, total = float(n.sum()), float(y.sum())
-        # Of two windows' newcomers, one lot includes the other, so their number names them.
-        newcomers = {0: Sums()}
-        for window in self.windows:
-            had = window.totals.get(arm, (0.0, 0.0))
-            window.totals[arm] = (had[0] + count, had[1] + total)
-            new = last_seen < max(window.start, 1)
-            if (size := int(np.count_nonzero(new))) not in newcomers:
-                newcomers[size] = sums = Sums()
-                sums.add(n[new], y[new])
-            window.firsts.setdefault(arm, Sums()).merge(newcomers[size])
-
-    def strike(self, arm: int, share: float, last_struck: int) -> None:
-        """Count a bad event wherever it is its unit's first."""
-        counts = [
-            window.bad_events for window in self.windows if last_struck < max(window.start, 1)
-        ]
-        for strikes in counts if last_struck else [*counts, self.bad_events]:
-            by_arm = strikes.setdefault(share, {})
+    def add_bad_event(self, arm: int, share: float, last_bad: int) -> None:
+        """Count it wherever it is its unit's first. `last_bad` is the minute of the one before."""
+        counts = [window.bad_events for window in self.windows if last_bad < max(window.start, 1)]
+        if not last_bad:
+            counts.append(self.bad_events)
+        for by_share in counts:
+            by_arm = by_share.setdefault(share, {})
             by_arm[arm] = by_arm.get(arm, 0) + 1
 
     def add_histogram(self, arm: int, counts: Mapping[int | str, int]) -> None:
@@ -105,3 +121,47 @@ class MetricSums(Struct, omit_defaults=True, rename=STORED_NAMES):
         """A class is named in every arm or in none, so that lumping adds no distance."""
         histograms = self.histograms.values()
         return sum(map(len, histograms)) < 2 * MAX_CLASSES or any(name in h for h in histograms)
+
+
+@dataclass(frozen=True, slots=True)
+class RecordLayout:
+    """Which fields a cohort's records have. It is stored, so old records stay readable."""
+
+    metrics: int
+    covariate: bool = False
+    ages: int = 0
+    """How many numbers are kept for the primary's effect by time since first exposure."""
+
+
+class CohortSums(Struct, omit_defaults=True, rename=_STORED_NAMES):
+    version: int
+    layout: RecordLayout
+    metrics: list[MetricSums]
+    """One for each of the plan's metrics."""
+    burn_in: float = 0.0
+    enrolled: dict[int, int] = {}
+    """Units, by arm."""
+    requests: dict[int, int] = {}
+    """By arm."""
+    ages: dict[int, list[Sums]] = {}
+    """By arm: the primary in each span of AGES."""
+
+    @classmethod
+    def empty(cls, plan: PolicySpec) -> Self:
+        primary = plan.primary
+        ages = 0
+        if primary:
+            ages = EVERY_SPAN if primary.source.once_per_unit else LATEST_SPAN
+        layout = RecordLayout(len(plan.metrics), bool(primary and primary.covariate), ages)
+        metrics = [MetricSums(windowed=metric.margin is not None) for metric in plan.metrics]
+        return cls(VERSION, layout, metrics, (primary.burn_in if primary else None) or 0.0)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        sums = msgpack.decode(data, type=cls)
+        if sums.version > VERSION:
+            raise ValueError(f"this evidence has format {sums.version}, from a newer Rampgate")
+        return sums
+
+    def to_bytes(self) -> bytes:
+        return msgpack.encode(self)

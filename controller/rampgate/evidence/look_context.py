@@ -1,22 +1,30 @@
 """Everything that one look may know."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.spec.policy import PolicySpec
+from rampgate.spec.state import Limit, Run, StageState, WindowStart
 from rampgate.spec.status import Agreement
 
 
 @dataclass(frozen=True, slots=True)
 class OutcomeFeed:
-    """The state of the reports behind one outcome or label metric."""
+    """The state of the posts behind one outcome or label metric."""
 
     last_report: float | None = None
     open: int = 0
     """Units whose window has not closed."""
     unheard: int = 0
-    """Units whose window has closed with no report, for anyone, since they were first seen.
+    """Units whose window has closed with no outcome posted, for anyone, since they were first seen.
     They are not counted until the feed shows life."""
+
+    @property
+    def never_heard(self) -> bool:
+        return self.last_report is None and self.unheard > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +51,9 @@ class JudgeState:
 
     agreement: Agreement = field(default_factory=Agreement)
     unsure: int = 0
-    """Verdicts that wait for a person."""
+    """Grades that wait for a person."""
     problem: str | None = None
-    """Why verdicts are not coming: an outage, or the spending limit."""
+    """Why grades are not coming: an outage, or the spending limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +67,7 @@ class QueryResult:
 
 @dataclass(frozen=True, slots=True)
 class Stratum:
-    """One stage's counts from Prometheus, as (events, total) in each arm."""
+    """One stage's counts from a provider, as (events, total) in each arm."""
 
     share: float
     """That the candidate served. It is 0 in shadow, and while stable is being measured."""
@@ -67,6 +75,15 @@ class Stratum:
     candidate: tuple[float, float]
     mirrored: bool = False
     """The candidate's counts are of a shadow stage's copies."""
+
+    @property
+    def sound(self) -> bool:
+        return all(0 <= count < math.inf for count in (*self.control, *self.candidate))
+
+    def since(self, start: WindowStart) -> "Stratum":
+        control = self.control[0] - start.control[0], self.control[1] - start.control[1]
+        candidate = self.candidate[0] - start.candidate[0], self.candidate[1] - start.candidate[1]
+        return Stratum(self.share, control, candidate)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +114,8 @@ class PreflightProgress:
 class RoutingDelay:
     """The routers, or the route, cannot carry the run's traffic yet."""
 
-    why: str
-    usual: bool = False
-    """Every run waits for this a moment, so it is no hold."""
+    cause: str | None = None
+    """None for the moment that every run waits while its route is prepared, which is no hold."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,3 +133,30 @@ class Evidence:
     capacity: float = 1.0
     """The share of all traffic that the candidate's workload is ready to take."""
     unrouted: RoutingDelay | None = None
+
+
+@dataclass(slots=True)
+class LookContext:
+    plan: PolicySpec
+    limits: Mapping[str, Limit]
+    evidence: Evidence
+    now: float = 0.0
+    started_at: float = 0.0
+    entered_at: float = 0.0
+    """When the current stage began."""
+    stage_state: StageState = field(default_factory=StageState)
+
+    @classmethod
+    def of(cls, run: Run, evidence: Evidence, now: float) -> Self:
+        entered_at = now if run.entered_at is None else run.entered_at
+        return cls(run.plan, run.limits, evidence, now, run.started_at, entered_at, run.stage_state)
+
+    @property
+    def stage_age(self) -> float:
+        return self.now - self.entered_at
+
+    @property
+    def breach_alpha(self) -> float:
+        """Each guardrail's chance of a false breach, on each of its two tests."""
+        guarded = sum([metric.margin is not None for metric in self.plan.metrics])
+        return self.plan.alpha / (2 * max(guarded, 1))

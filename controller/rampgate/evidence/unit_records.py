@@ -1,27 +1,15 @@
-"""What a ledger remembers about each unit, as a numpy record and as the bytes that are stored."""
+"""What a cohort remembers about each unit, as a numpy record and as the bytes that are stored."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-AGES = (0.0, 60.0, 600.0, 3600.0, 21_600.0, 86_400.0, 259_200.0, 604_800.0)
-"""Where each span of time since a unit's first exposure begins, in seconds."""
+from rampgate.evidence.cohort_sums import RecordLayout
 
 Rows = NDArray[np.intp]
-
-
-@dataclass(frozen=True, slots=True)
-class RecordLayout:
-    """Which fields a cohort's records have. It is stored, so old records stay readable."""
-
-    metrics: int
-    covariate: bool = False
-    ages: int = 0
-    """How many numbers are kept for the primary's effect by time since first exposure."""
 
 
 @cache
@@ -36,7 +24,7 @@ def _record(layout: RecordLayout) -> np.dtype[Any]:
     ]
     return np.dtype(
         [
-            ("struck", "<u4", each),  # The minute of the metric's latest strike.
+            ("last_bad", "<u4", each),  # The minute of the metric's latest bad event.
             ("first", "<f8"),
             ("covariate", "<f8", (int(layout.covariate),)),
             ("sides", side, (2,)),  # Only a shadowed unit is in two arms.
@@ -55,7 +43,8 @@ class UnitRecords:
         size = record.itemsize
         padded = bytearray().join([stored.get(key, b"").ljust(size, b"\0") for key in self._rows])
         self._table = np.frombuffer(padded, record)
-        self.struck, self.first = self._table["struck"], self._table["first"]
+        self.last_bad = self._table["last_bad"]
+        self.first = self._table["first"]
         self.covariate = self._table["covariate"][:, 0] if layout.covariate else None
         sides = self._table["sides"]
         self.arms, self.seen = sides["arm"], sides["seen"]

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from rampgate.evidence import batch as batch_module
-from rampgate.routing import BASELINE, CANARY, stage_cohort
-from rampgate.spec.policy import PolicySpec
-from rampgate.spec.stages import Stage
+from rampgate.routing import cohorts_of
 from rampgate.spec.state import UNENROLLED, Run
 
 LONGEST_ID = 256
@@ -28,7 +26,8 @@ def check_envelope(batch: batch_module.Batch, correction: float) -> None:
 
 
 def check_evidence(batch: batch_module.Batch, run: Run) -> None:
-    metrics, stages = run.plan.metrics, cohort_stages(run.plan)
+    metrics = run.plan.metrics
+    stages = {name: cohort.stage for name, cohort in cohorts_of(run.plan).items()}
     requests: list[
         batch_module.Prediction | batch_module.Impression | batch_module.RedactedExchange
     ]
@@ -100,9 +99,3 @@ def _check_ids(ids: Iterable[str]) -> None:
 def _need(condition: bool, fault: str) -> None:
     if not condition:
         raise ValueError(f"The batch {fault}")
-
-
-def cohort_stages(plan: PolicySpec) -> dict[str, Stage | None]:
-    """The cohorts that a plan can have, with the stage of those that belong to one."""
-    staged = {stage_cohort(index): stage for index, stage in enumerate(plan.stages)}
-    return {BASELINE: None, CANARY: None, **staged}

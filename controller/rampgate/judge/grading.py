@@ -10,7 +10,7 @@ from rampgate.evidence.batch import (
     RedactedResponse,
 )
 from rampgate.responses.json_documents import dump_json
-from rampgate.routing import enrolled_share
+from rampgate.routing import cohorts_of
 from rampgate.spec.policy import PolicySpec
 
 Passes = Mapping[int, bool | None]
@@ -55,6 +55,6 @@ def tallies(
         bad = [arm for arm, passed in sure.items() if plan.metrics[metric].is_bad(passed)]
         # In shadow only a pair that was judged whole, and differently, is a strike.
         if len(bad) == 1 and len(sure) == len(sample.replies):
-            share = enrolled_share(plan, sample.cohort)
+            share = cohorts_of(plan)[sample.cohort].enrolled_share
             tally.bad_events.append(BadEvent(metric, sample.unit, bad[0], share, sample.time))
     return list(by_cohort.values())

@@ -1,1 +1,1 @@
-"""The lifecycle package."""
+"""Phases, commands, edits and scaling: a snapshot in, and the next status out. No I/O."""

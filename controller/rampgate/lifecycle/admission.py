@@ -1,6 +1,6 @@
 """Plans that are well formed and still cannot run."""
 
-from rampgate.decision.feasibility import refusal
+from rampgate.messages.feasibility import refusal
 from rampgate.spec.compatibility import mismatches, plan_for
 from rampgate.spec.load import Resources
 from rampgate.spec.policy import PolicySpec
@@ -9,10 +9,7 @@ from rampgate.spec.rollout import RolloutSpec
 
 def refusals(rollout: RolloutSpec, policy: PolicySpec) -> list[str]:
     """Each with the field's path and the fix."""
-    found = list(mismatches(rollout, policy))
-    if hopeless := refusal(plan_for(rollout, policy)):
-        found.append(f"RolloutPolicy {rollout.policy}: {hopeless}")
-    return found
+    return [*mismatches(rollout, policy), *_infeasible(rollout.policy, plan_for(policy, rollout))]
 
 
 def problems_in(resources: Resources) -> list[str]:
@@ -23,6 +20,10 @@ def problems_in(resources: Resources) -> list[str]:
             unused.pop(key._replace(name=rollout.policy), None)
             found += [f"ModelRollout {key.name}: {line}" for line in refusals(rollout, policy)]
     for key, policy in unused.items():
-        if hopeless := refusal(policy.with_implied_guardrail()):
-            found.append(f"RolloutPolicy {key.name}: {hopeless}")
+        found += _infeasible(key.name, plan_for(policy))
     return found
+
+
+def _infeasible(policy_name: str, plan: PolicySpec) -> list[str]:
+    why = refusal(plan)
+    return [f"RolloutPolicy {policy_name}: {why}"] if why else []

@@ -1,21 +1,42 @@
-"""What each command does. One that cannot apply is recorded with the reason, and dropped."""
+"""Which commands apply, and what each does. One that cannot apply is recorded, and dropped."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rampgate.lifecycle.edits import entrants_of, start
-from rampgate.lifecycle.phases import StatusUpdate
+from rampgate.lifecycle.edits import start_run
+from rampgate.lifecycle.phases import Cause, StatusUpdate
 from rampgate.lifecycle.scaling import capacity, unrouted
-from rampgate.lifecycle.versions import same_backend, version_of
+from rampgate.lifecycle.snapshot import entrants_of, same_backend, version_of
+from rampgate.messages import lifecycle as messages
+from rampgate.messages.blockers import routing_delay
 from rampgate.routing import rollback_target
+from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Preview, Run
 from rampgate.spec.status import Command, Commands, PreviewCommand, Rollback, Status, Veto
 
 MAX_PREVIEWS = 50
 
 
-class Refused(Exception):
+class CommandRefused(Exception):
     """The command does not apply. The message says why."""
+
+
+def available(status: Status) -> list[str]:
+    """The commands to offer a person, the most urgent first: those that would change something.
+    `promote` and `preview` need more than a click, and are left out."""
+    if status.state is None or status.pending.rollback:
+        return []
+    run = _run_under_way(status)
+    changes = {
+        "approve": run and run.approved != run.stage,
+        "resume": run and run.paused,
+        "pause": run and not run.paused,
+        "veto": run,
+        "retry": status.phase in ("RolledBack", "Stopped"),
+    }
+    command = Command(run=status.run)
+    names = [name for name in changes if changes[name] and not why_not(name, command, status)]
+    return ["rollback", *names] if has_effect(status, Rollback()) else names
 
 
 def waiting(commands: Commands) -> Iterator[tuple[str, Command]]:
@@ -25,145 +46,133 @@ def waiting(commands: Commands) -> Iterator[tuple[str, Command]]:
             yield name, command
 
 
-def obey(draft: StatusUpdate, name: str, command: Command) -> None:
-    before = draft.status, draft.state
+def obey(update: StatusUpdate, name: str, command: Command) -> None:
+    before = update.status, update.state
     try:
-        if refusal := why_not(name, command, draft.status.replace(state=draft.state)):
-            raise Refused(refusal)
-        _record(draft, name, command)
-        _HANDLERS[name](draft, command)
-    except Refused as refusal:
-        draft.status, draft.state = before
-        decline(draft, name, command, str(refusal))
+        if refusal := why_not(name, command, update.current()):
+            raise CommandRefused(refusal)
+        _record(update, name, command)
+        _HANDLERS[name](update, command)
+    except CommandRefused as refusal:
+        update.status, update.state = before
+        ignore(update, name, command, str(refusal))
 
 
-def decline(draft: StatusUpdate, name: str, command: Command, why: str) -> None:
-    draft.note("command", "CommandIgnored", f"Ignored {name}: {why}.", by=command.by)
+def ignore(update: StatusUpdate, name: str, command: Command, why: str) -> None:
+    message = messages.command_ignored(name, why)
+    update.record("command", Cause(Reason.COMMAND_IGNORED, message, command.by))
 
 
 def why_not(name: str, command: Command, status: Status) -> str | None:
     """Why a command other than rollback cannot apply to this status."""
-    run = status.state.run if status.state and status.phase != "Promoted" else None
     if command.run is None and name in ("approve", "retry", "promote"):
-        return f"it must name the run that it means, such as run: {status.run}"
-    if command.run not in (None, status.run):
-        return f"it is for run {command.run}, and this is run {status.run}"
+        return messages.names_no_run(status.run)
+    if command.run is not None and command.run != status.run:
+        return messages.names_another_run(command.run, status.run)
     if name == "retry":
         return None
+    run = _run_under_way(status)
     if run is None:
-        return f"no run is under way (the phase is {status.phase})"
-    return _why_not_now(name, command, run)
-
-
-def _why_not_now(name: str, command: Command, run: Run) -> str | None:
+        return messages.no_run(status)
     if name == "approve" and not (run.current.approval and run.entered_at is not None):
-        return f"the run is in a {run.current.kind} stage, and awaits no approval"
-    if name == "promote" and not (command.reason or "").strip():
-        return "it overrides the evidence, so it needs a reason"
-    if name == "promote" and run.veto is not None:
-        return "a veto stands; lift it first"
-    if name == "promote" and run.plan.verdict_stage is None:
-        return "a plan with no canary stage never promotes"
-    return None
+        return messages.awaits_no_approval(run)
+    return _why_not_promote(command, run) if name == "promote" else None
+
+
+def _why_not_promote(command: Command, run: Run) -> str | None:
+    if not (command.reason or "").strip():
+        return messages.NEEDS_REASON
+    if run.veto is not None:
+        return messages.VETO_STANDS
+    return messages.NEVER_PROMOTES if run.plan.verdict_stage is None else None
 
 
 def has_effect(status: Status, rollback: Rollback) -> bool:
-    ends_run = status.state and status.state.run and status.phase != "Promoted"
-    return bool(ends_run or rollback_target(status, rollback.to))
+    return bool(_run_under_way(status) or rollback_target(status, rollback.to))
 
 
-def roll_back(draft: StatusUpdate, rollback: Rollback) -> None:
-    status = draft.status.replace(state=draft.state)
+def roll_back(update: StatusUpdate, rollback: Rollback) -> None:
+    status = update.current()
     if not has_effect(status, rollback):
-        serving = draft.state.serving.name
-        known = rollback.to in (None, serving)
-        why = f"{serving} already serves alone" if known else f"{rollback.to} is no earlier version"
-        decline(draft, "rollback", rollback, why)
+        why = messages.nothing_to_roll_back(rollback, update.state.serving)
+        ignore(update, "rollback", rollback, why)
         return
-    target, run = rollback_target(status, rollback.to), draft.state.run
-    _record(draft, "rollback", rollback)
-    if target:
-        what = f"Rolled back from {draft.state.serving.name} to {target.name}"
-    else:
-        what = f"Rolled back {run.candidate.name} at {run.share * 100:g}%" if run else ""
-    message = f"{what} on command{_credit(rollback)}"
-    if rollback.to not in (None, (target or draft.state.serving).name):
-        message += f" {rollback.to} is no earlier version, so {draft.state.serving.name} serves."
-    draft.roll_back(target, "ManualRollback", message, by=rollback.by)
+    target = rollback_target(status, rollback.to)
+    _record(update, "rollback", rollback)
+    message = messages.rolled_back_on_command(rollback, update.state, target)
+    update.roll_back(target, Cause(Reason.MANUAL_ROLLBACK, message, rollback.by))
 
 
-def _record(draft: StatusUpdate, name: str, command: Command) -> None:
+def _run_under_way(status: Status) -> Run | None:
+    """One that has yet to promote."""
+    return status.state.run if status.state and status.phase != "Promoted" else None
+
+
+def _record(update: StatusUpdate, name: str, command: Command) -> None:
     lifts = isinstance(command, Veto) and command.lift
-    reason, said = ("LiftVeto", "Lift the veto") if lifts else (name.title(), name.title())
-    draft.note(
-        "command", reason, f"{said}{_credit(command)}", by=command.by, override=name == "promote"
-    )
+    reason = Reason.LIFT_VETO if lifts else Reason[name.upper()]
+    message = messages.command_given(reason, command)
+    update.record("command", Cause(reason, message, command.by, override=name == "promote"))
 
 
-def _credit(command: Command) -> str:
-    who = f" by {command.by}" if command.by else ""
-    why = f": {command.reason.strip().rstrip('.')}" if command.reason else ""
-    return f"{who}{why}."
+def _run(update: StatusUpdate) -> Run:
+    assert update.state.run, "why_not lets no such command through between runs"
+    return update.state.run
 
 
-def _run(draft: StatusUpdate) -> Run:
-    assert draft.state.run, "why_not lets no such command through between runs"
-    return draft.state.run
+def _pause(update: StatusUpdate, command: Command) -> None:
+    update.set_run(_run(update).replace(paused=True))
 
 
-def _pause(draft: StatusUpdate, command: Command) -> None:
-    draft.keep(run=_run(draft).replace(paused=True))
+def _resume(update: StatusUpdate, command: Command) -> None:
+    update.set_run(_run(update).replace(paused=False))
 
 
-def _resume(draft: StatusUpdate, command: Command) -> None:
-    draft.keep(run=_run(draft).replace(paused=False))
+def _approve(update: StatusUpdate, command: Command) -> None:
+    update.set_run(_run(update).replace(approved=_run(update).stage))
 
 
-def _approve(draft: StatusUpdate, command: Command) -> None:
-    draft.keep(run=_run(draft).replace(approved=_run(draft).stage))
+def _veto(update: StatusUpdate, veto: Veto) -> None:
+    why = veto.reason or messages.NO_REASON_GIVEN
+    update.set_run(_run(update).replace(veto=None if veto.lift else why))
 
 
-def _veto(draft: StatusUpdate, veto: Veto) -> None:
-    draft.keep(
-        run=_run(draft).replace(veto=None if veto.lift else veto.reason or "no reason given")
-    )
+def _preview(update: StatusUpdate, command: PreviewCommand) -> None:
+    current = (preview for preview in update.state.previews if preview.expires > update.now)
+    added = Preview(digest=command.digest, expires=command.expires)
+    update.state = update.state.replace(previews=(*current, added)[-MAX_PREVIEWS:])
 
 
-def _preview(draft: StatusUpdate, invite: PreviewCommand) -> None:
-    current = (preview for preview in draft.state.previews if preview.expires > draft.now)
-    invited = Preview(digest=invite.digest, expires=invite.expires)
-    draft.keep(previews=(*current, invited)[-MAX_PREVIEWS:])
+def _promote(update: StatusUpdate, command: Command) -> None:
+    run = _run(update)
+    if not capacity(update.snapshot, run):
+        raise CommandRefused(messages.no_ready_pod(run.candidate.name))
+    if delay := unrouted(update.snapshot, run):
+        raise CommandRefused(routing_delay(delay))
+    message = messages.promoted_on_command(run, command)
+    cause = Cause(Reason.FORCED_PROMOTION, message, command.by, override=True)
+    update.promote(run, cause, run_goes_on=False)
 
 
-def _promote(draft: StatusUpdate, command: Command) -> None:
-    run = _run(draft)
-    if not capacity(draft.snapshot, run):
-        raise Refused(f"{run.candidate.name} has no ready pod")
-    if awaited := unrouted(draft.snapshot, run):
-        raise Refused(awaited.why)
-    message = f"Promoted {run.candidate.name} with no verdict, as an override{_credit(command)}"
-    draft.promote(run, "ForcedPromotion", message, hold_back=False, by=command.by, override=True)
-
-
-def _retry(draft: StatusUpdate, command: Command) -> None:
-    rollout, state = draft.snapshot.rollout, draft.state
-    if draft.obstacle and draft.obstacle.reason == "CandidateRejected":
-        draft.obstacle = None
-    if rollout is None or draft.obstacle:
-        raise Refused(
-            draft.obstacle.message.rstrip(".") if draft.obstacle else "the spec is invalid"
-        )
+def _retry(update: StatusUpdate, command: Command) -> None:
+    rollout, state = update.snapshot.rollout, update.state
+    if update.obstacle and update.obstacle.refuses_retry:
+        raise CommandRefused(update.obstacle.refuses_retry)
+    update.obstacle = None
+    if rollout is None:
+        raise CommandRefused(messages.SPEC_INVALID)
     if state.returning:
-        raise Refused("a rollback is still under way")
-    stable = version_of(rollout.stable, rollout, draft.snapshot)
-    entrants = [v for v in entrants_of(draft, rollout) if not same_backend(v, state.serving)]
-    if not entrants and draft.is_rejected(stable):
+        raise CommandRefused(messages.STILL_ROLLING_BACK)
+    stable = version_of(rollout.stable, rollout, update.snapshot)
+    declared = entrants_of(rollout, update.snapshot)
+    entrants = [version for version in declared if not same_backend(version, state.serving)]
+    if not entrants and update.is_rejected(stable):
         entrants = [stable]
     if not entrants:
-        raise Refused(f"{state.serving.name} serves, and the spec has no other candidate")
-    pardoned = {identity for v in entrants for identity in (v.identity, v.backend.identity())}
-    draft.keep(rejected=tuple(i for i in state.rejected if i not in pardoned))
-    start(draft, rollout, entrants)
+        raise CommandRefused(messages.no_other_candidate(state.serving))
+    retried = {identity for v in entrants for identity in (v.identity, v.backend.identity())}
+    update.state = state.replace(rejected=tuple(i for i in state.rejected if i not in retried))
+    start_run(update, rollout, entrants)
 
 
 _HANDLERS: dict[str, Callable[[StatusUpdate, Any], None]] = {

@@ -2,55 +2,48 @@
 
 from datetime import UTC, datetime
 
-from rampgate.lifecycle.edits import entrants_of
-from rampgate.lifecycle.phases import MESSAGE_LENGTH, Obstacle, StatusUpdate
-from rampgate.lifecycle.snapshot import Snapshot
-from rampgate.lifecycle.versions import same_backend, version_of
+from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, StatusUpdate
+from rampgate.lifecycle.snapshot import Snapshot, entrants_of, same_backend, version_of
+from rampgate.messages import lifecycle as messages
+from rampgate.spec.reasons import Reason, Urgency
 from rampgate.spec.status import Condition
 
-_TRANSIENT = ("StableNotReady", "StoreUnavailable")
 
-
-def conditions(draft: StatusUpdate) -> tuple[Condition, ...]:
+def conditions(update: StatusUpdate) -> tuple[Condition, ...]:
     """They speak of the spec's present generation: an earlier run's promotion is not this
     candidate's, and a failure ends when the spec stops asking for what failed."""
-    status, obstacle, unready = draft.status, draft.obstacle, draft.snapshot.unready
+    status, snapshot = update.status, update.snapshot
+    if update.obstacle:
+        return conditions_of_obstacle(snapshot, update.now, update.obstacle.cause)
     under_way = status.phase in ("Progressing", "Holding")
-    stalled = (obstacle.reason not in _TRANSIENT) if obstacle else not under_way and _unmet(draft)
-    reconciling = not stalled and bool(under_way or obstacle or unready)
-    promoted = status.phase == "Promoted" and not (stalled or obstacle)
-    cause = obstacle or Obstacle(status.reason or "Idle", status.message or "")
-    if unready and not (obstacle or under_way or stalled):
-        cause = Obstacle("NotReady", unready)
-    return _conditions(draft.snapshot, draft.now, cause, reconciling, stalled, promoted)
+    stalled = not under_way and _asks_for_loser(update)
+    cause = Cause(status.reason or Reason.NO_CANDIDATE, status.message or "")
+    if snapshot.unready and not (under_way or stalled):
+        cause = Cause(Reason.NOT_READY, messages.sentence(snapshot.unready))
+    reconciling = not stalled and bool(under_way or snapshot.unready)
+    promoted = status.phase == "Promoted" and not stalled
+    return _conditions(snapshot, update.now, cause, reconciling, stalled, promoted)
 
 
-def conditions_without_state(
-    snapshot: Snapshot, now: float, obstacle: Obstacle
-) -> tuple[Condition, ...]:
-    transient = obstacle.reason in _TRANSIENT
-    return _conditions(snapshot, now, obstacle, transient, not transient, promoted=False)
+def conditions_of_obstacle(snapshot: Snapshot, now: float, cause: Cause) -> tuple[Condition, ...]:
+    """For a spec that cannot be carried out."""
+    stalled = cause.reason.urgency == Urgency.ALERT
+    return _conditions(snapshot, now, cause, not stalled, stalled, promoted=False)
 
 
-def _unmet(draft: StatusUpdate) -> bool:
-    """Whether the spec asks for a version that lost."""
-    rollout, serving = draft.snapshot.rollout, draft.state.serving
+def _asks_for_loser(update: StatusUpdate) -> bool:
+    rollout = update.snapshot.rollout
     if rollout is None:
         return True
-    stable = version_of(rollout.stable, rollout, draft.snapshot)
-    entrants = entrants_of(draft, rollout)
-    if draft.is_rejected(stable) and draft.status.phase != "Promoted":
+    stable = version_of(rollout.stable, rollout, update.snapshot)
+    if update.is_rejected(stable) and update.status.phase != "Promoted":
         return True
-    return bool(entrants) and not any(same_backend(version, serving) for version in entrants)
+    entrants = entrants_of(rollout, update.snapshot)
+    return bool(entrants) and not any(same_backend(v, update.state.serving) for v in entrants)
 
 
 def _conditions(
-    snapshot: Snapshot,
-    now: float,
-    cause: Obstacle,
-    reconciling: bool,
-    stalled: bool,
-    promoted: bool,
+    snapshot: Snapshot, now: float, cause: Cause, reconciling: bool, stalled: bool, promoted: bool
 ) -> tuple[Condition, ...]:
     truth = {
         "Ready": not (stalled or reconciling),

@@ -9,12 +9,22 @@ rejected identities, and only a retry takes from them.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from rampgate.lifecycle.snapshot import Snapshot
+from rampgate.messages import lifecycle as messages
 from rampgate.spec.base import digest
 from rampgate.spec.policy import PolicySpec
-from rampgate.spec.state import GradualRollback, HistoryEntry, LastEnding, Run, State, Version
+from rampgate.spec.reasons import Reason
+from rampgate.spec.state import (
+    CANDIDATE,
+    GradualRollback,
+    HistoryEntry,
+    LastEnding,
+    Run,
+    State,
+    Version,
+)
 from rampgate.spec.status import Phase, Status
 
 JOURNAL_LENGTH = 12
@@ -23,18 +33,29 @@ REJECTED_IDENTITIES = 1000
 MESSAGE_LENGTH = 2000
 
 
-@dataclass(frozen=True, slots=True)
-class Obstacle:
+class Cause(NamedTuple):
+    """Why something happens, as the status and the history say it."""
+
+    reason: Reason
+    message: str
+    by: str | None = None
+    override: bool = False
+    alert: bool = False
+
+
+class Obstacle(NamedTuple):
     """Why the spec cannot be carried out."""
 
-    reason: str
-    message: str
+    cause: Cause
+    refuses_retry: str | None = None
+    """The clause with which a retry is ignored. None if a retry is what ends it."""
 
 
 @dataclass(slots=True)
 class StatusUpdate:
     snapshot: Snapshot
     status: Status
+    """Its own `state` is stale until `current` puts the two together."""
     state: State
     now: float
     entropy: str
@@ -42,19 +63,16 @@ class StatusUpdate:
     obstacle: Obstacle | None = None
     warnings: list[str] = field(default_factory=list)
 
-    def show(self, **changes: Any) -> None:
-        self.status = self.status.replace(**changes)
+    def current(self) -> Status:
+        return self.status.replace(state=self.state)
 
-    def keep(self, **changes: Any) -> None:
-        self.state = self.state.replace(**changes)
+    def set_run(self, run: Run) -> None:
+        self.state = self.state.replace(run=run)
 
-    def note(
-        self,
-        kind: Literal["transition", "hold", "command"],
-        reason: str,
-        message: str,
-        **details: Any,
-    ) -> None:
+    def set_reason(self, cause: Cause) -> None:
+        self.status = self.status.replace(reason=cause.reason, message=cause.message)
+
+    def record(self, kind: Literal["transition", "hold", "command"], cause: Cause) -> None:
         """Add a line to the history."""
         serial = self.state.serial + 1
         entry = HistoryEntry(
@@ -63,11 +81,14 @@ class StatusUpdate:
             run=self.status.run,
             kind=kind,
             phase=self.status.phase or "Idle",
-            reason=reason,
-            message=message[:MESSAGE_LENGTH],
-            **details,
+            reason=cause.reason,
+            message=cause.message[:MESSAGE_LENGTH],
+            by=cause.by,
+            override=cause.override,
+            alert=cause.alert,
         )
-        self.keep(serial=serial, journal=(*self.state.journal, entry)[-JOURNAL_LENGTH:])
+        journal = (*self.state.journal, entry)[-JOURNAL_LENGTH:]
+        self.state = self.state.replace(serial=serial, journal=journal)
 
     def begin(self, plan: PolicySpec, entrants: list[Version], by_weights: bool) -> None:
         candidate, *challengers = entrants
@@ -82,49 +103,46 @@ class StatusUpdate:
             by_weights=by_weights,
             started_at=self.now,
         )
-        self.keep(run=run, rest=None, previews=())
-        self.show(run=self.status.run + 1, plan_hash=plan.hash, metrics=(), stage=None)
-        names = ", ".join(version.name for version in entrants)
-        message = f"Started run {self.status.run}: {names} against {run.control.name}."
-        self._turn("Progressing", "RunStarted", message)
+        number = self.status.run + 1
+        self.state = self.state.replace(run=run, rest=None, previews=())
+        self.status = self.status.replace(run=number, plan_hash=plan.hash, metrics=(), stage=None)
+        self._enter("Progressing", Cause(Reason.RUN_STARTED, messages.run_started(number, run)))
 
-    def end(self, phase: Phase, reason: str, message: str, **details: Any) -> None:
+    def end(self, phase: Phase, cause: Cause) -> None:
         """Leave the serving version to serve alone."""
-        run, rest = self.state.run, self.state.rest
-        tried = run.entrants if run else rest.tried if rest else ()
-        if run:
-            self.dismiss(*run.arms[1:])
-        self.keep(
-            run=None, previews=(), rest=LastEnding(reason=reason, message=message, tried=tried)
-        )
-        self._turn(phase, reason, message, **details)
+        ending = LastEnding(reason=cause.reason, message=cause.message, tried=self.state.tried)
+        if self.state.run:
+            self.dismiss(*self.state.run.arms[CANDIDATE:])
+        self.state = self.state.replace(run=None, previews=(), rest=ending)
+        self._enter(phase, cause)
 
-    def promote(self, run: Run, reason: str, message: str, hold_back: bool, **details: Any) -> None:
-        self.keep(run=run)
+    def promote(self, run: Run, cause: Cause, run_goes_on: bool) -> None:
+        self.set_run(run)
         self.serve(run.candidate)
-        if hold_back:
-            self._turn("Promoted", reason, message, **details)
+        if run_goes_on:
+            self._enter("Promoted", cause)
         else:
-            self.end("Promoted", reason, message, **details)
+            self.end("Promoted", cause)
 
-    def roll_back(self, target: Version | None, reason: str, message: str, **details: Any) -> None:
+    def roll_back(self, target: Version | None, cause: Cause) -> None:
         """End the run, if there is one, and return to `target`, if there is one."""
+        cause = cause._replace(alert=True)
         if run := self.state.run:
-            self.reject(*(run.arms[1:] if run.current.bandit else (run.candidate,)))
+            self.reject(*(run.arms[CANDIDATE:] if run.current.bandit else (run.candidate,)))
         if target:
             self.reject(self.state.serving)
         if target and target.parked_replicas is not None:
-            self.keep(returning=GradualRollback(identity=target.identity))
-            waiting = f"{message} Waiting for {target.name} to be scaled up."
-            self.end("Holding", "ScalingUp", waiting, alert=True, **details)
+            self.state = self.state.replace(returning=GradualRollback(identity=target.identity))
+            waiting = messages.awaiting_scale_up(cause.message, target)
+            self.end("Holding", cause._replace(reason=Reason.SCALING_UP, message=waiting))
             return
         if target:
             self.go_back(target)
-        self.end("RolledBack", reason, message, alert=True, **details)
+        self.end("RolledBack", cause)
 
     def go_back(self, target: Version) -> None:
         self.dismiss(self.state.serving)
-        self.keep(
+        self.state = self.state.replace(
             serving=target.replace(retired_at=None, parked_replicas=None),
             earlier=tuple(v for v in self.state.earlier if v.identity != target.identity),
             returning=None,
@@ -135,23 +153,24 @@ class StatusUpdate:
         earlier = (self.state.serving.replace(retired_at=self.now), *self.state.earlier)
         gone = {version.identity, *self.state.rejected}
         kept = tuple(v for v in earlier if v.identity not in gone)[:EARLIER_VERSIONS]
-        self.keep(serving=version, earlier=kept, returning=None)
+        self.state = self.state.replace(serving=version, earlier=kept, returning=None)
 
     def reject(self, *versions: Version) -> None:
         identities = dict.fromkeys((*self.state.rejected, *(v.identity for v in versions)))
-        self.keep(rejected=tuple(identities)[-REJECTED_IDENTITIES:])
+        self.state = self.state.replace(rejected=tuple(identities)[-REJECTED_IDENTITIES:])
         if self.state.passthrough and self.is_rejected(self.state.passthrough):
-            self.keep(passthrough=None)
+            self.state = self.state.replace(passthrough=None)
 
     def dismiss(self, *versions: Version) -> None:
         """Have those scaled down whose replicas the user left to Rampgate."""
         sized = (v for v in versions if v.backend.workload and v.backend.workload.replicas)
-        self.keep(dismissed=(*self.state.dismissed, *sized))
+        self.state = self.state.replace(dismissed=(*self.state.dismissed, *sized))
 
     def is_rejected(self, version: Version) -> bool:
         """One that was rolled back before its workload existed is rejected with any template."""
         return not {version.identity, version.backend.identity()}.isdisjoint(self.state.rejected)
 
-    def _turn(self, phase: Phase, reason: str, message: str, **details: Any) -> None:
-        self.show(phase=phase, reason=reason, message=message)
-        self.note("transition", reason, message, **details)
+    def _enter(self, phase: Phase, cause: Cause) -> None:
+        self.status = self.status.replace(phase=phase)
+        self.set_reason(cause)
+        self.record("transition", cause)

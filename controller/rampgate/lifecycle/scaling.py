@@ -1,12 +1,13 @@
 """How many replicas each workload should have: ready, then shift, confirm, drain, scale down."""
 
 import math
-import re
 
 from rampgate.evidence.look_context import RoutingDelay
-from rampgate.lifecycle.phases import StatusUpdate
+from rampgate.lifecycle.phases import Cause, StatusUpdate
 from rampgate.lifecycle.snapshot import Pods, Snapshot
+from rampgate.messages import lifecycle as messages
 from rampgate.spec.backend import Workload
+from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Run, State, Version
 from rampgate.spec.status import Status
 
@@ -20,24 +21,25 @@ def unrouted(snapshot: Snapshot, run: Run) -> RoutingDelay | None:
     """Routers matter until the first stage, whereas a route can fail at any."""
     has_route = snapshot.rollout and snapshot.rollout.traffic
     if snapshot.unready and (has_route or run.entered_at is None):
-        return RoutingDelay(re.sub("^The ", "the ", snapshot.unready).rstrip("."))
+        return RoutingDelay(snapshot.unready)
     known = snapshot.status.state and snapshot.status.state.run
     if has_route and not (known and known.id == run.id):
-        return RoutingDelay("the route is being prepared for this run", usual=True)
+        return RoutingDelay()
     return None
 
 
-def follow_workloads(draft: StatusUpdate) -> None:
+def follow_workloads(update: StatusUpdate) -> None:
     """Note what has been scaled, and what is now to be."""
-    _follow_return(draft)
-    _park(draft)
-    snapshot, busy = draft.snapshot, _in_use(draft.state)
+    _follow_return(update)
+    _park(update)
+    snapshot = update.snapshot
+    busy = _in_use(update.state)
     dismissed = {
         _place(version): version
-        for version in draft.state.dismissed
+        for version in update.state.dismissed
         if _place(version) not in busy and (pods := _ours(snapshot, version)) and pods.desired
     }
-    draft.keep(dismissed=tuple(dismissed.values()))
+    update.state = update.state.replace(dismissed=tuple(dismissed.values()))
 
 
 def replicas_to_set(snapshot: Snapshot, status: Status, drained: bool) -> dict[Workload, int]:
@@ -47,12 +49,12 @@ def replicas_to_set(snapshot: Snapshot, status: Status, drained: bool) -> dict[W
         return {}
     wanted = {v.backend.workload: 0 for v in status.state.dismissed if drained}
     for version, least in _needs(snapshot, status, status.state):
-        pods, workload = snapshot.pods(version.backend), version.backend.workload
+        pods = snapshot.pods(version.backend)
+        if pods is None or pods.problem or not pods.scalable:
+            continue
+        workload = version.backend.workload
         # An autoscaler does not wake a workload from zero, and is left alone otherwise.
-        free = (
-            pods and pods.scalable and not pods.problem and not (pods.autoscaled and pods.desired)
-        )
-        if pods and free and pods.desired < least:
+        if pods.desired < least and not (pods.autoscaled and pods.desired):
             wanted[workload] = max(least, wanted.get(workload, 0))
     return {workload: replicas for workload, replicas in wanted.items() if workload}
 
@@ -80,7 +82,7 @@ def contenders(run: Run) -> tuple[Version, ...]:
 
 def _full(version: Version) -> int:
     workload = version.backend.workload
-    return (workload and workload.replicas) or 0
+    return workload.replicas if workload and workload.replicas else 0
 
 
 def _capacity(snapshot: Snapshot, version: Version) -> float:
@@ -109,39 +111,39 @@ def _in_use(state: State) -> set[tuple[str, str] | None]:
     return {_place(version) for version in versions if version}
 
 
-def _park(draft: StatusUpdate) -> None:
+def _park(update: StatusUpdate) -> None:
     """Mark the versions that have been retired long enough. Status says so before their pods go,
     so that a router never sends a rollback's traffic to a workload with none."""
-    rollout, busy = draft.snapshot.rollout, _in_use(draft.state)
-    if rollout is None or rollout.scale_down_after is None or draft.state.returning:
+    rollout = update.snapshot.rollout
+    if rollout is None or rollout.scale_down_after is None or update.state.returning:
         return
-    latest = draft.now - rollout.scale_down_after
-    earlier = list(draft.state.earlier)
+    busy = _in_use(update.state)
+    latest = update.now - rollout.scale_down_after
+    earlier = list(update.state.earlier)
     for index, version in enumerate(earlier):
-        pods = _ours(draft.snapshot, version)
+        pods = _ours(update.snapshot, version)
         due = version.parked_replicas is None and (version.retired_at or 0) <= latest
         if due and pods and _place(version) not in busy:
             earlier[index] = version.replace(parked_replicas=pods.desired or 1)
-            draft.keep(earlier=tuple(earlier), dismissed=(*draft.state.dismissed, version))
-            message = f"Scaling {version.name} to zero; a rollback will scale it up first."
-            draft.note("transition", "ScalingDown", message)
+            dismissed = (*update.state.dismissed, version)
+            update.state = update.state.replace(earlier=tuple(earlier), dismissed=dismissed)
+            update.record("transition", Cause(Reason.SCALING_DOWN, messages.scaling_down(version)))
 
 
-def _follow_return(draft: StatusUpdate) -> None:
-    returning, target = draft.state.returning, draft.state.returning_to
+def _follow_return(update: StatusUpdate) -> None:
+    returning, target = update.state.returning, update.state.returning_to
     if not (returning and target):
         return
-    pods = draft.snapshot.pods(target.backend)
+    pods = update.snapshot.pods(target.backend)
     needed = target.parked_replicas or 1
     if pods and pods.autoscaled:
         needed = min(needed, pods.desired or needed)
     if pods is None or pods.ready >= needed:
-        message = f"Rolled back from {draft.state.serving.name} to {target.name}, now scaled up."
-        draft.go_back(target)
-        draft.end("RolledBack", "ScaledUp", message)
+        message = messages.scaled_up(update.state.serving, target)
+        update.go_back(target)
+        update.end("RolledBack", Cause(Reason.SCALED_UP, message))
         return
-    draft.keep(returning=returning.replace(share=max(returning.share, pods.ready / needed)))
-    progress = pods.problem or f"{pods.ready} of {needed} pods are ready"
-    draft.show(
-        message=f"Rolling back to {target.name}, and waiting for it to scale up: {progress}."
-    )
+    share = max(returning.share, pods.ready / needed)
+    update.state = update.state.replace(returning=returning.replace(share=share))
+    message = messages.scaling_up(target, pods.ready, needed, pods.problem)
+    update.status = update.status.replace(message=message)

@@ -1,12 +1,13 @@
-"""One rollout as its source shows it."""
+"""One rollout as its source shows it, and its spec's backends as the versions that status keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from rampgate.spec.backend import Backend, Workload
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.state import State, Version
 from rampgate.spec.status import Status
 
 
@@ -23,7 +24,7 @@ class Pods:
     """An autoscaler owns its replica count."""
     scalable: bool = True
     problem: str | None = None
-    """Why it could not be read. Nothing else here then holds."""
+    """Why it could not be read, as a clause. Nothing else here then holds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +43,75 @@ class Snapshot:
     workloads: Mapping[Workload, Pods] = field(default_factory=dict)
     """Those of the spec's backends and of the versions in status. Empty with no cluster."""
     unready: str | None = None
-    """Why the rollout cannot take traffic yet, such as router pods that are still starting."""
+    """Why the rollout cannot take traffic yet, as a clause: "no router pod is ready yet"."""
     carried: str | None = None
     """Where a route leads straight to the backends: the routing revision that it has carried for
     long enough to drain, or "" if there is none yet. None where routers carry the traffic."""
 
     def pods(self, backend: Backend) -> Pods | None:
         return self.workloads.get(backend.workload) if backend.workload else None
+
+
+def version_of(backend: Backend, rollout: RolloutSpec, snapshot: Snapshot) -> Version:
+    return Version(
+        backend=backend,
+        identity=identity_of(backend, snapshot),
+        trusted=_trusted(backend, rollout.stable),
+    )
+
+
+def entrants_of(rollout: RolloutSpec, snapshot: Snapshot) -> list[Version]:
+    """The candidate, then the challengers."""
+    backends = (rollout.candidate, *rollout.challengers) if rollout.candidate else ()
+    return [version_of(backend, rollout, snapshot) for backend in backends]
+
+
+def identity_of(backend: Backend, snapshot: Snapshot) -> str:
+    """A workload that cannot be read is taken to be unchanged."""
+    pods = snapshot.pods(backend)
+    bare = backend.identity()
+    if not backend.workload:
+        return bare
+    if pods and not pods.problem:
+        return backend.identity(pods.template)
+    known = snapshot.status.state.versions if snapshot.status.state else ()
+    return next((v.identity for v in known if v.backend.identity() == bare), bare)
+
+
+def same_backend(one: Version, other: Version) -> bool:
+    """Whether both lead to the same place, whatever pods are behind it."""
+    return one.identity == other.identity or one.backend.identity() == other.backend.identity()
+
+
+def refreshed(state: State, declared: list[Version]) -> State:
+    """The state with the spec's latest headers, timeouts and prices, which are no part of a
+    backend's identity. Where the spec names a backend twice, the first counts."""
+
+    def refresh(version: Version) -> Version:
+        twin = next((v for v in declared if same_backend(v, version)), None)
+        if twin is None or (twin.backend, twin.trusted) == (version.backend, version.trusted):
+            return version
+        return version.replace(backend=twin.backend, trusted=twin.trusted)
+
+    return _map_versions(state, refresh)
+
+
+def _map_versions(state: State, change: Callable[[Version], Version]) -> State:
+    run = state.run and state.run.replace(
+        control=change(state.run.control),
+        candidate=change(state.run.candidate),
+        challengers=tuple(map(change, state.run.challengers)),
+    )
+    earlier = tuple(map(change, state.earlier))
+    return state.replace(serving=change(state.serving), earlier=earlier, run=run)
+
+
+def _trusted(backend: Backend, stable: Backend) -> bool:
+    if backend.service or backend.forward_credentials:
+        return True
+    downgrades = _encrypted(stable) and not _encrypted(backend)
+    return backend.host == stable.host and not downgrades
+
+
+def _encrypted(backend: Backend) -> bool:
+    return str(backend.url).lower().startswith("https:")

@@ -1,1 +1,1 @@
-"""The messages package."""
+"""Facts to sentences, and the one way to write a number. Nothing reads a sentence back."""

@@ -1,8 +1,8 @@
-"""Numbers and users' words as people see them, in a terminal, a page or a message."""
+"""A metric's status as the cells of a table, and users' words as they are safe to show."""
 
 import re
 
-from rampgate.messages.numbers import hundredths, number
+from rampgate.messages.numbers import change, level, signed, size
 from rampgate.spec.status import ArmStatus, MetricStatus
 
 NOTHING = "-"
@@ -16,9 +16,7 @@ def visible(text: str) -> str:
 
 
 def value(metric: MetricStatus, arm: ArmStatus) -> str:
-    if arm.value is None:
-        return NOTHING
-    return f"{hundredths(arm.value)}%" if metric.unit == "rate" else number(arm.value, 4)
+    return NOTHING if arm.value is None else level(metric, arm.value)
 
 
 def difference(metric: MetricStatus) -> str:
@@ -26,26 +24,18 @@ def difference(metric: MetricStatus) -> str:
     if metric.difference is None:
         return NOTHING
     relative = "" if metric.relative is None else f" ({metric.relative:+.0%} relative)"
-    return f"{signed(metric, metric.difference)}{_unit(metric)}{relative}"
+    return f"{change(metric, metric.difference)}{relative}"
 
 
 def interval(metric: MetricStatus) -> str:
     if not metric.interval:
         return NOTHING
-    return " to ".join(signed(metric, end) for end in metric.interval) + _unit(metric)
+    low, high = metric.interval
+    return f"{signed(metric, low)} to {change(metric, high)}"
 
 
 def aim(metric: MetricStatus) -> str:
     for word, amount in (("effect", metric.effect), ("margin", metric.margin)):
         if amount is not None:
-            return f"{word} {number(amount * (100 if metric.unit == 'rate' else 1))}{_unit(metric)}"
+            return f"{word} {size(metric, amount, figures=3)}"
     return NOTHING
-
-
-def signed(metric: MetricStatus, amount: float) -> str:
-    text = hundredths(amount) if metric.unit == "rate" else number(amount)
-    return text if text.startswith("-") else f"+{text}"
-
-
-def _unit(metric: MetricStatus) -> str:
-    return " pp" if metric.unit == "rate" else ""

@@ -11,7 +11,7 @@ from rampgate.spec.base import Empty
 from rampgate.spec.checks import Check
 from rampgate.spec.metrics import Guardrail, Metric, Primary
 from rampgate.spec.policy import PolicySpec
-from rampgate.stats.sums import Floats
+from rampgate.stats.accumulate import Floats
 
 M = TypeVar("M", bound=Metric)
 

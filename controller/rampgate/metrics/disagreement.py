@@ -1,30 +1,76 @@
-"""Two models' predictions side by side: disagreement and drift."""
+"""`disagreement`: the share of shadow pairs whose predictions differ."""
 
-import hashlib
 import math
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any
 
-from rampgate.evidence.batch import bin_of
-from rampgate.metrics.label import class_of
-from rampgate.responses.answer import Answer, ProtocolParser
-from rampgate.responses.json_documents import DROP, Unreadable, edited, leaves, number, unwrap
+from rampgate.evidence.cohort_sums import MetricSums
+from rampgate.facts.results import Comparison
+from rampgate.metrics.base import MetricKind
+from rampgate.metrics.exchange import NO_VALUE, ArmResponse, ExchangeReader, ResponseReader, Scores
+from rampgate.responses.answer import ProtocolParser
+from rampgate.responses.json_documents import DROP, edited
 from rampgate.responses.parse import interpret
-from rampgate.spec.sources import DisagreementSource, DriftSource
+from rampgate.spec.metrics import Metric
+from rampgate.spec.sources import DisagreementSource
+from rampgate.spec.state import CANDIDATE, CONTROL
+from rampgate.stats.sums import Sums
 
-MOST_ROWS = 256
-"""How many predictions of one batch request enter a distribution."""
-_LONGEST_CLASS = 64
 _NUMBERS = frozenset({int, float})
 _ROUNDING = 1 + 1e-9
 """0.8 - 0.7 is above 0.1 in binary."""
+_MISSING = object()
 
 
-def compared(source: DisagreementSource, dialect: ProtocolParser, answer: Answer) -> Any:
-    """The part of an answer in which two may disagree."""
-    if source.ignore:
-        answer = interpret(dialect, edited(answer.document, source.ignore, lambda _: DROP))
-    return answer.at(source.json_path)
+class DisagreementMetric(MetricKind[DisagreementSource]):
+    differs_by_nature = True
+
+    def __init__(self, metric: Metric, index: int) -> None:
+        super().__init__(metric, index)
+        self.calls_stable_twice = self.source.noise_floor
+
+    def score(self, exchange: ExchangeReader, scores: Scores) -> None:
+        """An answer that holds no prediction disagrees with one that does."""
+        responses = self._compared_responses(exchange)
+        if not responses:
+            return
+        stable, *others = [self._prediction(response, exchange.parser) for response in responses]
+        if stable is _MISSING or any(response.raw.clipped for response in responses):
+            scores.unreadable += [(self.index, CONTROL), (self.index, CANDIDATE)]
+            return
+        try:
+            differs = [float(not agree(stable, other, self.source.tolerance)) for other in others]
+        except RecursionError:
+            scores.unreadable.append((self.index, CANDIDATE))
+            return
+        scores.values[CANDIDATE][self.index] = differs[0]
+        scores.values[CONTROL][self.index] = differs[1] if self.source.noise_floor else 0.0
+
+    def _compared_responses(self, exchange: ExchangeReader) -> tuple[ResponseReader, ...]:
+        """Stable's, the candidate's and, for a noise floor, stable's second. All or none."""
+        if not (exchange.pair and self.source.noise_floor):
+            return exchange.pair
+        if exchange.raw.repeat is None:
+            return ()
+        again = exchange.reader(ArmResponse(CONTROL, "", exchange.raw.repeat))
+        return (*exchange.pair, again) if again.succeeded else ()
+
+    def _prediction(self, response: ResponseReader, parser: ProtocolParser) -> Any:
+        """The part of an answer in which two may disagree."""
+        try:
+            answer = response.answer_or_text
+            if ignored := self.source.ignore:
+                answer = interpret(parser, edited(answer.document, ignored, lambda _: DROP))
+            return answer.at(self.source.json_path)
+        except NO_VALUE:
+            return _MISSING
+
+    def control(self, sums: MetricSums, comparison: Comparison) -> Sums:
+        """With no noise floor, stable agrees with itself on each of the pairs."""
+        if sums.arm(CONTROL).n:
+            return sums.arm(CONTROL)
+        pairs = sums.arm(comparison.arm)
+        return Sums(pairs.units, pairs.n, nn=pairs.nn)
 
 
 def agree(first: Any, second: Any, tolerance: float) -> bool:
@@ -48,21 +94,3 @@ def _close(first: float, second: float, tolerance: float) -> bool:
         return math.isnan(first) and math.isnan(second)
     except OverflowError:
         return False
-
-
-def drift_bins(source: DriftSource, answer: Answer) -> list[int | str]:
-    """A bin for each prediction in an answer."""
-    predicted = answer.at(source.json_path)
-    if source.of == "classes":
-        rows = predicted if isinstance(predicted, list) else [predicted]
-        return [_class_name(unwrap(row)) for row in rows[:MOST_ROWS]]
-    figures = [number(value) for value in islice(leaves(predicted), MOST_ROWS)]
-    if None in figures:
-        raise Unreadable("its prediction is not a finite number")
-    return [bin_of(figure) for figure in figures if figure is not None]
-
-
-def _class_name(value: Any) -> str:
-    """Long text is hashed: it is no label, and may be a user's."""
-    name = class_of(value).encode(errors="replace")
-    return name.decode() if len(name) <= _LONGEST_CLASS else hashlib.sha256(name).hexdigest()[:16]

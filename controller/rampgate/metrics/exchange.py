@@ -1,29 +1,34 @@
-"""What the scorer is given and what it gives back. Both cross a process boundary."""
+"""What the kinds of metric score, and what they give back. Both cross a process boundary."""
 
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from msgspec import Struct
 
 from rampgate.evidence.batch import Prediction, RawResponse, RedactedExchange
-from rampgate.metrics import errors
 from rampgate.responses.answer import Answer, Message, ProtocolParser
-from rampgate.responses.json_documents import Unreadable
-from rampgate.responses.parse import ParsedResponse, parse_response
-from rampgate.spec.sources import ErrorsSource, LatencySource
+from rampgate.responses.compression import inflate
+from rampgate.responses.json_documents import Unreadable, parse_json
+from rampgate.responses.parse import PARSERS, ParsedResponse, parse_response
+from rampgate.spec.policy import PolicySpec
+from rampgate.spec.state import CANDIDATE, CONTROL
+
+NO_VALUE = (Unreadable, RecursionError)
+"""What reading a value from a user's or a model's document may raise."""
 
 
 class ArmResponse(Struct, array_like=True):
-    """One backend's part in a request."""
+    """One backend's part in an exchange."""
 
     arm: int
     backend: str
-    exchange: RawResponse
+    raw: RawResponse
     prices: tuple[float, float] | None = None
     """Of a million input tokens, and of a million output tokens."""
 
 
 class Exchange(Struct, array_like=True):
-    """One request and its answers: one in a split, stable's and the candidate's in shadow."""
+    """A request with one response in a split, or stable's and the candidate's in shadow."""
 
     request: str
     cohort: str
@@ -32,14 +37,14 @@ class Exchange(Struct, array_like=True):
     path: str
     body: bytes
     """As the client sent it, so that it does not tell the arms apart."""
-    sides: list[ArmResponse]
+    responses: list[ArmResponse]
     repeat: RawResponse | None = None
-    """Stable's second answer, for a noise floor."""
+    """Stable's second response, for a noise floor."""
     thresholds: dict[int, float] = {}
     """By latency metric: the milliseconds beyond which a request is slow."""
     body_encoding: str = ""
     unit_text: bytes = b""
-    """The unit's id as the client gave it, so that it can be blanked from a sample."""
+    """The unit's id as the client gave it, so that it can be redacted."""
     capture: bool = True
     """Whether it may be offered for capture. The scorer limits how many are."""
 
@@ -55,55 +60,84 @@ class Scores(Struct, array_like=True):
     sample: RedactedExchange | None = None
 
 
+def succeeded(status: int, broken: bool, abandoned: bool, statuses: frozenset[int]) -> bool:
+    """Whether a whole answer came. A 4xx or 5xx is none even where it is no error, or a
+    candidate that turns requests away would look fast.
+
+    `status` is 0 if no response began. `broken` is a timeout, a refused connection, a broken stream
+    or an error event. `abandoned` is a client's hang-up. `statuses` are those that count as errors.
+    """
+    return 0 < status < 400 and not (broken or abandoned or status in statuses)
+
+
 class ResponseReader:
-    """One side of a scene. Its body is read once, and only if something needs it."""
+    """One response. Its body is parsed once, and only if something needs it."""
 
     def __init__(
         self,
-        side: ArmResponse,
-        dialect: ProtocolParser,
+        response: ArmResponse,
+        parser: ProtocolParser,
         statuses: frozenset[int],
         usual_call: bool = True,
     ) -> None:
         """Only the answer to one of the protocol's usual calls is known to need its form."""
-        self.side, self._dialect = side, dialect
-        exchange = side.exchange
-        self.broken, self.abandoned = exchange.failure is not None, exchange.abandoned
-        self._foreign = False
-        if dialect.reports_errors and 200 <= exchange.status < 300:
-            flaw = self.reading.flaw
-            self._foreign = flaw == "garbled" and not usual_call
-            self.broken |= flaw is not None and not self._foreign
+        self.arm = response.arm
+        self.backend = response.backend
+        self.prices = response.prices
+        self.raw = raw = response.raw
+        self._parser = parser
+        self.broken = raw.failure is not None
+        self.abandoned = raw.abandoned
+        self.foreign = False
+        """It is of another form than the protocol's, and may be right to be."""
+        if parser.reports_errors and 200 <= raw.status < 300:
+            flaw = self.parsed.flaw
+            self.foreign = flaw == "garbled" and not usual_call
+            self.broken |= flaw is not None and not self.foreign
             # Client libraries hang up at the last event, and at an error, without waiting for more.
-            self.abandoned &= flaw != "error" and self.reading.problem is not None
-        self.succeeded = errors.succeeded(exchange.status, self.broken, self.abandoned, statuses)
+            self.abandoned &= flaw != "error" and self.parsed.problem is not None
+        self.succeeded = succeeded(raw.status, self.broken, self.abandoned, statuses)
 
     @cached_property
-    def reading(self) -> ParsedResponse:
-        return parse_response(self._dialect, self.side.exchange)
+    def parsed(self) -> ParsedResponse:
+        return parse_response(self._parser, self.raw)
 
     @property
     def answer(self) -> Answer:
-        if self.reading.answer is None:
-            raise Unreadable(self.reading.problem)
-        return self.reading.answer
+        if self.parsed.answer is None:
+            raise Unreadable(self.parsed.problem)
+        return self.parsed.answer
 
     @property
-    def said(self) -> Answer:
+    def answer_or_text(self) -> Answer:
         """The answer, where plain text will do for one."""
-        text = None if self._foreign else self.reading.text
+        text = None if self.foreign else self.parsed.text
         return self.answer if text is None else Answer(text, (Message(text),))
 
-    def error(self, source: ErrorsSource) -> float | None:
-        if self._foreign and self.succeeded:
-            raise Unreadable(self.reading.problem)
-        status = self.side.exchange.status
-        return errors.error_value(status, self.broken, self.abandoned, source.codes)
 
-    def timing(self, source: LatencySource) -> tuple[float, bool]:
-        """The milliseconds, and whether what they time did come about."""
-        exchange = self.side.exchange
-        first = self.reading.first_token if source.of == "firstToken" else None
-        if first is None:
-            return exchange.milliseconds, self.succeeded
-        return first, self.succeeded or (self.abandoned and exchange.status < 400)
+class ExchangeReader:
+    """One exchange, as all of a plan's metrics share it."""
+
+    def __init__(self, exchange: Exchange, plan: PolicySpec, usual_call: bool) -> None:
+        self.raw = exchange
+        self.parser = PARSERS[plan.protocol]
+        self.reader = partial(
+            ResponseReader,
+            parser=self.parser,
+            statuses=plan.failing_statuses,
+            usual_call=usual_call,
+        )
+        self.responses = [self.reader(response) for response in exchange.responses]
+
+    @cached_property
+    def pair(self) -> tuple[ResponseReader, ...]:
+        """Stable's response and the candidate's, if both succeeded. Else it is empty."""
+        by_arm = {response.arm: response for response in self.responses if response.succeeded}
+        if CONTROL in by_arm and CANDIDATE in by_arm:
+            return by_arm[CONTROL], by_arm[CANDIDATE]
+        return ()
+
+    @cached_property
+    def request(self) -> Any:
+        """The request's body, parsed. Raises Unreadable if it is not JSON."""
+        return parse_json(inflate(self.raw.body, self.raw.body_encoding))

@@ -1,9 +1,62 @@
-"""A prediction against the truth."""
+"""`label`: a prediction, which a router keeps, against the truth that is posted later."""
 
+import math
 from typing import Any
 
-from rampgate.responses.json_documents import dump_json, number, unwrap
+import msgspec
+
+from rampgate.evidence.batch import Prediction
+from rampgate.evidence.cohort_sums import CohortSums, MetricSums
+from rampgate.metrics.base import MetricKind
+from rampgate.metrics.exchange import NO_VALUE, ExchangeReader, ResponseReader, Scores
+from rampgate.responses.json_documents import Unreadable, dump_json, number, unwrap
 from rampgate.spec.sources import LabelSource
+from rampgate.spec.state import UNENROLLED
+from rampgate.stats.sums import Sums
+
+_LONGEST_PREDICTION = 1024
+
+
+class LabelMetric(MetricKind[LabelSource]):
+    def score(self, exchange: ExchangeReader, scores: Scores) -> None:
+        predicted: dict[int, Any] = {}
+        for response in exchange.responses:
+            if not response.succeeded or response.arm == UNENROLLED:
+                continue
+            try:
+                predicted[response.arm] = self._prediction(response)
+            except NO_VALUE:
+                predicted[response.arm] = None
+                scores.unreadable.append((self.index, response.arm))
+        # In shadow, both models are scored on the same requests.
+        if len(predicted) == len(exchange.responses):
+            raw = exchange.raw
+            scores.predictions.append(
+                Prediction(raw.request, raw.cohort, raw.unit, raw.time, self.index, predicted)
+            )
+
+    def _prediction(self, response: ResponseReader) -> Any:
+        """In a form that MessagePack and the database can hold."""
+        value = unwrap(response.answer.at(self.source.json_path))
+        if isinstance(value, float) and not math.isfinite(value):
+            raise Unreadable("its prediction is not a finite number")
+        text = dump_json(value)
+        if value is None or len(text) > _LONGEST_PREDICTION:
+            raise Unreadable("its prediction is no class and no number")
+        try:
+            msgspec.msgpack.encode(value)
+        except (OverflowError, UnicodeError):
+            return text
+        return value
+
+    def answers(self, sums: MetricSums, cohort: CohortSums) -> MetricSums:
+        """Its values are no count of the answers: they come later, for only some requests, and
+        include the missing predictions as wrong ones."""
+        read = {
+            arm: Sums(n=max(requests - sums.unreadable.get(arm, 0), 0))
+            for arm, requests in cohort.requests.items()
+        }
+        return MetricSums(read, unreadable=sums.unreadable)
 
 
 def class_of(value: Any) -> str:

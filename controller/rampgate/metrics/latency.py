@@ -1,4 +1,32 @@
-"""TODO."""
+"""`latency`: a percentile of the time to answer, tested as the share of requests that are slow.
+
+The margin is frozen as a threshold in milliseconds, and as the share of requests that may newly
+fall beyond it before the percentile does.
+"""
+
+from collections.abc import Iterator
+
+from rampgate.evidence.batch import bin_of
+from rampgate.evidence.cohort_sums import MetricSums
+from rampgate.evidence.look_context import LookContext
+from rampgate.facts.blockers import (
+    LatencySaturated,
+    NoRoomBelowBaseline,
+    PendingLimit,
+    TooFewOfStable,
+)
+from rampgate.facts.remarks import FarFromBaseline, Percentiles, Remark, SlowThreshold, TailTooLong
+from rampgate.facts.results import Blocker, MetricResult
+from rampgate.metrics.base import FAR_FROM_BASELINE, LEAST_EVENTS, LEAST_VALUES, MetricKind
+from rampgate.metrics.exchange import ExchangeReader, ResponseReader, Scores
+from rampgate.spec.metrics import Metric
+from rampgate.spec.sources import LatencySource
+from rampgate.spec.state import CONTROL, UNENROLLED, Limit
+from rampgate.stats.distributions import percentile, share_beyond
+from rampgate.stats.sample_size import LEAST_UNITS
+
+LEAST_SLOW_SHARE = 0.1
+"""The least margin, as a part of the share of requests beyond the percentile."""
 
 
 def slow_value(milliseconds: float, threshold: float | None, succeeded: bool) -> float | None:
@@ -8,3 +36,101 @@ def slow_value(milliseconds: float, threshold: float | None, succeeded: bool) ->
     if milliseconds > threshold:
         return 1.0
     return 0.0 if succeeded else None
+
+
+class LatencyMetric(MetricKind[LatencySource]):
+    compares_with_earlier = True
+
+    def __init__(self, metric: Metric, index: int = 0) -> None:
+        super().__init__(metric, index)
+        self.reads_body = self.source.of == "firstToken"
+        self.tail = (100 - self.source.percentile) / 100
+        """The share of requests beyond the percentile."""
+
+    def score(self, exchange: ExchangeReader, scores: Scores) -> None:
+        threshold = exchange.raw.thresholds.get(self.index)
+        for response in exchange.responses:
+            milliseconds, reached = self._timing(response)
+            if reached:
+                scores.bins.append((self.index, response.arm, bin_of(milliseconds)))
+            scores.values[response.arm][self.index] = slow_value(milliseconds, threshold, reached)
+
+    def _timing(self, response: ResponseReader) -> tuple[float, bool]:
+        """The milliseconds, and whether what they time did come about."""
+        first_token = response.parsed.first_token if self.reads_body else None
+        if first_token is None:
+            return response.raw.milliseconds, response.succeeded
+        left_while_reading = response.abandoned and response.raw.status < 400
+        return first_token, response.succeeded or left_while_reading
+
+    def freeze(self, stable: MetricSums) -> Limit | PendingLimit:
+        bins = stable.bins(CONTROL, UNENROLLED)
+        count = sum(n for _, n in bins)
+        needed = max(round(LEAST_EVENTS / self.tail), LEAST_VALUES)
+        if count < needed:
+            return TooFewOfStable(self.metric, count, "successful requests", count, needed)
+        baseline = percentile(bins, self.source.percentile)
+        if declared := self.metric.declared_baseline:
+            # A declared baseline that stable itself does not keep to leaves the candidate no room.
+            beyond = share_beyond(bins, self.threshold(declared))
+            if self._room(beyond) >= LEAST_SLOW_SHARE * self.tail:
+                baseline = declared
+        if self.threshold(baseline) <= 0:
+            return NoRoomBelowBaseline(self.metric, count, baseline)
+        return self.limit(baseline, share_beyond(bins, self.threshold(baseline)))
+
+    def threshold(self, baseline: float) -> float:
+        """The milliseconds that the candidate's percentile may rise to, or must fall to."""
+        assert self.metric.amount
+        amount = self.metric.amount.absolute(baseline) or 0.0
+        return baseline + amount if self.metric.margin else baseline - amount
+
+    def limit(self, baseline: float, beyond: float) -> Limit:
+        """`beyond` is the share of stable's requests that are slower than the threshold.
+
+        Where stable's own tail is so long that hardly a request lies between the percentile and
+        the threshold, the margin would be 0. The least margin that can be tested stands in for it.
+        """
+        amount = max(self._room(beyond), LEAST_SLOW_SHARE * self.tail)
+        return Limit(amount=amount, baseline=baseline, threshold=self.threshold(baseline))
+
+    def _room(self, beyond: float) -> float:
+        return self.tail - beyond if self.metric.margin else beyond - self.tail
+
+    def largest_limit(self) -> float | None:
+        return self.tail if self.metric.margin else None
+
+    def distrust(
+        self, result: MetricResult, sums: MetricSums, context: LookContext
+    ) -> Blocker | None:
+        """Once most requests are slow in both arms, a slower candidate can hardly add to them."""
+        if not (result.estimate and self.metric.margin):
+            return None
+        recent = (window.totals.get(CONTROL, (0.0, 0.0)) for window in sums.windows)
+        slow = max([result.estimate.control, *(y / n for n, y in recent if n >= LEAST_UNITS)])
+        return LatencySaturated(result, slow) if slow > (1 + self.tail) / 2 else None
+
+    def warnings(self, result: MetricResult, context: LookContext) -> Iterator[Remark]:
+        yield from super().warnings(result, context)
+        if result.limit and result.limit.amount <= LEAST_SLOW_SHARE * self.tail:
+            yield TailTooLong(result, result.limit.amount)
+
+    def far_from(self, declared: float, result: MetricResult) -> FarFromBaseline | None:
+        bins = result.sums.bins(CONTROL) if result.sums else []
+        if not bins:
+            return None
+        measured = percentile(bins, self.source.percentile)
+        replaced = result.limit is not None and result.limit.baseline != declared
+        if replaced or abs(measured - declared) > FAR_FROM_BASELINE * declared:
+            return FarFromBaseline(result, measured, declared, measured_is_used=replaced)
+        return None
+
+    def notes(self, result: MetricResult, context: LookContext) -> Iterator[Remark]:
+        if result.sums is None:
+            return
+        arms = [result.sums.bins(arm) for arm in (CONTROL, result.arm)]
+        if all(arms):
+            control, candidate = (percentile(bins, self.source.percentile) for bins in arms)
+            yield Percentiles(self.source.percentile, control, candidate)
+        if result.limit and result.limit.threshold:
+            yield SlowThreshold(result.limit.threshold)

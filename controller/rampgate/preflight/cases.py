@@ -109,10 +109,10 @@ def _conversation_field(path: str) -> str:
 
 
 def _cause(take: ResponseReader) -> str:
-    exchange = take.side.exchange
+    exchange = take.raw
     if exchange.failure or not 200 <= exchange.status < 300:
         return exchange.failure or f"status {exchange.status}"
-    return take.reading.problem or f"status {exchange.status}"
+    return take.parsed.problem or f"status {exchange.status}"
 
 
 def _checks(case: Case) -> Iterator[Check]:
@@ -125,7 +125,7 @@ def _checks(case: Case) -> Iterator[Check]:
 
 def _faults(check: Check, take: ResponseReader, body: Any) -> list[str]:
     try:
-        messages = faults_module.messages_for(check, take.said) or (Message(),)
+        messages = faults_module.messages_for(check, take.answer_or_text) or (Message(),)
         return [found for m in messages if (found := faults_module.fault(check, m, lambda: body))]
     except (Unreadable, RecursionError) as error:
         return [f"cannot be checked for {check.kind}: {error}"]

@@ -8,8 +8,8 @@ from itertools import product
 from msgspec import Struct
 
 from rampgate.evidence.batch import BadEvent, Impression, bin_of
-from rampgate.metrics.errors import error_value, succeeded
-from rampgate.metrics.exchange import Scores
+from rampgate.metrics.errors import error_value
+from rampgate.metrics.exchange import Scores, succeeded
 from rampgate.metrics.latency import slow_value
 from rampgate.router.call import BackendCall
 from rampgate.router.draft import Sheet

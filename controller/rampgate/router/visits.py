@@ -7,8 +7,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from rampgate.metrics.errors import succeeded
-from rampgate.metrics.exchange import ArmResponse, Exchange
+from rampgate.metrics.exchange import ArmResponse, Exchange, succeeded
 from rampgate.router.call import BackendCall
 from rampgate.router.http1.parse import field
 from rampgate.router.recorder import Entry, RunRecorder

@@ -1,1 +1,1 @@
-"""An exchange in, metric values out. Nothing here imports numpy or scipy."""
+"""An exchange in; its metric values and its redacted copy out. It runs in routers."""

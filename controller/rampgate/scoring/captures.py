@@ -20,7 +20,7 @@ from rampgate.responses.redaction import BLANK, END_USER_IDS, Redactor
 from rampgate.spec.policy import PolicySpec
 
 LONGEST_REQUEST = 65_536
-LONGEST_REPLY = 32_768
+LONGEST_RESPONSE = 32_768
 CUT = " [… cut …] "
 WITHHELD = "[withheld: fields could not be redacted from it]"
 
@@ -29,38 +29,45 @@ class TokenBucket:
     """A token bucket on the requests' own clock."""
 
     def __init__(self, per_second: float, burst: float) -> None:
-        self._rate, self._burst = per_second, burst
-        self._tokens, self._time = burst, 0.0
+        self._rate = per_second
+        self._burst = burst
+        self._tokens = burst
+        self._time = 0.0
 
     def admits(self, now: float) -> bool:
         if now > self._time:
             self._tokens = min(self._burst, self._tokens + (now - self._time) * self._rate)
             self._time = now
-        admitted = self._tokens >= 1
-        self._tokens -= admitted
-        return admitted
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
 
 
 def redacted_exchange(
     plan: PolicySpec,
-    dialect: ProtocolParser,
+    parser: ProtocolParser,
     request: Any,
-    takes: Sequence[ResponseReader],
+    responses: Sequence[ResponseReader],
     unit: str,
 ) -> tuple[str, list[RedactedResponse]]:
-    """The request's body and each reply. `request` is a string where the body is not JSON."""
+    """The request's body and each response. `request` is a string where the body is not JSON."""
     redactor = Redactor(plan.capture.redact, unit)
-    ids = [*END_USER_IDS] if dialect.reports_errors else []
+    ids = [*END_USER_IDS] if parser.reports_errors else []
     ids += [plan.unit.json_path] if plan.unit.json_path else []
     strict = bool(plan.capture.redact)
     try:
         body = WITHHELD if strict and isinstance(request, str) else redactor.blank(request, ids)
-        said = [_said(take, dialect, redactor, strict) for take in takes]
+        said = [_said(response, parser, redactor, strict) for response in responses]
         body = _shortened(redactor.scrub(body), LONGEST_REQUEST)
         said = [(redactor.scrub(text), _scrubbed(calls, redactor)) for text, calls in said]
     except (Unreadable, RecursionError):
-        body, said = WITHHELD, [(WITHHELD, []) for _ in takes]
-    return body, [_reply(take, *words) for take, words in zip(takes, said, strict=True)]
+        body = WITHHELD
+        said = [(WITHHELD, []) for _ in responses]
+    return body, [
+        _redacted_response(response, *words)
+        for response, words in zip(responses, said, strict=True)
+    ]
 
 
 def shown_path(target: str, unit: str) -> str:
@@ -75,25 +82,25 @@ def shown_path(target: str, unit: str) -> str:
 
 
 def _said(
-    take: ResponseReader, dialect: ProtocolParser, redactor: Redactor, strict: bool
+    response: ResponseReader, parser: ProtocolParser, redactor: Redactor, strict: bool
 ) -> tuple[Any, list[dict[str, Any]]]:
     """The text is taken from the document once that is blanked, so it holds nothing that is not."""
-    reading, failure = take.reading, take.side.exchange.failure
-    if reading.answer is None:
-        if not reading.text:
-            return f"[no answer: {failure or reading.problem or 'it is empty'}]", []
-        if isinstance(document := embedded(reading.text), str):
+    parsed, failure = response.parsed, response.raw.failure
+    if parsed.answer is None:
+        if not parsed.text:
+            return f"[no answer: {failure or parsed.problem or 'it is empty'}]", []
+        if isinstance(document := embedded(parsed.text), str):
             return WITHHELD if strict else document, []
         return redactor.blank(document), []
-    document = redactor.blank(reading.answer.document)
+    document = redactor.blank(parsed.answer.document)
     try:
-        messages = interpret(dialect, document).messages
+        messages = interpret(parser, document).messages
     except Unreadable:
         return BLANK, []
     if not messages:
         return document, []
     text = "\n\n".join(message.text or message.refusal or "" for message in messages)
-    if problem := failure or reading.problem:
+    if problem := failure or parsed.problem:
         text += f"\n[incomplete: {problem}]"
     return text, [call._asdict() for message in messages for call in message.tool_calls]
 
@@ -103,20 +110,21 @@ def _scrubbed(calls: list[dict[str, Any]], redactor: Redactor) -> list[dict[str,
     return [
         {
             "name": _shortened(call["name"], 256),
-            "arguments": _shortened(redactor.scrub(call["arguments"]), LONGEST_REPLY // 8),
+            "arguments": _shortened(redactor.scrub(call["arguments"]), LONGEST_RESPONSE // 8),
         }
         for call in calls[:32]
     ]
 
 
-def _reply(take: ResponseReader, text: Any, calls: list[dict[str, Any]]) -> RedactedResponse:
-    side = take.side
+def _redacted_response(
+    response: ResponseReader, text: Any, calls: list[dict[str, Any]]
+) -> RedactedResponse:
     return RedactedResponse(
-        side.arm,
-        side.backend,
-        side.exchange.status,
-        side.exchange.milliseconds,
-        _shortened(text, LONGEST_REPLY),
+        response.arm,
+        response.backend,
+        response.raw.status,
+        response.raw.milliseconds,
+        _shortened(text, LONGEST_RESPONSE),
         calls,
     )
 

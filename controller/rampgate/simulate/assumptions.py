@@ -4,22 +4,24 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-from rampgate.decision.limits import latency_limit, latency_threshold
+from rampgate.decision.conclude import trusted_judges
 from rampgate.errors import UserError
-from rampgate.evidence.look_context import Evidence, JudgeState
+from rampgate.evidence.look_context import Evidence
 from rampgate.messages import numbers
 from rampgate.metrics.comparable import comparable
+from rampgate.metrics.latency import LatencyMetric
 from rampgate.routing import Allocation, allocation_of
 from rampgate.simulate.distributions import Baseline, MetricDistribution, Scenario, slow_share
 from rampgate.simulate.traffic import TrafficModel
 from rampgate.spec.backend import Backend
+from rampgate.spec.compatibility import plan_for
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import Amount
 from rampgate.spec.stages import Stage
 from rampgate.spec.state import Limit, Run, Version
-from rampgate.spec.status import Agreement
 
 _USUAL = {"errors": 0.001, "check": 0.05, "judge": 0.9, "latency": 1000.0}
 _WIDEST_RATE = 0.5
@@ -42,7 +44,7 @@ class Assumptions:
         baseline = self.baselines[metric.name]
         mean = baseline.value
         if metric.latency:
-            mean = slow_share(metric, mean, latency_threshold(metric, mean))
+            mean = slow_share(metric, mean, LatencyMetric(metric).threshold(mean))
         return mean, mean * (1 - mean) if metric.is_rate else baseline.deviation**2
 
     def spread(self, metric: Metric, units: float) -> float:
@@ -88,8 +90,7 @@ class Assumptions:
         return trial
 
     def evidence(self) -> Evidence:
-        trusted = JudgeState(Agreement(calibrated=True))
-        return Evidence(judges={m.name: trusted for m in self.plan.metrics if m.judge})
+        return Evidence(judges=trusted_judges(self.plan))
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +103,7 @@ class BaselineOptions:
 
 
 def assumptions_of(policy: PolicySpec, given: BaselineOptions) -> Assumptions:
-    plan, gone = comparable(policy.with_implied_guardrail())
+    plan, gone = comparable(plan_for(policy))
     names = [metric.name for metric in plan.metrics]
     if unknown := {*given.baselines, *given.deviations, *given.coverages} - {*names}:
         raise UserError(f"{min(unknown)} is no metric here; choose from {', '.join(names)}")
@@ -118,9 +119,9 @@ def assumptions_of(policy: PolicySpec, given: BaselineOptions) -> Assumptions:
 def limit_of(metric: Metric, baseline: float) -> Limit:
     assert metric.amount
     if metric.latency:
-        if (threshold := latency_threshold(metric, baseline)) <= 0:
+        if (threshold := LatencyMetric(metric).threshold(baseline)) <= 0:
             raise UserError(f"{metric.name}: {baseline:g} ms leaves no room for {metric.amount}")
-        return latency_limit(metric, baseline, slow_share(metric, baseline, threshold))
+        return LatencyMetric(metric).limit(baseline, slow_share(metric, baseline, threshold))
     if not (amount := metric.amount.absolute(baseline)):
         raise UserError(f"{metric.name}: {metric.amount} of 0 is 0; give another baseline")
     return Limit(amount=amount, baseline=baseline)
@@ -128,7 +129,8 @@ def limit_of(metric: Metric, baseline: float) -> Limit:
 
 def _requiring(stage: Stage, names: list[str]) -> Stage:
     require = tuple(name for name in stage.step.require if name in names)
-    return stage.replace(**{stage.kind: stage.step.replace(require=require)})
+    settings: dict[str, Any] = {stage.kind: stage.step.replace(require=require)}
+    return stage.replace(**settings)
 
 
 def _baseline(metric: Metric, given: BaselineOptions, assumed: list[str]) -> Baseline:

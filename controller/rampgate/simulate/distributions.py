@@ -9,7 +9,7 @@ from scipy.special import betainc, betaincinv, ndtr, ndtri
 
 from rampgate.simulate.traffic import Bursts, TrafficModel, fractions
 from rampgate.spec.metrics import Metric
-from rampgate.stats.sums import Floats, Ints
+from rampgate.stats.accumulate import Floats, Ints
 
 LATENCY_SIGMA = 0.5
 """Latency is lognormal, with its p95 at 2.3 times its median."""

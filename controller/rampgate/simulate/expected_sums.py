@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rampgate.evidence.cohort_sums import MetricSums
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import CohortSums, MetricSums
 from rampgate.routing import Allocation
 from rampgate.simulate.assumptions import Assumptions
 from rampgate.simulate.distributions import MetricDistribution

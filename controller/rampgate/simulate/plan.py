@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from rampgate.decision.feasibility import amount_for, refusal, units_available, units_needed
+from rampgate.decision.feasibility import amount_for, units_available, units_needed
 from rampgate.messages import numbers
+from rampgate.messages.feasibility import refusal
 from rampgate.messages.numbers import number
 from rampgate.simulate.assumptions import Assumptions, limit_of
 from rampgate.simulate.traffic import TrafficModel

@@ -12,8 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rampgate.evidence.cohort_sums import BadEventCounts, MetricSums
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import BadEventCounts, CohortSums, MetricSums
 from rampgate.metrics.comparable import has_bad_event
 from rampgate.routing import Allocation
 from rampgate.simulate.distributions import MetricDistribution
@@ -21,7 +20,8 @@ from rampgate.simulate.traffic import Bursts, TrafficModel, fractions
 from rampgate.spec.metrics import Primary
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
-from rampgate.stats.sums import Floats, Ints, Sums
+from rampgate.stats.accumulate import Floats, Ints
+from rampgate.stats.sums import Sums
 
 _ARMS = (UNENROLLED, CONTROL, CANDIDATE)
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rampgate.decision.look import look
-from rampgate.decision.result import Look
+from rampgate.decision.look import Look, look
 from rampgate.errors import UserError
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.routing import Allocation, allocation_of
 from rampgate.simulate.assumptions import Assumptions
 from rampgate.simulate.distributions import MetricDistribution
@@ -68,11 +67,18 @@ class _SimulatedRun:
         self._alarm: int | None = None
 
     def play(self) -> RunResult:
-        seen = look(self._simulator.setting.run(), self._evidence, 0.0, explain=False)
-        while seen.verdict in _GOING_ON:
+        seen = look(self._simulator.setting.run(), self._evidence, 0.0)
+        while seen.decision.kind in _GOING_ON:
             seen = self._stage(seen.run)
         exposed = self._exposed()
-        return RunResult(seen.verdict, seen.reason, self._now, seen.run.stage, exposed, self._alarm)
+        return RunResult(
+            seen.decision.kind,
+            seen.decision.reason,
+            self._now,
+            seen.run.stage,
+            exposed,
+            self._alarm,
+        )
 
     def _stage(self, run: Run) -> Look:
         trial, stage = allocation_of(run), run.stage
@@ -82,10 +88,10 @@ class _SimulatedRun:
         self._streams[trial.cohort] = stream
         for now, ledger in self._ledgers(run, trial, stream):
             self._now, self._cohorts[trial.cohort] = now, ledger
-            seen = look(run, self._evidence, now, explain=False)
-            if self._alarm is None and seen.reason == "SampleRatioMismatch":
+            seen = look(run, self._evidence, now)
+            if self._alarm is None and seen.decision.reason == "SampleRatioMismatch":
                 self._alarm = sum(ledger.enrolled.values())
-            if seen.verdict not in _GOING_ON or (run := seen.run).stage != stage:
+            if seen.decision.kind not in _GOING_ON or (run := seen.run).stage != stage:
                 break
         stream.cut(self._now)
         return seen

@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import ndtr
 
-from rampgate.stats.sums import Floats, Ints
+from rampgate.stats.accumulate import Floats, Ints
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(61)
 

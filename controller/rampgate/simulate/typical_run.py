@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rampgate.decision.look import look
-from rampgate.decision.result import Look
+from rampgate.decision.look import Look, look
+from rampgate.messages.explain import explain
 from rampgate.routing import CANARY, allocation_of
 from rampgate.simulate.assumptions import Assumptions
 from rampgate.simulate.distributions import Scenario
@@ -43,7 +43,7 @@ class TypicalRun:
         self._expected = ExpectedSums(setting, traffic, truths)
         self.legs: list[TypicalStage] = []
         seen, now = self._look(self._setting.run(), 0.0), 0.0
-        while seen.verdict == "progress" and (trial := allocation_of(seen.run)):
+        while seen.decision.kind == "progress" and (trial := allocation_of(seen.run)):
             self._expected.enrol(trial, now)
             self.legs.append(leg := self._leg(seen.run, trial.cohort, now))
             if leg.end is None:
@@ -63,13 +63,13 @@ class TypicalRun:
         end = earliest(lambda now: _left(run, self._look(run, now)), least)
         waiting: tuple[str, ...] = ()
         if end != least:
-            waiting = _named(self._look(run, LONGEST if end is None else end - 1, explain=True))
+            waiting = _named(self._look(run, LONGEST if end is None else end - 1))
         units = self._expected.enrolled(cohort, LONGEST if end is None else end)
         return TypicalStage(start, end, units, waiting)
 
-    def _look(self, run: Run, now: float, explain: bool = False) -> Look:
+    def _look(self, run: Run, now: float) -> Look:
         cohorts = {cohort: self._expected.ledger(cohort, now) for cohort in self._expected.cohorts}
-        return look(run, replace(self._setting.evidence(), cohorts=cohorts), now, explain=explain)
+        return look(run, replace(self._setting.evidence(), cohorts=cohorts), now)
 
 
 def _on_time(setting: Assumptions, expected: ExpectedSums) -> ExpectedSums:
@@ -94,11 +94,11 @@ def earliest(holds: Callable[[float], bool], start: float) -> float | None:
 
 
 def _left(run: Run, seen: Look) -> bool:
-    return seen.run.stage != run.stage or seen.reason in ("Promoted", "ShadowPassed")
+    return seen.run.stage != run.stage or seen.decision.reason in ("Promoted", "ShadowPassed")
 
 
 def _named(seen: Look) -> tuple[str, ...]:
     """A hold's sentence has a clause for each metric that it waits for."""
-    clauses = f"; {seen.message.partition(': ')[2]}"
-    names = (metric.name for metric in seen.metrics)
+    clauses = f"; {explain(seen).message.partition(': ')[2]}"
+    names = (metric.name for metric in explain(seen).metrics)
     return tuple(n for n in names if f"; {n} " in clauses or f" for {n};" in f"{clauses[:-1]};")

@@ -42,8 +42,11 @@ class Model(BaseModel):
         return self.model_dump(mode="json", exclude_none=True)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed, and none of the original's cached properties."""
+        """A copy with some fields changed, and none of the original's cached properties. mypy
+        checks the changes against the fields, through tools/mypy_replace.py."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}
+        if unknown := changes.keys() - fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
         return cast(Self, self.model_construct(**fields | changes))
 
 

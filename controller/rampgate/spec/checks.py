@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from rampgate.spec.base import Choice, Empty, JsonPath, Model, Name, Pattern
+from rampgate.spec.sources import Source
 
 MOST_UNROLLED = 50_000
 _PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{(\d+)[,\d]*\}|.", re.DOTALL)
@@ -90,9 +91,10 @@ class CitationCheck(Model):
     """The given sources' ids in the request. Without it, `pattern` finds them in the prompt."""
 
 
-class Check(Choice):
+class Check(Choice, Source):
     """One kind of fault. The metric is the share of answers that show it."""
 
+    better = "lower"
     choices = (
         "refusal", "empty", "truncated", "not_json", "violates_schema",
         "matches", "lacks", "calls_tool", "skips_tool", "bad_citation",
@@ -121,3 +123,6 @@ class Check(Choice):
 
     json_path: JsonPath | None = None
     """Where the text is in the answer, if not where the protocol puts it."""
+
+    def needs_llm(self) -> bool:
+        return self.kind in ("truncated", "callsTool", "skipsTool")

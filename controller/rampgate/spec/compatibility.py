@@ -1,4 +1,4 @@
-"""What a rollout and its policy must agree on. Each finding has the field's path and the fix."""
+"""What a rollout and its policy must agree on. Each mismatch has the field's path and the fix."""
 
 from collections.abc import Iterator
 
@@ -28,9 +28,9 @@ def mismatches(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
     yield from (f"RolloutPolicy {rollout.policy}: spec.{line}" for line in in_policy)
 
 
-def plan_for(rollout: RolloutSpec, policy: PolicySpec) -> PolicySpec:
+def plan_for(policy: PolicySpec, rollout: RolloutSpec | None = None) -> PolicySpec:
     """The copy of the policy that a run keeps. With no router, nothing could count errors."""
-    return policy if rollout.by_weights else policy.with_implied_guardrail()
+    return policy if rollout and rollout.by_weights else policy.with_implied_guardrail()
 
 
 def router_work(backend: Backend) -> list[str]:
@@ -77,7 +77,7 @@ def _beyond_weights(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
     for path, metric in policy.metric_paths():
         if not metric.prometheus:
             yield f"{path}.{metric.kind}: needs a router, {_NO_ROUTER}; use a prometheus metric"
-    if not policy.primary and all(each.action == "warn" for each in policy.guardrails):
+    if not policy.primary and all(each.only_warns for each in policy.guardrails):
         yield "guardrails: with no router, nothing else would judge; add one that can stop the run"
     for index, stage in enumerate(policy.stages):
         if stage.preflight or stage.interleave or stage.bandit:

@@ -72,6 +72,8 @@ class _Structural:
         return {"properties": fields} | ({"x-kubernetes-validations": rules} if rules else {})
 
     def _field(self, name: str, node: Schema) -> Schema:
+        if name == "state":  # It is the controller's own, and no interface.
+            return {"type": "object", "description": node["description"]} | _ANYTHING
         field = self._convert(node)
         if name in _PERCENTS and "maximum" in field:
             del field["type"]
@@ -87,7 +89,6 @@ class _Structural:
 def _status_schema() -> Schema:
     schema = _Structural(Status).schema()
     fields = schema["properties"]
-    fields["state"] = {"type": "object", "description": fields["state"]["description"]} | _ANYTHING
     fields["conditions"] |= {
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],

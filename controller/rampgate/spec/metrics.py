@@ -6,11 +6,11 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from rampgate.spec import sources
-from rampgate.spec.base import Choice, Empty, FieldError, Name
+from rampgate.spec.base import Choice, FieldError, Name
 from rampgate.spec.checks import Check
 from rampgate.spec.quantities import Amount, AmountField, Duration
 
-_LOWER_IS_BETTER = {"errors", "latency", "check", "tokens", "cost", "disagreement", "drift"}
+BreachAction = Literal["rollback", "hold", "warn"]
 
 
 class Metric(Choice):
@@ -23,7 +23,7 @@ class Metric(Choice):
 
     name: Name
     """What status and messages call the metric."""
-    better: Literal["higher", "lower"] | None = None
+    better: sources.Direction | None = None
     """Which way is good. Needed where the source does not make that obvious."""
     baseline: AmountField | None = None
     """Stable's usual value. Without it, a relative amount waits until stable is measured."""
@@ -44,7 +44,7 @@ class Metric(Choice):
     """The share of answers that show a fault."""
     tokens: sources.TokensSource | None = None
     """Tokens per request."""
-    cost: Empty | None = None
+    cost: sources.CostSource | None = None
     """Cost per request, from usage and each backend's prices."""
     judge: sources.JudgeSource | None = None
     """The share of answers that an LLM judge passes."""
@@ -56,61 +56,86 @@ class Metric(Choice):
     """A Prometheus query."""
 
     @cached_property
+    def source(self) -> sources.Source:
+        source: sources.Source = self.chosen
+        return source
+
+    @cached_property
+    def provider(self) -> sources.ProviderSource | None:
+        """Its source, if that is an outside system."""
+        return self.source if isinstance(self.source, sources.ProviderSource) else None
+
+    @cached_property
     def amount(self) -> Amount | None:
-        """The margin or the effect. Only a threshold query has neither."""
+        """The margin or the effect. Only a query between bounds has neither."""
         return self.margin
+
+    @property
+    def amount_field(self) -> str:
+        return "margin" if self.margin else "effect"
+
+    @cached_property
+    def declared_baseline(self) -> float | None:
+        return self.baseline.plain if self.baseline else None
+
+    @cached_property
+    def direction(self) -> sources.Direction | None:
+        return self.better or self.source.direction()
 
     @cached_property
     def higher_is_better(self) -> bool:
-        return (self.better or self._obviously_better()) == "higher"
+        return self.direction == "higher"
 
     @cached_property
     def is_rate(self) -> bool:
         """Whether the values lie between 0 and 1. Latency is tested as the rate of slow answers."""
-        if self.outcome:
-            mean = self.outcome.aggregate == "mean"
-            return self.outcome.aggregate == "any" or (mean and self._in_points())
-        if self.label:
-            return self.label.measure != "absoluteError"
-        if self.response:
-            return self._in_points()
-        return not (self.tokens or self.cost or self.is_threshold)
+        return self.source.is_rate(in_points=self.amount is not None and self.amount.unit == "pp")
 
     @cached_property
     def is_threshold(self) -> bool:
-        return bool(self.prometheus and self.prometheus.query)
+        return bool(self.provider and self.provider.query)
 
     @cached_property
     def shadow_only(self) -> bool:
-        return self.kind in ("disagreement", "drift")
+        return self.source.shadow_only
+
+    @cached_property
+    def must_win(self) -> bool:
+        return self.margin is None and not self.is_threshold
+
+    @cached_property
+    def breach_action(self) -> BreachAction:
+        return "rollback"
+
+    @cached_property
+    def only_warns(self) -> bool:
+        return self.breach_action == "warn"
+
+    @cached_property
+    def gates(self) -> bool:
+        """Whether a stage that serves users waits for it to clear."""
+        return not (self.only_warns or self.shadow_only or self.must_win)
+
+    def harm(self, difference: float) -> float:
+        """The candidate's difference from the control, signed so that positive is worse."""
+        return -difference if self.higher_is_better else difference
 
     def is_bad(self, value: float) -> bool:
         """Whether one value of a rate is a bad event."""
         return value < 0.5 if self.higher_is_better else value > 0.5
 
-    def _in_points(self) -> bool:
-        return self.amount is not None and self.amount.unit == "pp"
-
-    def _obviously_better(self) -> str | None:
-        if self.label:
-            errs = self.label.measure in ("falsePositiveRate", "absoluteError")
-            return "lower" if errs else "higher"
-        if self.judge:
-            return "higher"
-        return "lower" if self.kind in _LOWER_IS_BETTER or self.is_threshold else None
-
     @model_validator(mode="after")
-    def _direction(self) -> Self:
-        if not (self.better or self._obviously_better()):
+    def _has_direction(self) -> Self:
+        if self.direction is None:
             raise FieldError("better", f"is needed for a {self.kind} metric; write higher or lower")
-        if self.better == "higher" and self.kind in ("errors", "latency", "disagreement", "drift"):
+        if self.better == "higher" and self.source.never_higher:
             raise FieldError("better", f"higher {self.kind} is never better; remove the field")
         return self
 
     @model_validator(mode="after")
     def _amounts(self) -> Self:
         if self.amount is not None:
-            self._check_amount("margin" if self.margin else "effect", self.amount)
+            self._check_amount(self.amount_field, self.amount)
         if self.baseline is not None:
             self._check_baseline(self.baseline)
         return self
@@ -177,8 +202,12 @@ class Primary(Metric):
 class Guardrail(Metric):
     """A metric that must not get worse by more than its margin."""
 
-    action: Literal["rollback", "hold", "warn"] = "rollback"
+    action: BreachAction = "rollback"
     """What a breach does."""
+
+    @cached_property
+    def breach_action(self) -> BreachAction:
+        return self.action
 
     @model_validator(mode="after")
     def _has_margin(self) -> Self:

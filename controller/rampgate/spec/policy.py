@@ -118,12 +118,17 @@ class PolicySpec(Model):
         errors = next((metric.errors for metric in self.metrics if metric.errors), None)
         return (errors or sources.ErrorsSource()).codes
 
+    def next_share(self, stage: int) -> float:
+        """That of the canary stage which follows this one, before the verdict."""
+        return next(later.fraction for later in self.stages[stage + 1 :] if later.canary)
+
     def with_implied_guardrail(self) -> Self:
         """The plan as routers run it: it always guards errors."""
         if any(metric.errors and metric.margin for metric in self.metrics):
             return self
         taken = {metric.name for metric in self.metrics}
-        name = next(name for n in range(40) if (name := f"errors{n or ''}") not in taken)
+        names = (f"errors{number or ''}" for number in range(len(taken) + 1))
+        name = next(name for name in names if name not in taken)
         implied = Guardrail(name=name, errors=sources.ErrorsSource(), margin=Amount(1, "pp"))
         return self.replace(guardrails=(*self.guardrails, implied))
 
@@ -175,17 +180,14 @@ class PolicySpec(Model):
     def _check_source(self, path: str, metric: Metric) -> None:
         if metric.shadow_only and not any(stage.shadow for stage in self.stages):
             raise FieldError(f"{path}.{metric.kind}", "is measured only in a shadow stage; add one")
-        needs_llm = metric.tokens or metric.cost or (
-            metric.check and metric.check.kind in ("truncated", "callsTool", "skipsTool")
-        )  # fmt: skip
-        if needs_llm and self.protocol not in ("openai", "anthropic"):
+        if metric.source.needs_llm() and self.protocol not in ("openai", "anthropic"):
             raise FieldError(
                 f"{path}.{metric.kind}",
                 f"cannot be read from protocol {self.protocol}; set it to openai or anthropic",
             )
-        if metric.prometheus and metric.prometheus.events and not self.unit.request:
+        if metric.provider and metric.provider.events and not self.unit.request:
             raise FieldError(
-                f"{path}.prometheus",
+                f"{path}.{metric.kind}",
                 "counters cannot tell users apart, and would overstate the evidence; "
                 "write unit: {request: {}}, or use a query with min or max",
             )
@@ -195,5 +197,5 @@ class PolicySpec(Model):
 
 def _measures(stage: Stage, metric: Metric) -> bool:
     if stage.shadow:
-        return not metric.outcome
+        return not metric.source.needs_live_users
     return bool(stage.canary) and not metric.shadow_only

@@ -2,12 +2,52 @@
 
 import re
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from rampgate.spec.base import FieldError, JsonPath, Model, Name, Text
 from rampgate.spec.quantities import Duration, Percent
+
+Direction = Literal["higher", "lower"]
+
+
+class Source(Model):
+    """What must be known of a kind of metric to validate and to plan with it. What it does in a
+    run is its `MetricKind`, in `metrics`."""
+
+    better: ClassVar[Direction | None] = None
+    never_higher: ClassVar[bool] = False
+    """A policy may not say that higher is better."""
+    shadow_only: ClassVar[bool] = False
+    """It compares two answers to one request."""
+    needs_live_users: ClassVar[bool] = False
+    once_per_unit: ClassVar[bool] = False
+    """A unit has one value, however many requests it makes."""
+    comes_late: ClassVar[bool] = False
+    """Its values may be slow to come, so a shadow stage leaves them to a canary."""
+
+    def direction(self) -> Direction | None:
+        """Which way is good, where that is obvious."""
+        return self.better
+
+    def is_rate(self, in_points: bool) -> bool:
+        """Whether its values lie between 0 and 1. `in_points` says that its amount is in pp."""
+        return True
+
+    def needs_llm(self) -> bool:
+        """Whether only a language model's protocol can give its values."""
+        return False
+
+    @property
+    def delay(self) -> float:
+        """The seconds that a value waits in a canary before it counts."""
+        return 0.0
+
+    @property
+    def sampled_share(self) -> float:
+        """That of requests which give a value."""
+        return 1.0
 
 
 def _status(value: object) -> str:
@@ -22,7 +62,10 @@ HttpStatus = Annotated[
 Query = Annotated[str, Field(min_length=1, max_length=8192)]
 
 
-class ErrorsSource(Model):
+class ErrorsSource(Source):
+    better = "lower"
+    never_higher = True
+
     statuses: tuple[HttpStatus, ...] = Field(("4xx", "5xx"), max_length=100)
     """The statuses that count as failures. Timeouts and broken connections always do."""
 
@@ -35,14 +78,20 @@ class ErrorsSource(Model):
         )
 
 
-class LatencySource(Model):
+class LatencySource(Source):
+    better = "lower"
+    never_higher = True
+
     percentile: float = Field(95, ge=50, le=99.9)
     """The percentile that the margin applies to."""
     of: Literal["response", "firstToken"] = "response"
     """Time to the answer's last byte, or to its first token."""
 
 
-class OutcomeSource(Model):
+class OutcomeSource(Source):
+    needs_live_users = True
+    once_per_unit = True
+
     event: Name
     """The `event` that the application reports."""
     window: Duration = 3600.0
@@ -50,8 +99,17 @@ class OutcomeSource(Model):
     aggregate: Literal["any", "sum", "mean"] = "any"
     """How a unit's events become one value."""
 
+    def is_rate(self, in_points: bool) -> bool:
+        return self.aggregate == "any" or (self.aggregate == "mean" and in_points)
 
-class LabelSource(Model):
+    @property
+    def delay(self) -> float:
+        return self.window
+
+
+class LabelSource(Source):
+    comes_late = True
+
     json_path: JsonPath
     """Where the prediction is in the answer."""
     measure: Literal["accuracy", "precision", "recall", "falsePositiveRate", "absoluteError"] = (
@@ -68,18 +126,44 @@ class LabelSource(Model):
     """In a canary, how long a request waits before its label counts, so that an arm whose
     labels merely come sooner does not look different."""
 
+    def direction(self) -> Direction:
+        return "lower" if self.measure in ("falsePositiveRate", "absoluteError") else "higher"
 
-class ResponseSource(Model):
+    def is_rate(self, in_points: bool) -> bool:
+        return self.measure != "absoluteError"
+
+    @property
+    def delay(self) -> float:
+        return self.window
+
+
+class ResponseSource(Source):
     json_path: JsonPath
     """Where the number or boolean is in the answer."""
 
+    def is_rate(self, in_points: bool) -> bool:
+        return in_points
 
-class TokensSource(Model):
+
+class CostSource(Source):
+    better = "lower"
+
+    def is_rate(self, in_points: bool) -> bool:
+        return False
+
+    def needs_llm(self) -> bool:
+        return True
+
+
+class TokensSource(CostSource):
     of: Literal["total", "input", "output"] = "total"
     """Which tokens are counted."""
 
 
-class JudgeSource(Model):
+class JudgeSource(Source):
+    better = "higher"
+    comes_late = True
+
     question: Text
     """A yes-or-no question about an answer, where yes is good."""
     endpoint: Name = "default"
@@ -91,8 +175,18 @@ class JudgeSource(Model):
     min_agreement: float = Field(0.8, gt=0.5, lt=1)
     """How often the judge must agree with those labels."""
 
+    @property
+    def sampled_share(self) -> float:
+        return self.sample / 100
 
-class DisagreementSource(Model):
+
+class _PairSource(Source):
+    better = "lower"
+    never_higher = True
+    shadow_only = True
+
+
+class DisagreementSource(_PairSource):
     json_path: JsonPath | None = None
     """Where the prediction is in the answer, if not where the protocol puts it."""
     tolerance: float = Field(0, ge=0)
@@ -103,16 +197,16 @@ class DisagreementSource(Model):
     """Call stable a second time, and count only disagreement beyond stable's with itself."""
 
 
-class DriftSource(Model):
+class DriftSource(_PairSource):
     json_path: JsonPath | None = None
     """Where the prediction is in the answer, if not where the protocol puts it."""
     of: Literal["classes", "numbers"] = "classes"
     """Total variation distance between classes, or Kolmogorov distance between numbers."""
 
 
-class PrometheusSource(Model):
-    server: Name = "default"
-    """A Prometheus server named in the controller's configuration."""
+class ProviderSource(Source):
+    """An outside system's metric: a query between bounds, or counters in each arm."""
+
     query: Query | None = None
     """A query for one value, held between `min` and `max`."""
     min: float | None = None
@@ -124,6 +218,15 @@ class PrometheusSource(Model):
     total: Query | None = None
     """A selector for the raw counters of one arm's requests."""
 
+    def direction(self) -> Direction | None:
+        return "lower" if self.query else None
+
+    def is_rate(self, in_points: bool) -> bool:
+        return not self.query
+
+    def allows(self, value: float) -> bool:
+        return (self.min is None or value >= self.min) and (self.max is None or value <= self.max)
+
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         bounded = self.min is not None or self.max is not None
@@ -134,3 +237,8 @@ class PrometheusSource(Model):
         if self.min is not None and self.max is not None and self.min > self.max:
             raise FieldError("min", "is above max, so no value could pass; swap them")
         return self
+
+
+class PrometheusSource(ProviderSource):
+    server: Name = "default"
+    """A Prometheus server named in the controller's configuration."""

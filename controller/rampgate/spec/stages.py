@@ -103,6 +103,15 @@ class Stage(Choice):
         percent: float | None = getattr(self.step, "percent", None)
         return percent
 
+    @cached_property
+    def fraction(self) -> float:
+        """Its `percent` as a share from 0 to 1."""
+        return (self.percent or 0) / 100
+
+    @cached_property
+    def title(self) -> str:
+        return f"{self.kind} {self.percent:g}%" if self.percent else self.kind
+
     @model_validator(mode="after")
     def _timed(self) -> Self:
         if (self.holdback or self.bandit) and not self.step.duration:
@@ -112,7 +121,8 @@ class Stage(Choice):
 
 def check_order(stages: tuple[Stage, ...]) -> None:
     """Refuse a sequence of stages that no run could follow."""
-    rank, share = 0, 0.0
+    rank = 0
+    share = 0.0
     for index, stage in enumerate(stages):
         path = f"stages[{index}]"
         if index and stages[index - 1].holdback:

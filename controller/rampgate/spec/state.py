@@ -4,13 +4,15 @@ Times are seconds since the epoch. Later releases must be able to read what is w
 new field needs a default.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from rampgate.spec.backend import Backend
 from rampgate.spec.base import Model
+from rampgate.spec.first_release import with_typed_notes
 from rampgate.spec.policy import Match, PolicySpec, ProtocolName, Unit
+from rampgate.spec.reasons import ReasonField
 from rampgate.spec.stages import Stage
 
 CONTROL = 0
@@ -59,8 +61,42 @@ class Slice(Record):
     arm: int
 
 
+class Census(Record):
+    """The units that a stage had gained at one age, from which their growth is forecast."""
+
+    age: float
+    gained: float
+
+
+class WindowStart(Record):
+    """A provider's counts, as (events, total) in each arm, when a window last restarted."""
+
+    metric: str
+    minutes: int
+    time: float
+    control: tuple[float, float]
+    candidate: tuple[float, float]
+
+
+class StageState(Record):
+    """What the current stage remembers between looks. Each stage begins with a new one."""
+
+    units_before: float = 0
+    """Those that an arm of the canary had when the stage began."""
+    census: Census | None = None
+    growth: float | None = None
+    """The power of time by which the units have been growing."""
+    windows: tuple[WindowStart, ...] = ()
+    rounds: int = 0
+    """How many a bandit has given out."""
+    approved_at: float | None = None
+
+    def window_start(self, metric: str, minutes: int) -> WindowStart | None:
+        return next((w for w in self.windows if (w.metric, w.minutes) == (metric, minutes)), None)
+
+
 class Run(Record):
-    """One trial of one candidate."""
+    """One experiment with one candidate."""
 
     id: str
     salt: str
@@ -89,14 +125,28 @@ class Run(Record):
     """The identities of the arms that a bandit took out because they broke a guardrail."""
     won: bool = False
     """The verdict has been taken, in the candidate's favour."""
-    notes: dict[str, float] = Field(default_factory=dict)
-    """What a stage must remember between looks."""
+    stage_state: StageState = StageState()
+    approval_wait: float = 0.0
+    """The seconds spent awaiting approvals, which the deadline does not count."""
 
     paused: bool = False
     veto: str | None = None
     """The reason for a standing veto."""
     approved: int | None = None
     """The index of the approval stage that was last approved."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_first_release(cls, stored: Any) -> Any:
+        return (
+            with_typed_notes(stored) if isinstance(stored, dict) and "notes" in stored else stored
+        )
+
+    @property
+    def traffic_stage(self) -> int:
+        """The index of the latest stage that is no approval, or 0."""
+        stages = self.plan.stages[: self.stage + 1]
+        return max((index for index, stage in enumerate(stages) if not stage.approval), default=0)
 
     @property
     def current(self) -> Stage:
@@ -121,7 +171,7 @@ class Preview(Record):
 class LastEnding(Record):
     """Why things are as they are, between runs."""
 
-    reason: str
+    reason: ReasonField
     message: str
     tried: tuple[str, ...] = ()
     """The identities that the last run tried. They start no new run until a retry."""
@@ -145,7 +195,7 @@ class HistoryEntry(Record):
     """A transition starts or ends a run or a stage. A hold begins or ends waiting."""
     phase: str
     """The phase that followed."""
-    reason: str
+    reason: ReasonField
     message: str
     by: str | None = None
     override: bool = False
@@ -186,6 +236,13 @@ class State(Record):
         arms = self.run.arms if self.run else ()
         passthrough = (self.passthrough,) if self.passthrough else ()
         return (self.serving, *arms, *passthrough, *self.earlier, *self.dismissed)
+
+    @property
+    def tried(self) -> tuple[str, ...]:
+        """The identities of the run under way, or else of the last one."""
+        if self.run:
+            return self.run.entrants
+        return self.rest.tried if self.rest else ()
 
     @property
     def returning_to(self) -> Version | None:

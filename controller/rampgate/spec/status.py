@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from rampgate.spec.reasons import ReasonField
 from rampgate.spec.state import Record, State
 
 Phase = Literal["Idle", "Progressing", "Holding", "Promoted", "RolledBack", "Stopped"]
@@ -99,11 +100,15 @@ class MetricStatus(Record):
     """Anything else that a reader needs: latency's percentiles, or why there is no value."""
     judge: Agreement | None = None
 
+    @property
+    def is_rate(self) -> bool:
+        return self.unit == "rate"
+
 
 class Condition(Record):
     type: str
     status: Literal["True", "False", "Unknown"]
-    reason: str
+    reason: ReasonField
     message: str = ""
     observed_generation: int
     last_transition_time: str
@@ -111,7 +116,7 @@ class Condition(Record):
 
 class Status(Record):
     phase: Phase | None = None
-    reason: str | None = None
+    reason: ReasonField | None = None
     message: str | None = None
     warnings: tuple[str, ...] = ()
     run: int = 0
@@ -134,6 +139,12 @@ class Status(Record):
     @property
     def pending(self) -> Commands:
         return self.commands or Commands()
+
+    def is_later_than(self, other: "Status") -> bool:
+        """Whether this copy knows of decisions that the other, lost or restored, does not."""
+        if not (self.state and other.state):
+            return self.state is not None
+        return self.state.key == other.state.key and self.state.serial > other.state.serial
 
     def public(self) -> dict[str, Any]:
         """As shown to people: without `state`, which holds the keys of the hashes."""

@@ -22,6 +22,10 @@ class Estimate:
     """How far apart two units' means can lie, as far as is known."""
 
     @property
+    def least_units(self) -> float:
+        return min(self.control_units, self.candidate_units)
+
+    @property
     def relative(self) -> float | None:
         return self.difference / abs(self.control) if abs(self.control) > 1e-30 else None
 

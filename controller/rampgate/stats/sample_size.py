@@ -1,4 +1,4 @@
-"""TODO."""
+"""How many units each test needs."""
 
 import math
 from functools import lru_cache
@@ -8,6 +8,9 @@ from rampgate.stats.sequential import (
     radius,
     win_level,
 )
+
+LEAST_UNITS = 100
+"""In each arm, before a normal approximation may pass or stop a run."""
 
 
 @lru_cache(maxsize=64)
@@ -52,7 +55,3 @@ def _variance_for(reach: float, alpha: float) -> float:
         middle = math.sqrt(low * high)
         low, high = (middle, high) if radius(middle, 1.0, alpha) < reach else (low, middle)
     return low
-
-
-LEAST_UNITS = 100
-"""Units in each arm before a normal approximation may pass or stop a run."""

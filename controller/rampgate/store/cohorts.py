@@ -8,7 +8,8 @@ from msgspec import Struct
 from sqlalchemy import Connection, bindparam, select, update
 
 from rampgate.evidence import batch
-from rampgate.evidence.fold import CohortSums, UnitOutcome
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.fold import UnitOutcome, fold, settle
 from rampgate.spec.stages import Stage
 from rampgate.store.bulk import Upsert, among, fetch_tuples, table_of
 from rampgate.store.tables import CohortRow, UnitRow
@@ -74,11 +75,11 @@ class StoredCohort:
     ) -> dict[int, bytes]:
         """The units' new states, for `write`."""
         self._changed = True
-        return self.ledger.fold(tally, _states(known.values()), covariates)
+        return fold(self.ledger, tally, _states(known.values()), covariates)
 
     def settle(self, metric: int, values: list[UnitOutcome], units: Collection[StoredUnit]) -> None:
         self._changed = True
-        self.write(self.ledger.settle(metric, values, _states(units)), {})
+        self.write(settle(self.ledger, metric, values, _states(units)), {})
 
     def write(self, states: Mapping[int, bytes], exposed: Mapping[int, StoredUnit]) -> None:
         """`exposed` holds the units whose first exposure is new. In key order, neighbouring rows

@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from rampgate.evidence import batch as batch_module
 from rampgate.evidence import validation
-from rampgate.evidence.fold import CohortSums
+from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.look_context import Coverage, Evidence
 from rampgate.spec.resources import Key
 from rampgate.spec.state import CANDIDATE, CONTROL, Run

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, delete, select
 
 from rampgate.evidence import batch
 from rampgate.metrics.label import score_label
-from rampgate.routing import BASELINE, enrolled_share
+from rampgate.routing import BASELINE, cohorts_of
 from rampgate.spec.metrics import Metric
 from rampgate.spec.sources import LabelSource
 from rampgate.spec.state import CANDIDATE, CONTROL
@@ -154,7 +154,7 @@ def _score(
         scores[arm] = score
     cohort = book.cohort(tally.cohort)
     if (arm_at_fault := _fault(cohort, metric, scores)) is not None:
-        share = enrolled_share(book.plan, cohort.name)
+        share = cohorts_of(book.plan)[cohort.name].enrolled_share
         strike = batch.BadEvent(index, prediction.unit, arm_at_fault, share, prediction.time)
         tally.bad_events.append(strike)
 

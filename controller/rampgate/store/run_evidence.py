@@ -7,8 +7,8 @@ from msgspec import msgpack
 from sqlalchemy import bindparam, insert, select
 
 from rampgate.evidence import batch
-from rampgate.evidence.fold import CohortSums
-from rampgate.evidence.validation import cohort_stages
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.routing import cohorts_of
 from rampgate.spec.state import Run
 from rampgate.store.bulk import Upsert, table_of
 from rampgate.store.cohorts import StoredCohort
@@ -44,7 +44,7 @@ class RunEvidence:
         self.progress = (
             _PROGRESS.decode(self._stored) if self._stored else RunProgress(swept=last_serial(tx))
         )
-        self._stages = cohort_stages(run.plan)
+        self._stages = {name: cohort.stage for name, cohort in cohorts_of(run.plan).items()}
         self._cohorts: dict[str, StoredCohort] = {}
         self._listed = False
 

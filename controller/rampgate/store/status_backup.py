@@ -8,7 +8,6 @@ from pydantic import TypeAdapter, ValidationError
 from sqlalchemy import Connection, select, update
 from sqlmodel import col
 
-from rampgate.lifecycle.steps import is_later
 from rampgate.spec.resources import Key
 from rampgate.spec.status import Status
 from rampgate.store.database import Database, Transaction
@@ -27,7 +26,7 @@ class StatusStore:
         """Save a status that has waited, unless a successor has saved a later one meanwhile."""
         with self._database.write(key) as tx:
             stored = _get(tx.connection, key)
-            if not (stored and is_later(stored, status)):
+            if not (stored and stored.is_later_than(status)):
                 _put(tx, status)
 
     def load(self, key: Key) -> Status | None:

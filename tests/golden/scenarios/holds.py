@@ -85,7 +85,7 @@ def the_database_is_down(w):
 
 
 def the_routers_are_not_ready(w):
-    w.unready = "The router pods are starting."
+    w.unready = "the router pods are starting"
     w.start(policy(), rollout(candidate=None))
     w.edit(**rollout())
     w.command(promote={"run": 1, "reason": "urgent"})

@@ -230,7 +230,7 @@ def a_raise_with_metrics_that_only_warn(w):
 
 
 def the_deadline_passes_before_a_stage_has_run(w):
-    w.unready = "The router pods are starting."
+    w.unready = "the router pods are starting"
     start(w, policy(canary(50, "50m"), deadline="1h"))
     w.unready = None
     w.look(0, 1800)

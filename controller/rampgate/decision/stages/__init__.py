@@ -1,1 +1,1 @@
-"""One file for each kind of stage. `rules.py` says what they have in common."""
+"""One file for each kind of stage, and their table in `kinds`."""

@@ -1,37 +1,25 @@
-"""Waiting for a person. The stage before goes on, and so do its guardrails."""
+"""Waiting for a person. A canary or a shadow stage before it goes on, and so do its guardrails."""
 
-from rampgate.decision.context import Blocker, LookContext, Review
-from rampgate.decision.stages import canary, capacity, shadow
-from rampgate.decision.stages.rules import Rules
+from rampgate.decision.review import Review
+from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.canary import CanaryKind
+from rampgate.decision.stages.shadow import ShadowKind
+from rampgate.evidence.look_context import LookContext
+from rampgate.facts.blockers import AwaitingApproval
 from rampgate.spec.state import Run
 
 
-def review(run: Run, scene: LookContext) -> Review:
-    result = _stage_before(run, scene)
-    if run.approved != run.stage:
-        reasons = result.passed if not (result.waits or result.ending) else None
+class ApprovalKind(StageKind):
+    exposes = False
 
-        def say() -> str:
-            return (f"{reasons()}, and " if reasons else "") + "it waits for `rampgate approve`"
-
-        result.waits.insert(0, Blocker("AwaitingApproval", say, "person"))
-    return result
-
-
-def _stage_before(run: Run, scene: LookContext) -> Review:
-    index = max((i for i in range(run.stage) if not run.plan.stages[i].approval), default=run.stage)
-    stage, before = run.plan.stages[index], run.replace(stage=index)
-    if stage.canary and run.share > 0.5:
-        return capacity.review(before, scene)
-    if stage.canary:
-        return canary.review(before, scene)
-    return shadow.review(before, scene) if stage.shadow else Review()
-
-
-RULES = Rules(
-    review,
-    opening=lambda run: "Waiting for `rampgate approve`",
-    place=lambda run: canary.RULES.place(run) if run.share else "before the canary",
-    demand=lambda stage: 0.0,
-    exposes=False,
-)
+    def review(self, run: Run, context: LookContext) -> Review:
+        before = run.replace(stage=run.traffic_stage)
+        review = Review()
+        if before.current.canary:
+            review = CanaryKind().review(before, context)
+        elif before.current.shadow:
+            review = ShadowKind().review(before, context)
+        if run.approved != run.stage:
+            passed = None if review.blockers or review.ending else review.passed
+            review.blockers.insert(0, AwaitingApproval(passed))
+        return review

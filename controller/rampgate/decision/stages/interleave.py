@@ -1,39 +1,31 @@
 """Two rankers' lists merged, and one vote a unit. It only screens: the canary still follows."""
 
-from rampgate.decision.context import Blocker, LookContext, Review, Ruling
-from rampgate.decision.stages.rules import Rules
-from rampgate.decision.stages.shadow import paired_findings
-from rampgate.messages import numbers
+from rampgate.decision.review import Review
+from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.shadow import paired_results
+from rampgate.evidence.look_context import LookContext
+from rampgate.facts.blockers import TooFewVotes
+from rampgate.facts.grounds import Decision, Votes
 from rampgate.routing import stage_cohort
+from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Run
 from rampgate.stats.evalues import log_preference
 from rampgate.stats.sample_size import LEAST_UNITS
 from rampgate.stats.sequential import win_level
 
 
-def review(run: Run, scene: LookContext) -> Review:
-    stable, candidate = scene.evidence.votes.get(stage_cohort(run.stage), (0, 0))
-    level, result = win_level(run.plan.alpha), Review(paired_findings(scene, run.stage))
-
-    def tally() -> str:
-        who = numbers.units(run.plan, candidate)
-        share = numbers.percent(candidate / (stable + candidate))
-        return f"{who} preferred its items and {stable:,} stable's ({share} of the votes)"
-
-    if log_preference(stable, candidate) >= level:
-        result.ending = Ruling("stop", "InterleavingLost", lambda: f"the candidate lost: {tally()}")
-    elif log_preference(candidate, stable) >= level:
-        result.passed = lambda: f"it won the interleaving, where {tally()}"
-    elif stable + candidate >= LEAST_UNITS:
-        result.passed = lambda: f"the interleaving was undecided, as {tally()}"
-    else:
-        few = f"{stable + candidate} of the {LEAST_UNITS} votes needed are in"
-        result.waits.append(Blocker("AwaitingEvidence", lambda: few))
-    return result
-
-
-RULES = Rules(
-    review,
-    opening=lambda run: f"Interleaving {run.candidate.name}'s lists for {run.current.percent:g}%",
-    place=lambda run: "in interleaving",
-)
+class InterleaveKind(StageKind):
+    def review(self, run: Run, context: LookContext) -> Review:
+        stable, candidate = context.evidence.votes.get(stage_cohort(run.stage), (0, 0))
+        level = win_level(run.plan.alpha)
+        review = Review(paired_results(context, run.stage))
+        if log_preference(stable, candidate) >= level:
+            lost = Votes(stable, candidate, "lost")
+            review.ending = Decision("stop", Reason.INTERLEAVING_LOST, lost)
+        elif log_preference(candidate, stable) >= level:
+            review.passed = Votes(stable, candidate, "won")
+        elif stable + candidate >= LEAST_UNITS:
+            review.passed = Votes(stable, candidate, "undecided")
+        else:
+            review.blockers.append(TooFewVotes(stable + candidate))
+        return review

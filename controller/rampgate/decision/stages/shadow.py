@@ -1,10 +1,14 @@
 """Mirrored traffic: both models answer the same requests, and no user sees the candidate's."""
 
-from rampgate.decision import fixed_horizon, gates
-from rampgate.decision.context import Blocker, LookContext, MetricResult, Review
-from rampgate.decision.evaluate import Comparison, evaluate
-from rampgate.decision.stages.rules import Rules
-from rampgate.messages import numbers
+from rampgate.decision import gates
+from rampgate.decision.evaluate import evaluate, set_aside
+from rampgate.decision.review import Review
+from rampgate.decision.stages.base import StageKind
+from rampgate.evidence.look_context import LookContext
+from rampgate.facts.blockers import NoLimit, TooFewMirrored, TooFewPairs
+from rampgate.facts.grounds import ShadowClean
+from rampgate.facts.remarks import RequestsShed
+from rampgate.facts.results import Blocker, Comparison, MetricResult
 from rampgate.routing import stage_cohort
 from rampgate.spec.state import CANDIDATE, Run
 from rampgate.stats.sample_size import LEAST_UNITS
@@ -12,100 +16,68 @@ from rampgate.stats.sample_size import LEAST_UNITS
 _MOST_SHED = 0.1
 
 
-def paired_findings(scene: LookContext, index: int) -> list[MetricResult]:
-    return evaluate(
-        scene, Comparison(scene.evidence.cohorts.get(stage_cohort(index)), mirrored=True)
-    )
+class ShadowKind(StageKind):
+    exposes = False
+
+    def review(self, run: Run, context: LookContext) -> Review:
+        plan, require = run.plan, run.current.step.require
+        results = paired_results(context, run.stage)
+        canary_follows = plan.verdict_stage is not None
+        blockers: list[Blocker] = []
+        for result in results:
+            if result.metric.source.needs_live_users:
+                set_aside(result)
+            elif blocker := _unproven(result, canary_follows):
+                blockers.append(blocker)
+        blockers += gates.required_early(plan, results, require)
+        sums = context.evidence.cohorts.get(stage_cohort(run.stage))
+        mirrored = sums.requests.get(CANDIDATE, 0) if sums else 0
+        # For a plan none of whose metrics a shadow stage waits for.
+        if not (blockers or any(result.enough for result in results)) and mirrored < LEAST_UNITS:
+            blockers.append(TooFewMirrored())
+        review = Review(results, blockers, passed=_clean(results))
+        if plan.primary and (not canary_follows or plan.primary.name in require):
+            review.ending = gates.futility(plan, results)
+        shed = context.evidence.coverage.shed
+        if shed > _MOST_SHED * (shed + mirrored):
+            review.warnings = [RequestsShed(shed)]
+        return review
 
 
-def review(run: Run, scene: LookContext) -> Review:
-    findings, require = paired_findings(scene, run.stage), run.current.step.require
-    # Labels and verdicts may be slow to come. A canary will wait for them, if there is one.
-    last_chance = run.plan.verdict_stage is None
-    waits = []
-    for finding in findings:
-        metric = finding.metric
-        if metric.outcome:
-            finding.verdict, finding.problem, finding.note = "waiting", None, "needs live users"
-        elif finding.action != "warn" and not (finding.must_win and not last_chance):
-            slow = bool(metric.label or metric.judge) and not last_chance
-            if wait := gates.past_margin(scene, finding) if slow else _unproven(scene, finding):
-                waits.append(wait)
-    result = Review(findings, waits + fixed_horizon.required_early(scene, findings, require))
-    if not result.waits and not any(finding.enough for finding in findings):
-        result.waits += _too_few_pairs(scene, run.stage)
-    if run.plan.primary and (last_chance or run.plan.primary.name in require):
-        result.ending = gates.futility(scene, findings)
-    result.passed = lambda: _passed(findings)
-    result.warnings = lambda: _shedding(scene, run.stage)
-    return result
+def paired_results(context: LookContext, stage: int) -> list[MetricResult]:
+    sums = context.evidence.cohorts.get(stage_cohort(stage))
+    return evaluate(context, Comparison(sums, mirrored=True))
 
 
-def _unproven(scene: LookContext, finding: MetricResult) -> Blocker | None:
-    if finding.metric.amount and not finding.limit:
-        return Blocker("MeasuringBaseline", lambda: f"{finding.metric.name} has no baseline yet")
-    if wait := gates.missing(scene, finding) or gates.past_margin(scene, finding):
-        return wait
-    if finding.enough:
+def with_shadow_results(
+    run: Run, context: LookContext, results: list[MetricResult]
+) -> list[MetricResult]:
+    """A metric that only a shadow stage measures goes on showing what the last one found."""
+    shadows = [index for index, stage in enumerate(run.plan.stages[: run.stage]) if stage.shadow]
+    if not shadows or run.current.shadow or not any(each.metric.shadow_only for each in results):
+        return results
+    pairs = zip(results, paired_results(context, shadows[-1]), strict=True)
+    return [then if now.metric.shadow_only else now for now, then in pairs]
+
+
+def _unproven(result: MetricResult, canary_follows: bool) -> Blocker | None:
+    metric = result.metric
+    if result.only_warns or (metric.must_win and canary_follows):
         return None
-    pairs = _pairs(finding)
-    return Blocker(
-        "AwaitingEvidence",
-        lambda: f"{pairs:,.0f} of the {LEAST_UNITS} pairs needed are in for",
-        shared=True,
-        finding=finding,
-        units=lambda: (
-            (finding.estimate.candidate_units if finding.estimate else 1) * LEAST_UNITS / pairs
-        ),
-    )
+    if metric.source.comes_late and canary_follows:
+        return gates.past_margin(result)  # The canary will wait for its values.
+    if metric.amount and not result.limit:
+        return NoLimit(result)
+    if blocker := gates.no_numbers(result) or gates.past_margin(result):
+        return blocker
+    return None if result.enough else TooFewPairs(result, _pairs(result))
 
 
-def _too_few_pairs(scene: LookContext, index: int) -> list[Blocker]:
-    """For a plan none of whose metrics a shadow stage waits for."""
-    if _mirrored(scene, index) >= LEAST_UNITS:
-        return []
-    return [
-        Blocker("AwaitingEvidence", lambda: f"fewer than {LEAST_UNITS} requests have been mirrored")
-    ]
+def _pairs(result: MetricResult) -> float:
+    counts = [arm.n for arm in result.sums.arms.values() if arm.n] if result.sums else []
+    return min(counts, default=result.units)
 
 
-def _mirrored(scene: LookContext, index: int) -> int:
-    ledger = scene.evidence.cohorts.get(stage_cohort(index))
-    return ledger.requests.get(CANDIDATE, 0) if ledger else 0
-
-
-def _pairs(finding: MetricResult) -> float:
-    if finding.track and (values := [sums.n for sums in finding.track.arms.values() if sums.n]):
-        return min(values)
-    return finding.estimate.candidate_units if finding.estimate else 0
-
-
-def _passed(findings: list[MetricResult]) -> str:
-    judged = [f for f in findings if f.estimate and f.metric.margin and f.action != "warn"]
-    if not judged:
-        return "the shadow stage found no fault"
-    changes = ", ".join(
-        f"{f.metric.name} {numbers.change(f.metric, f.estimate.difference)}"
-        for f in judged
-        if f.estimate
-    )
-    pairs = numbers.counted(max(map(_pairs, judged)), "mirrored request")
-    return f"no estimate was past its margin over {pairs} ({changes})"
-
-
-def _shedding(scene: LookContext, index: int) -> list[str]:
-    shed = scene.evidence.coverage.shed
-    if shed <= _MOST_SHED * (shed + _mirrored(scene, index)):
-        return []
-    return [
-        f"{numbers.counted(shed, 'request')} went unmirrored, because the candidate was too "
-        "slow or their bodies too large, so the shadow evidence leaves them out."
-    ]
-
-
-RULES = Rules(
-    review,
-    opening=lambda run: f"Mirroring {run.current.percent:g}% to {run.candidate.name}",
-    place=lambda run: "in shadow",
-    exposes=False,
-)
+def _clean(results: list[MetricResult]) -> ShadowClean:
+    tested = [r for r in results if r.estimate and r.metric.margin and not r.only_warns]
+    return ShadowClean(tested, max(map(_pairs, tested), default=0))

@@ -1,1 +1,1 @@
-"""The checks package."""
+"""The checks of a `check` metric and of a preflight case."""

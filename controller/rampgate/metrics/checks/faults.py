@@ -1,10 +1,16 @@
-"""Faults that code can see. Each check gives its evidence, or None where there is no fault."""
+"""`check`: the share of answers that show a fault that code can see.
+
+Each check is a function that gives its evidence, or None where there is no fault, and a row of the
+table at the end.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rampgate.metrics.base import MetricKind
 from rampgate.metrics.checks import patterns
 from rampgate.metrics.checks.refusal import refuses
+from rampgate.metrics.exchange import ExchangeReader, ResponseReader
 from rampgate.metrics.label import class_of
 from rampgate.responses.answer import Answer, Message
 from rampgate.responses.json_documents import (
@@ -25,6 +31,18 @@ NEEDS_TEXT = frozenset({"notJson", "violatesSchema", "lacks", "badCitation"})
 """The checks that no text can pass."""
 
 
+class CheckMetric(MetricKind[Check]):
+    def value(self, response: ResponseReader, exchange: ExchangeReader) -> float | None:
+        """An answer with several choices shows a fault if any of them does."""
+        if not response.succeeded:
+            return None
+        check = self.source
+        messages = [m for m in messages_for(check, response.answer_or_text) if _applies(check, m)]
+        if not messages:
+            return None
+        return float(any(fault(check, message, lambda: exchange.request) for message in messages))
+
+
 def messages_for(check: Check, answer: Answer) -> tuple[Message, ...]:
     """What the check looks at. Raises Unreadable if that is missing and this is not the fault."""
     if check.json_path is None and answer.messages is not None:
@@ -38,16 +56,15 @@ def messages_for(check: Check, answer: Answer) -> tuple[Message, ...]:
             raise
         return (Message(),)
     if check.kind == "refusal":
-        return tuple(Message(leaf) for leaf in leaves(value) if isinstance(leaf, str)) or (
-            Message(),
-        )
+        texts = [leaf for leaf in leaves(value) if isinstance(leaf, str)]
+        return tuple(Message(text) for text in texts or [""])
     inner = unwrap(value)
     if inner is None or (check.kind == "empty" and inner in ([], {})):
         return (Message(),)
     return (Message(inner if isinstance(inner, str) else dump_json(value)),)
 
 
-def applies(check: Check, message: Message) -> bool:
+def _applies(check: Check, message: Message) -> bool:
     """A turn that only calls tools has no text to be JSON or to cite."""
     return check.kind not in NEEDS_TEXT or bool(message.text.strip()) or not message.tool_calls
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rampgate.messages import tables
+from rampgate.messages import numbers, tables
 from rampgate.spec.metrics import Guardrail, Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import format_duration
@@ -136,7 +136,7 @@ def _gain(now: MetricStatus, gain: float) -> str:
 
 
 def _size(now: MetricStatus, amount: float) -> str:
-    figures = tables.signed(now, amount)[1:]
+    figures = numbers.signed(now, amount)[1:]
     figures = figures.rstrip("0").rstrip(".") if "." in figures and "e" not in figures else figures
     return f"{figures}\N{NO-BREAK SPACE}pp" if now.unit == "rate" else figures
 

@@ -153,7 +153,7 @@ def _arms(status: Status, run: Run, standing: CohortTotals) -> ArmComparison | N
     for arm in arms:
         units, sums = ledger.enrolled.get(arm, 0), ledger.metrics[0].arm(arm)
         value = tables.value(primary, ArmStatus(value=sums.mean))
-        removed = ", taken out by a guardrail" if f"stage/removed/{arm}" in run.notes else ""
+        removed = ", taken out by a guardrail" if run.arms[arm].identity in run.removed else ""
         detail = f"of those tried; {primary.name} is {value} among {sums.units:,.0f}{removed}"
         parts.append(BarSection(run.arms[arm].name, 100 * units / total, arm, detail))
     explanation = "New users go to the arms that lead. The metrics below are the leader's."

@@ -1,0 +1,39 @@
+"""Warnings: what a person should know about a run, though it changes no decision."""
+
+from collections.abc import Iterator, Sequence
+
+from rampgate.evidence.look_context import Coverage, LookContext
+from rampgate.facts.remarks import (
+    AnonymousRequests,
+    BreachOnlyWarns,
+    PartlyUnread,
+    Remark,
+    RouterProblem,
+    Untrusted,
+)
+from rampgate.facts.results import MetricResult
+from rampgate.metrics.kinds import kind_of
+from rampgate.spec.reasons import Urgency
+from rampgate.stats.sample_size import LEAST_UNITS
+
+_MANY_ANONYMOUS = 0.1
+_MANY_UNREAD = 0.01
+
+
+def about_traffic(coverage: Coverage) -> Iterator[Remark]:
+    enough = coverage.matched >= LEAST_UNITS / 5
+    if enough and coverage.anonymous > _MANY_ANONYMOUS * coverage.matched:
+        yield AnonymousRequests(coverage.anonymous / coverage.matched)
+    yield from map(RouterProblem, coverage.problems)
+
+
+def about_metrics(context: LookContext, results: Sequence[MetricResult]) -> Iterator[Remark]:
+    for result in results:
+        if result.breach and result.only_warns:
+            yield BreachOnlyWarns(result)
+        if result.problem and result.problem.urgency != Urgency.EVIDENCE and not result.gates:
+            yield Untrusted(result, result.problem)
+        # A judge's unsure grades are shown as waiting for review.
+        if result.unread > _MANY_UNREAD and not (result.problem or result.metric.judge):
+            yield PartlyUnread(result)
+        yield from kind_of(result.metric).warnings(result, context)

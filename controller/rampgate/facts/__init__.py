@@ -1,0 +1,1 @@
+"""What a look finds, as data. `messages` turns these into sentences."""

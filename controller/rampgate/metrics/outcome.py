@@ -1,0 +1,49 @@
+"""`outcome`: an event that the application posts for a unit. `attribution` gives it its values."""
+
+from rampgate.evidence.cohort_sums import MetricSums
+from rampgate.evidence.look_context import LookContext, OutcomeFeed
+from rampgate.facts.blockers import FeedSilent, NoEvents
+from rampgate.facts.results import Blocker, MetricResult
+from rampgate.metrics.base import MetricKind
+from rampgate.spec.sources import OutcomeSource
+from rampgate.spec.state import CONTROL
+from rampgate.stats.sample_size import LEAST_UNITS
+from rampgate.stats.sums import Sums
+
+_MISSED_POSTS = 7.0
+"""A feed that should have posted this many outcomes, and posted none, is taken for dead."""
+
+
+class OutcomeMetric(MetricKind[OutcomeSource]):
+    reads_body = False
+
+    def distrust(
+        self, result: MetricResult, sums: MetricSums, context: LookContext
+    ) -> Blocker | None:
+        control = sums.arm(CONTROL)
+        feed = context.evidence.feeds.get(self.metric.name)
+        if feed and self._is_dead(feed, control if control.n else sums.arm(result.arm), context):
+            silence = None if feed.last_report is None else max(context.now - feed.last_report, 0)
+            return FeedSilent(result, self.source.event, silence)
+        all_zero = control.n and not (control.yy or control.origin)
+        if all_zero and self.source.aggregate != "mean":
+            return NoEvents(result, self.source.event, control.units)
+        return None
+
+    def _is_dead(self, feed: OutcomeFeed, arm: Sums, context: LookContext) -> bool:
+        """Rare events leave long gaps, so silence is measured in the posts that it has missed."""
+        if feed.last_report is None or not arm.n:
+            return feed.unheard >= LEAST_UNITS / 5
+        # For an outcome that is not yes-or-no, this is at most the share of units that have one.
+        squares = arm.squares_about(0.0)
+        posting = arm.total**2 / squares / arm.units if squares else 0.0
+        if feed.unheard * posting > _MISSED_POSTS:
+            return True
+        if feed.unheard > max(LEAST_UNITS, arm.units / 10):
+            return True
+        # Windows that close soon after a feed dies were heard in part, and would count as zeros.
+        window = self.source.window
+        silence = context.now - feed.last_report
+        heard_for = feed.last_report - context.started_at
+        missed = 2 * arm.units * posting * silence / max(heard_for, window)
+        return feed.open > 0 and silence > max(window / 4, 30.0) and missed > 2 * _MISSED_POSTS

@@ -1,0 +1,182 @@
+"""Every reason that a status, a line of history, an Event or a notification can give.
+
+The texts are public: people filter and alert on them. docs/reasons.md is made from this file by
+`python -m rampgate.spec.reasons`.
+"""
+
+import sys
+from enum import IntEnum, StrEnum
+from typing import Annotated, Self, cast
+
+from pydantic import WithJsonSchema
+
+
+class Urgency(IntEnum):
+    """How much a reason asks of people. Of several blockers, the lowest gives the run's reason."""
+
+    ALERT = 0
+    """Waiting will not end it, so someone must look."""
+    PERSON = 1
+    """A person was asked, or has said, to wait. Only this outlasts the deadline."""
+    FAULT = 2
+    """Something is wrong, and may pass by itself."""
+    EVIDENCE = 3
+    """More traffic will end it."""
+    TIME = 4
+    """Time alone will end it."""
+    NONE = 5
+
+
+ALERT, PERSON, FAULT, EVIDENCE, TIME, NONE = Urgency
+
+
+class Reason(StrEnum):
+    urgency: Urgency
+    """The usual one. A blocker may be more urgent once it has lasted."""
+    meaning: str
+    remedy: str
+    """Empty where there is nothing to do."""
+
+    def __new__(
+        cls, text: str, urgency: Urgency = NONE, meaning: str = "", remedy: str = ""
+    ) -> Self:
+        member = str.__new__(cls, text)
+        member._value_ = text
+        member.urgency = urgency
+        member.meaning = meaning
+        member.remedy = remedy
+        return member
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        """A reason that a later release wrote is kept as it is."""
+        if not isinstance(value, str):
+            return None
+        unknown = cls._new_member_(cls, value)  # type: ignore[attr-defined]
+        unknown._name_ = value
+        return cast(Self, unknown)
+
+    # fmt: off
+    # A run goes on.
+    RUN_STARTED = "RunStarted", NONE, "A new candidate has a run."
+    STAGE_STARTED = "StageStarted", NONE, "The run has entered a stage."
+    STAGE_RUNNING = "StageRunning", TIME, "The stage's duration is not over."
+    PREFLIGHT_RUNNING = "PreflightRunning", TIME, "The preflight cases are being run."
+    ARM_REMOVED = "ArmRemoved", ALERT, "An arm of a bandit broke a guardrail, and was taken out."
+
+    # A run waits.
+    AWAITING_EVIDENCE = ("AwaitingEvidence", EVIDENCE, "A metric needs more units.",
+        "Wait. `rampgate plan` says for how long, and which margins would be faster.")
+    AWAITING_EVENTS = ("AwaitingEvents", EVIDENCE, "The control has had no event of an outcome.",
+        "Check that the application posts the event that the policy names.")
+    MEASURING_BASELINE = ("MeasuringBaseline", EVIDENCE, "A margin needs stable's usual value.",
+        "Wait, or give the metric a `baseline` or an absolute margin.")
+    AWAITING_APPROVAL = ("AwaitingApproval", PERSON, "The run is in an approval stage.",
+        "Run `rampgate approve`.")
+    PAUSED = "Paused", PERSON, "A person paused the run.", "Run `rampgate resume`."
+    VETOED = "Vetoed", PERSON, "A person vetoed the run.", "Run `rampgate veto --lift`."
+    AWAITING_CAPACITY = ("AwaitingCapacity", FAULT, "The candidate has too few ready pods.",
+        "Look at its workload.")
+    AWAITING_ROUTING = ("AwaitingRouting", FAULT, "The routers or the route are not ready.",
+        "Mend what the message names.")
+    CATCHING_UP = "CatchingUp", FAULT, "A backlog of outcomes is being counted.", "Wait."
+    ROUTERS_SILENT = ("RoutersSilent", FAULT, "No router is sending evidence.",
+        "Check that the routers run, and can reach the controller.")
+    STORE_UNAVAILABLE = ("StoreUnavailable", FAULT, "The database is down, so no guardrail acts.",
+        "Bring the database back. `rampgate rollback` works without it.")
+    QUERY_FAILED = ("QueryFailed", FAULT, "A provider gave an error, no data or old data.",
+        "Mend the query, or the provider's entry in the configuration.")
+    FEED_SILENT = ("FeedSilent", FAULT, "The application has stopped posting an outcome.",
+        "Check that its posts reach the admin API.")
+    JUDGE_UNAVAILABLE = ("JudgeUnavailable", FAULT, "The judge is down, or at its daily limit.",
+        "Check its endpoint, key and limits.")
+    PREFLIGHT_STALLED = ("PreflightStalled", FAULT, "Stable or the judge does not answer a case.",
+        "Mend the case, or what does not answer.")
+    UNREADABLE_ANSWERS = ("UnreadableAnswers", ALERT, "Too many answers give a metric no value.",
+        "Compare the metric's path with the answers in `rampgate captures`.")
+    CLIENTS_LEAVING = ("ClientsLeaving", ALERT, "More clients hang up on the candidate.",
+        "Check whether it hangs, and roll back if it does.")
+    LATENCY_SHIFTED = ("LatencyShifted", ALERT, "Stable itself is now past the latency threshold.",
+        "Roll back and retry, which measures stable again.")
+    JUDGE_UNCALIBRATED = ("JudgeUncalibrated", ALERT, "The primary's judge is not calibrated.",
+        "Grade answers with `rampgate review`.")
+    BASELINE_UNUSABLE = ("BaselineUnusable", ALERT, "Stable's value leaves no room for a margin.",
+        "Give the metric an absolute amount or a `baseline`, and retry.")
+    GUARDRAIL_HELD = ("GuardrailHeld", ALERT, "A guardrail whose action is `hold` is breached.",
+        "Roll back, or override with `rampgate promote --force`.")
+    SAMPLE_RATIO_MISMATCH = ("SampleRatioMismatch", ALERT, "One arm is losing units.",
+        "Find what drops them, then roll back and retry.")
+    EVIDENCE_GAP = ("EvidenceGap", ALERT, "Routers lost the evidence of over 1% of requests.",
+        "Wait for more traffic to outweigh it, or roll back and retry.")
+    EVIDENCE_LOST = ("EvidenceLost", ALERT, "The database has lost the run's evidence.",
+        "Roll back and retry.")
+    UNITS_IN_BOTH_ARMS = ("UnitsInBothArms", ALERT, "In a log, too many units met both models.",
+        "Check how units were assigned.")
+    LONG_HOLD = ("LongHold", ALERT, "A run has held for longer than a notifier's `longHold`.",
+        "See what it waits for with `rampgate status`.")
+
+    # A run ends.
+    PROMOTED = "Promoted", NONE, "The candidate passed, and serves everyone."
+    FORCED_PROMOTION = "ForcedPromotion", NONE, "A person promoted the candidate with no verdict."
+    HOLDBACK_ENDED = "HoldbackEnded", NONE, "The units that were held back have the new version."
+    GUARDRAIL_BREACHED = ("GuardrailBreached", ALERT, "A guardrail rolled the candidate back.",
+        "Mend the candidate, or take it out of the spec.")
+    PREFLIGHT_FAILED = ("PreflightFailed", ALERT, "A case that stable passes has regressed.",
+        "Mend the candidate, or the case.")
+    MANUAL_ROLLBACK = ("ManualRollback", ALERT, "A person rolled the candidate back.",
+        "Take it out of the spec, or run `rampgate retry`.")
+    SCALING_UP = ("ScalingUp", ALERT, "A rollback waits for the earlier version's pods.",
+        "Look at that workload if the wait lasts.")
+    SCALED_UP = "ScaledUp", NONE, "The earlier version has its pods, and the rollback is complete."
+    SCALING_DOWN = "ScalingDown", NONE, "An earlier version's workload is being scaled to zero."
+    NULL_RESULT = "NullResult", NONE, "The primary did not show the effect that was sought."
+    INTERLEAVING_LOST = "InterleavingLost", NONE, "Users preferred stable's items."
+    SHADOW_PASSED = "ShadowPassed", NONE, "A plan with no canary stage has passed."
+    DEADLINE_EXCEEDED = ("DeadlineExceeded", NONE, "The run was undecided at its deadline.",
+        "See what would work with `rampgate plan`, and retry.")
+    SUPERSEDED = "Superseded", NONE, "An edit of the spec replaced the run."
+    CANDIDATE_REMOVED = "CandidateRemoved", NONE, "The candidate was taken out of the spec."
+    STABLE_CHANGED = "StableChanged", NONE, "`spec.stable`, or its pod template, changed."
+
+    # No run can start.
+    NO_CANDIDATE = "NoCandidate", NONE, "The spec names no candidate."
+    NOT_READY = "NotReady", FAULT, "The rollout cannot take traffic yet.", "See the message."
+    STABLE_NOT_READY = ("StableNotReady", FAULT, "A new `spec.stable` cannot serve yet.",
+        "Look at its workload.")
+    INVALID_SPEC = ("InvalidSpec", ALERT, "The rollout or its policy cannot be carried out.",
+        "Mend the field that the message names.")
+    CANDIDATE_REJECTED = ("CandidateRejected", ALERT, "The candidate was rolled back before.",
+        "Take it out of the spec, or run `rampgate retry`.")
+    UNREADABLE_STATUS = ("UnreadableStatus", ALERT, "An edit by hand left the status invalid.",
+        "Give the command again with `rampgate`.")
+    LEFT_RUNNING = ("LeftRunning", ALERT, "A deleted rollout's routers still carry its traffic.",
+        "Move the clients, and then delete the routers.")
+
+    # A command is recorded.
+    ROLLBACK = "Rollback", NONE, "A person asked for a rollback."
+    PAUSE = "Pause", NONE, "A person asked for a pause."
+    RESUME = "Resume", NONE, "A person ended a pause."
+    APPROVE = "Approve", NONE, "A person gave an approval."
+    VETO = "Veto", NONE, "A person gave a veto."
+    LIFT_VETO = "LiftVeto", NONE, "A person lifted a veto."
+    RETRY = "Retry", NONE, "A person asked for a fresh run."
+    PROMOTE = "Promote", NONE, "A person asked for a promotion."
+    PREVIEW = "Preview", NONE, "A person asked for a tester's token."
+    COMMAND_IGNORED = "CommandIgnored", NONE, "A command did not apply.", "See the message."
+    # fmt: on
+
+
+ReasonField = Annotated[Reason, WithJsonSchema({"type": "string"})]
+"""The CRD lists no reasons, so that a release can add one."""
+
+
+def reference() -> str:
+    rows = [f"| `{reason}` | {reason.meaning} | {reason.remedy} |\n" for reason in Reason]
+    return (
+        "# Reasons\n\nA status, each line of history, each Event and each notification gives one "
+        "of these reasons beside its message.\n\n| Reason | Meaning | What to do |\n|---|---|---|\n"
+    ) + "".join(rows)
+
+
+if __name__ == "__main__":
+    sys.stdout.write(reference())
