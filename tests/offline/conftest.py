@@ -6,7 +6,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from rampgate.cli.planning import app
+from rampgate.cli.main import app
 from rampgate.errors import UserError
 
 

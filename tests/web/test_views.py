@@ -22,8 +22,8 @@ from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.status import Commands, MetricStatus, Status
 from rampgate.store.store import Store
 from rampgate.web.app import create_app
+from rampgate.web.dashboard import metric_views
 from rampgate.web.dashboard.charts import ChartPoint, ReferenceLine, chart
-from rampgate.web.dashboard.metrics import cards
 from rampgate.web.dependencies import AdminContext
 from tests.support.models import ModelServer
 from tests.support.processes import eventually, free_port
@@ -99,7 +99,7 @@ async def test_with_the_database_down_the_overview_can_still_roll_back():
 
 
 @pytest.mark.parametrize(
-    ("verdict", "better", "reading"),
+    ("verdict", "better", "explanation"),
     [
         ("undecided", "higher", "from 2 pp worse to 4 pp better."),
         ("undecided", "lower", "from 4 pp worse to 2 pp better."),
@@ -107,11 +107,11 @@ async def test_with_the_database_down_the_overview_can_still_roll_back():
         ("clear", "lower", "At worst the candidate is 4 pp worse; up to 5 pp worse is allowed."),
     ],
 )  # fmt: skip
-def test_better_and_worse_follow_the_metrics_direction(verdict, better, reading):
+def test_better_and_worse_follow_the_metrics_direction(verdict, better, explanation):
     figures = {"difference": 0.01, "interval": (-0.02, 0.04), "margin": 0.05}
     metric = MetricStatus(name="m", role="guardrail", verdict=verdict, better=better, **figures)
-    [card] = cards(Status(metrics=(metric,)), None, [], ended=False)
-    assert card.reading.replace("\xa0", " ").endswith(reading)
+    [view] = metric_views.of_run(Status(metrics=(metric,)), None, [], ended=False)
+    assert view.explanation.replace("\xa0", " ").endswith(explanation)
 
 
 amounts = st.floats(-1e15, 1e15)
@@ -127,7 +127,7 @@ def test_a_chart_always_shows_the_latest_value_and_the_margin(looks, margin):
     if all(value is None for value, _ in looks):
         assert drawn is None
         return
-    assert all(0 <= place <= 100 for place in (*drawn.last, *(m.at for m in drawn.rules)))
+    assert all(0 <= place <= 100 for place in (*drawn.last, *(m.at for m in drawn.references)))
     assert 1 <= len(drawn.ticks) <= 6
     assert all(math.isfinite(float(n)) for n in re.split("[MZ, ]+", drawn.band + drawn.line) if n)
 

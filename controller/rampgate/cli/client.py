@@ -1,14 +1,15 @@
-"""Where a command is aimed: a cluster, or the admin address of a `rampgate run`."""
+"""Reading and commanding rollouts, in a cluster or at the admin address of a `rampgate run`."""
 
 import contextlib
 import getpass
 import os
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from rampgate.cli.options import KubeOptions, Location
 from rampgate.errors import Unreachable, UserError
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry
@@ -25,72 +26,90 @@ class ObservedRollout:
     generation: int | None = None
 
     @property
-    def current(self) -> bool:
+    def up_to_date(self) -> bool:
         """Whether the controller has dealt with the latest spec and every command."""
         observed = self.generation in (None, self.status.observed_generation)
         return observed and not self.status.pending.dump()
 
 
-class RolloutClient(Protocol):
+class RolloutClient(ABC):
     namespace: str
 
+    @abstractmethod
     def get(self, name: str) -> ObservedRollout: ...
 
+    @abstractmethod
     def list(self, all_namespaces: bool) -> list[ObservedRollout]: ...
 
+    @abstractmethod
     def command(self, name: str, commands: Commands) -> None: ...
 
-    def reroute(self, name: str) -> str | None:
-        """Make a gateway's route follow a rollback, and say what it does now. None where routers
-        carry the traffic, and obey by themselves."""
-
-    def recent(self, name: str) -> Sequence[HistoryEntry]:
+    @abstractmethod
+    def recent_history(self, name: str) -> Sequence[HistoryEntry]:
         """The last few lines of the history. In a cluster, status has them."""
 
-    def whoami(self) -> str | None: ...
+    @abstractmethod
+    def username(self) -> str | None: ...
 
+    @abstractmethod
     def admin(self) -> contextlib.AbstractContextManager["httpx.Client"]:
         """A client for the admin API, with the user's own rights. Use it through `call`."""
 
+    def roll_back_route(self, name: str) -> str | None:
+        """Make a gateway's route follow a rollback, and say what it does now. None where routers
+        carry the traffic, and obey by themselves."""
+        return None
 
-def target_of(
-    server: str | None, namespace: str | None, context: str | None, kubeconfig: Path | None
-) -> RolloutClient:
-    if server:
-        return _StandaloneClient(server, namespace or "default")
-    return _ClusterClient(kubeconfig, context, namespace)
+    def author(self) -> str | None:
+        """The user's name, as a command or a grade can hold it."""
+        return (self.username() or "")[:256] or None
+
+    def path(self, name: str, rest: str = "") -> str:
+        return f"/v1/rollouts/{quote(self.namespace, safe='')}/{quote(name, safe='')}{rest}"
+
+    def fetch(self, name: str, rest: str, **query: str | int | None) -> "httpx.Response":
+        """One GET under a rollout's path in the admin API."""
+        given = {field: value for field, value in query.items() if value is not None}
+        with self.admin() as admin:
+            return call(admin, "GET", self.path(name, rest), params=given)
+
+    def history(self, name: str, limit: int, run: int | None = None) -> Sequence[HistoryEntry]:
+        entries = self.fetch(name, "/history", limit=limit, run=run).json()
+        return [HistoryEntry.model_validate(entry) for entry in entries]
 
 
-def path_of(target: RolloutClient, name: str, rest: str = "") -> str:
-    return f"/v1/rollouts/{quote(target.namespace, safe='')}/{quote(name, safe='')}{rest}"
+def connect(location: Location) -> RolloutClient:
+    if location.server:
+        return _StandaloneClient(location.server, location.namespace or "default")
+    return _ClusterClient(location)
 
 
-def call(client: "httpx.Client", method: str, path: str, **options: Any) -> "httpx.Response":
+def call(admin: "httpx.Client", method: str, path: str, **options: Any) -> "httpx.Response":
     """One request to the admin API, with any failure as a UserError."""
     import httpx
 
     try:
-        answer = client.request(method, path, **options)
+        response = admin.request(method, path, **options)
     except httpx.TransportError as error:
-        place = client.base_url.netloc.decode()
-        raise Unreachable(f"no answer from {place}: {error or 'it timed out'}") from None
-    if answer.is_success:
-        return answer
+        address = admin.base_url.netloc.decode()
+        raise Unreachable(f"no answer from {address}: {error or 'it timed out'}") from None
+    if response.is_success:
+        return response
     try:
-        detail = str(answer.json()["detail"])
+        detail = str(response.json()["detail"])
     except (ValueError, KeyError, TypeError):
-        detail = f"HTTP {answer.status_code}; is this the --admin address?"
-    raise (Unreachable if answer.is_server_error else UserError)(detail)
+        detail = f"HTTP {response.status_code}; is this the --admin address?"
+    raise Unreachable(detail) if response.is_server_error else UserError(detail)
 
 
-class _StandaloneClient:
+class _StandaloneClient(RolloutClient):
     def __init__(self, url: str, namespace: str) -> None:
         import httpx
 
         self.namespace = namespace
         token = os.environ.get("RAMPGATE_TOKEN", "").strip()
         try:
-            self._client = httpx.Client(
+            self._admin = httpx.Client(
                 base_url=url if "://" in url else f"http://{url}",
                 headers={"authorization": f"Bearer {token}"} if token else {},
                 timeout=30,
@@ -100,81 +119,75 @@ class _StandaloneClient:
             raise UserError(f"--server: {error}") from None
 
     def get(self, name: str) -> ObservedRollout:
-        answer = call(self._client, "GET", path_of(self, name))
-        if "x-rampgate-generation" not in answer.headers:
+        response = self.fetch(name, "")
+        generation = response.headers.get("x-rampgate-generation")
+        if generation is None:
             raise UserError("that server is not Rampgate's admin address; give --admin's URL")
-        status = Status.model_validate_json(answer.content)
-        return ObservedRollout(
-            Key(self.namespace, name), status, int(answer.headers["x-rampgate-generation"])
-        )
+        status = Status.model_validate_json(response.content)
+        return ObservedRollout(Key(self.namespace, name), status, int(generation))
 
     def list(self, all_namespaces: bool) -> list[ObservedRollout]:
+        items = call(self._admin, "GET", "/v1/rollouts").json()
+        statuses = {Key(item["namespace"], item["name"]): item["status"] for item in items}
         return [
-            ObservedRollout(
-                Key(item["namespace"], item["name"]), Status.model_validate(item["status"])
-            )
-            for item in call(self._client, "GET", "/v1/rollouts").json()
-            if all_namespaces or item["namespace"] == self.namespace
+            ObservedRollout(key, Status.model_validate(status))
+            for key, status in statuses.items()
+            if all_namespaces or key.namespace == self.namespace
         ]
 
     def command(self, name: str, commands: Commands) -> None:
-        call(self._client, "POST", path_of(self, name, "/commands"), json=commands.dump())
+        call(self._admin, "POST", self.path(name, "/commands"), json=commands.dump())
 
-    def reroute(self, name: str) -> str | None:
-        return None
+    def recent_history(self, name: str) -> Sequence[HistoryEntry]:
+        return self.history(name, limit=12)
 
-    def recent(self, name: str) -> Sequence[HistoryEntry]:
-        answer = call(self._client, "GET", path_of(self, name, "/history"), params={"limit": 12})
-        return [HistoryEntry.model_validate(entry) for entry in answer.json()]
-
-    def whoami(self) -> str | None:
+    def username(self) -> str | None:
         with contextlib.suppress(OSError, KeyError):
             return getpass.getuser()
         return None
 
-    @contextlib.contextmanager
-    def admin(self) -> Iterator["httpx.Client"]:
-        yield self._client
+    def admin(self) -> contextlib.AbstractContextManager["httpx.Client"]:
+        return contextlib.nullcontext(self._admin)
 
 
-class _ClusterClient:
-    def __init__(self, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
+class _ClusterClient(RolloutClient):
+    def __init__(self, kube: KubeOptions) -> None:
         from rampgate.kube.rollouts import KubeRollouts
 
-        self._cluster = KubeRollouts(kubeconfig, context, namespace)
-        self.namespace = self._cluster.namespace
+        self._rollouts = KubeRollouts(kube.kubeconfig, kube.context, kube.namespace)
+        self.namespace = self._rollouts.namespace
 
     def get(self, name: str) -> ObservedRollout:
-        return _seen(self._cluster.get(name))
+        return _from_resource(self._rollouts.get(name))
 
     def list(self, all_namespaces: bool) -> list[ObservedRollout]:
-        return [_seen(item) for item in self._cluster.list(all_namespaces)]
+        return [_from_resource(resource) for resource in self._rollouts.list(all_namespaces)]
 
     def command(self, name: str, commands: Commands) -> None:
-        self._cluster.command(name, commands)
+        self._rollouts.command(name, commands)
 
-    def reroute(self, name: str) -> str | None:
-        item = self._cluster.get(name)
-        if not item["spec"].get("traffic"):
-            return None
-        from rampgate.cluster.routes.rollback import write_rollback
-
-        return write_rollback(self._cluster.api, item)
-
-    def recent(self, name: str) -> Sequence[HistoryEntry]:
+    def recent_history(self, name: str) -> Sequence[HistoryEntry]:
         state = self.get(name).status.state
         return state.journal if state else ()
 
-    def whoami(self) -> str | None:
-        return self._cluster.whoami()
+    def username(self) -> str | None:
+        return self._rollouts.whoami()
 
     def admin(self) -> contextlib.AbstractContextManager["httpx.Client"]:
-        return self._cluster.admin()
+        return self._rollouts.admin()
+
+    def roll_back_route(self, name: str) -> str | None:
+        resource = self._rollouts.get(name)
+        if not resource["spec"].get("traffic"):
+            return None
+        from rampgate.cluster.routes.rollback import write_rollback
+
+        return write_rollback(self._rollouts.api, resource)
 
 
-def _seen(item: dict[str, Any]) -> ObservedRollout:
+def _from_resource(resource: dict[str, Any]) -> ObservedRollout:
     from rampgate.kube.rollouts import status_of
 
-    metadata = item["metadata"]
+    metadata = resource["metadata"]
     key = Key(metadata["namespace"], metadata["name"])
-    return ObservedRollout(key, status_of(item), metadata["generation"])
+    return ObservedRollout(key, status_of(resource), metadata["generation"])

@@ -1,19 +1,31 @@
 """The commands that exist only with a cluster: controller, router, adopt and eject."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rampgate.cli import options
+from rampgate.cli.options import CommandGroup, KubeOptions, parse_address
+from rampgate.cli.terminal import say
+from rampgate.spec.quantities import parse_duration
+from rampgate.spec.resources import Key
 
-PANEL = "In a cluster"
-
-app = typer.Typer()
+group = CommandGroup("In a cluster")
 
 
-@app.command(rich_help_panel=PANEL)
+@dataclass
+class ControllerKubeOptions(KubeOptions):
+    namespace: Annotated[
+        str | None,
+        typer.Option("--namespace", "-n", help="Where the Lease is. All namespaces are served."),
+    ] = None
+
+
+@group.command()
 def controller(
+    *,
     admin: options.Admin = options.DEFAULT_ADMIN,
     database: options.Database = options.DEFAULT_DATABASE,
     config: options.ConfigFile = None,
@@ -27,12 +39,7 @@ def controller(
         str | None,
         typer.Option(metavar="URL", help="Where router pods reach the admin address."),
     ] = None,
-    namespace: Annotated[
-        str | None,
-        typer.Option("--namespace", "-n", help="Where the Lease is. All namespaces are served."),
-    ] = None,
-    context: options.KubeContext = None,
-    kubeconfig: options.Kubeconfig = None,
+    kube: ControllerKubeOptions,
 ) -> None:
     """Decide every ModelRollout in the cluster."""
     from rampgate.app.controller import ControllerSettings, run_controller
@@ -40,18 +47,19 @@ def controller(
     from rampgate.spec.config import read_config
 
     settings = ControllerSettings(
-        options.address(admin),
+        parse_address(admin),
         database,
         read_config(config),
         external_routers,
         router_image,
         advertise,
     )
-    run_controller(load_credentials(kubeconfig, context, namespace), settings)
+    run_controller(load_credentials(kube.kubeconfig, kube.context, kube.namespace), settings)
 
 
-@app.command(rich_help_panel=PANEL)
+@group.command()
 def router(
+    *,
     name: options.RolloutName,
     controller: Annotated[
         str, typer.Option(metavar="URL", help="The controller's admin address, for evidence.")
@@ -79,23 +87,20 @@ def router(
         float, typer.Option(min=0, help="Seconds after that for requests to finish.")
     ] = 30,
     parting_status: Annotated[Path | None, typer.Option(hidden=True)] = None,
-    namespace: options.Namespace = None,
-    context: options.KubeContext = None,
-    kubeconfig: options.Kubeconfig = None,
+    kube: KubeOptions,
 ) -> None:
     """Carry one ModelRollout's traffic."""
     from rampgate.app.router import allowed_cores, default_cache, run_router
     from rampgate.kube.client import load_credentials
     from rampgate.router.settings import RouterSettings
-    from rampgate.spec.resources import Key
 
-    credentials = load_credentials(kubeconfig, context, namespace)
+    credentials = load_credentials(kube.kubeconfig, kube.context, kube.namespace)
     key = Key(credentials.namespace, name)
     settings = RouterSettings(
         key=key,
-        listen=options.address(listen),
+        listen=parse_address(listen),
         controller=(controller if "://" in controller else f"http://{controller}").rstrip("/"),
-        metrics=options.address(metrics) if metrics else None,
+        metrics=parse_address(metrics) if metrics else None,
         token_file=token_file,
         workers=allowed_cores() if workers is None else max(workers, 1),
         cache=cache or default_cache(credentials, key),
@@ -106,43 +111,35 @@ def router(
     run_router(credentials, settings, parting_status)
 
 
-@app.command(rich_help_panel=PANEL)
+@group.command()
 def adopt(
+    *,
     name: options.RolloutName,
     service: Annotated[
         str | None, typer.Option(help="The Service that clients call. Default: NAME.")
     ] = None,
     timeout: Annotated[str, typer.Option(help="How long to wait for the routers.")] = "5m",
-    namespace: options.Namespace = None,
-    context: options.KubeContext = None,
-    kubeconfig: options.Kubeconfig = None,
+    kube: KubeOptions,
 ) -> None:
     """Move an existing Service's clients onto the rollout's routers, failing no request."""
-    from rampgate.cli.terminal import say
     from rampgate.cluster import adoption
     from rampgate.kube.rollouts import KubeRollouts
-    from rampgate.spec.quantities import parse_duration
 
     try:
         seconds = parse_duration(timeout)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--timeout") from None
-    cluster = KubeRollouts(kubeconfig, context, namespace)
-    for line in adoption.adopt(cluster, name, service or name, seconds):
+    rollouts = KubeRollouts(kube.kubeconfig, kube.context, kube.namespace)
+    for line in adoption.adopt(rollouts, name, service or name, seconds):
         say(line)
 
 
-@app.command(rich_help_panel=PANEL)
-def eject(
-    name: options.RolloutName,
-    namespace: options.Namespace = None,
-    context: options.KubeContext = None,
-    kubeconfig: options.Kubeconfig = None,
-) -> None:
+@group.command()
+def eject(name: options.RolloutName, kube: KubeOptions) -> None:
     """Hand the rollout's clients straight to the version that serves, and stop its routers."""
-    from rampgate.cli.terminal import say
     from rampgate.cluster import adoption
     from rampgate.kube.rollouts import KubeRollouts
 
-    for line in adoption.eject(KubeRollouts(kubeconfig, context, namespace), name):
+    rollouts = KubeRollouts(kube.kubeconfig, kube.context, kube.namespace)
+    for line in adoption.eject(rollouts, name):
         say(line)

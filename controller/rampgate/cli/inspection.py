@@ -1,166 +1,244 @@
-"""Commands that only read: list, status, history and wait."""
+"""Commands that only read: list, status, history, wait, dashboard and report."""
 
+import sys
+import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from typing import Annotated
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
 
 import typer
 
-from rampgate.cli.client import ObservedRollout, RolloutClient, call, path_of, target_of
+from rampgate.cli.client import ObservedRollout, RolloutClient, call, connect
 from rampgate.cli.options import (
-    Format,
-    Kubeconfig,
-    KubeContext,
-    Namespace,
+    CommandGroup,
+    Location,
     Output,
+    OutputFormat,
     RolloutName,
-    Server,
+    parse_seconds,
 )
-from rampgate.cli.terminal import console, errors, plain, print_json, say
+from rampgate.cli.terminal import console, print_json, say, warn
 from rampgate.errors import Unreachable, UserError
-from rampgate.spec.quantities import parse_duration
-from rampgate.spec.state import HistoryEntry
+
+if TYPE_CHECKING:
+    import httpx
 
 POLL_SECONDS = 0.5
-PANEL = "Look"
 
-app = typer.Typer()
+group = CommandGroup("Look")
 
 
-@app.command("list", rich_help_panel=PANEL)
+@group.command("list")
 def list_rollouts(
+    *,
     everywhere: Annotated[
         bool, typer.Option("--all-namespaces", "-A", help="In every namespace.")
     ] = False,
-    output: Output = Format.TEXT,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    server: Server = None,
+    output: Output = OutputFormat.TEXT,
+    location: Location,
 ) -> None:
     """List the rollouts."""
     from rampgate.cli.status_views import list_view
 
-    target = target_of(server, namespace, context, kubeconfig)
-    rollouts = target.list(everywhere)
-    if output == Format.JSON:
-        print_json([seen.key._asdict() | {"status": seen.status.public()} for seen in rollouts])
+    client = connect(location)
+    rollouts = client.list(everywhere)
+    if output == OutputFormat.JSON:
+        print_json([each.key._asdict() | {"status": each.status.public()} for each in rollouts])
     elif rollouts:
         console.print(list_view(rollouts, everywhere))
     else:
-        say("No rollouts." if everywhere else f"No rollouts in namespace {target.namespace}.")
+        say("No rollouts." if everywhere else f"No rollouts in namespace {client.namespace}.")
 
 
-@app.command(rich_help_panel=PANEL)
-def status(
+@group.command("status")
+def show_status(
+    *,
     name: RolloutName,
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Keep it current until the run ends.")
     ] = False,
-    output: Output = Format.TEXT,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    server: Server = None,
+    output: Output = OutputFormat.TEXT,
+    location: Location,
 ) -> None:
     """Show a rollout's stages, metrics and verdict."""
     from rich.live import Live
 
     from rampgate.cli.status_views import status_view
 
-    target = target_of(server, namespace, context, kubeconfig)
-    updates = _until_settled(target, name) if watch else iter([target.get(name)])
-    if output == Format.JSON:
-        for seen in updates:
-            print_json(seen.status.public())
+    client = connect(location)
+    updates = _watch(client, name) if watch else [client.get(name)]
+    if output == OutputFormat.JSON:
+        for rollout in updates:
+            print_json(rollout.status.public())
     elif watch and console.is_terminal:
         with Live(console=console, auto_refresh=False) as live:
-            for seen in updates:
-                live.update(status_view(name, seen.status), refresh=True)
+            for rollout in updates:
+                live.update(status_view(name, rollout.status), refresh=True)
     else:
-        for seen in updates:
-            console.print(status_view(name, seen.status))
+        for rollout in updates:
+            console.print(status_view(name, rollout.status))
 
 
-@app.command(rich_help_panel=PANEL)
+@group.command()
 def history(
+    *,
     name: RolloutName,
     run: Annotated[int | None, typer.Option(help="Only this run.", min=0)] = None,
     limit: Annotated[int, typer.Option(help="The latest so many.", min=1, max=10_000)] = 1000,
-    output: Output = Format.TEXT,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    server: Server = None,
+    output: Output = OutputFormat.TEXT,
+    location: Location,
 ) -> None:
     """Show every decision and command, with its reason."""
     from rampgate.cli.status_views import history_view
 
-    target = target_of(server, namespace, context, kubeconfig)
-    query = {"limit": limit} | ({} if run is None else {"run": run})
+    client = connect(location)
     try:
-        with target.admin() as client:
-            answer = call(client, "GET", path_of(target, name, "/history"), params=query)
-        entries = [HistoryEntry.model_validate(entry) for entry in answer.json()]
+        entries = client.history(name, limit, run)
     except UserError as error:
-        entries = [entry for entry in target.recent(name) if run in (None, entry.run)][-limit:]
-        errors.print(plain(f"Showing only the lines that status keeps: {error}", "yellow"))
-    if output == Format.JSON:
+        recent = client.recent_history(name)
+        entries = [entry for entry in recent if run in (None, entry.run)][-limit:]
+        warn(f"Showing only the lines that status keeps: {error}", "yellow")
+    if output == OutputFormat.JSON:
         print_json([entry.dump() for entry in entries])
     else:
         console.print(history_view(entries) if entries else "Nothing has been decided yet.")
 
 
-@app.command(rich_help_panel=PANEL)
+@group.command()
 def wait(
+    *,
     name: RolloutName,
     timeout: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Give up after so long, such as 2h.")
     ] = None,
-    output: Output = Format.TEXT,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    server: Server = None,
+    output: Output = OutputFormat.TEXT,
+    location: Location,
 ) -> None:
     """Wait for the verdict on the present spec. Exit 0 only on its promotion."""
-    try:
-        patience = None if timeout is None else parse_duration(timeout)
-    except ValueError as error:
-        raise UserError(f"--timeout: {error}") from None
-    target, told = target_of(server, namespace, context, kubeconfig), None
-    for seen in _until_settled(target, name, patience):
-        news = (seen.status.run, seen.status.reason, seen.status.stage and seen.status.stage.index)
-        if output == Format.TEXT and seen.current and news != told:
-            say(seen.status.message)
-            told = news
-    if output == Format.JSON:
-        print_json(seen.status.public())
-    if not _settled(seen):
-        errors.print(plain(f"No verdict after {timeout}."))
-    raise typer.Exit(0 if _settled(seen) and _holds(seen, "Promoted") else 1)
+    seconds = None if timeout is None else parse_seconds("--timeout", timeout)
+    last_shown = None
+    for rollout in _watch(connect(location), name, seconds):
+        status = rollout.status
+        position = (status.run, status.reason, status.stage and status.stage.index)
+        if output == OutputFormat.TEXT and rollout.up_to_date and position != last_shown:
+            say(status.message)
+            last_shown = position
+    if output == OutputFormat.JSON:
+        print_json(status.public())
+    if not _has_ended(rollout):
+        warn(f"No verdict after {timeout}.")
+        raise typer.Exit(1)
+    raise typer.Exit(0 if _has_condition(rollout, "Promoted") else 1)
 
 
-def _until_settled(
-    target: RolloutClient, name: str, patience: float | None = None
+def _watch(
+    client: RolloutClient, name: str, seconds: float | None = None
 ) -> Iterator[ObservedRollout]:
     """Each new status, the last being the one that ends the run. It rides out a restart."""
-    start, seen = time.monotonic(), target.get(name)
-    yield seen
-    while not _settled(seen) and (patience is None or time.monotonic() - start < patience):
+    start = time.monotonic()
+    rollout = client.get(name)
+    yield rollout
+    while not _has_ended(rollout) and (seconds is None or time.monotonic() - start < seconds):
         time.sleep(POLL_SECONDS)
         try:
-            latest = target.get(name)
+            latest = client.get(name)
         except Unreachable:
             continue
-        if latest != seen:
-            yield (seen := latest)
+        if latest != rollout:
+            rollout = latest
+            yield rollout
 
 
-def _settled(seen: ObservedRollout) -> bool:
-    under_way = seen.status.phase in (None, "Progressing", "Holding")
-    return seen.current and not (under_way or _holds(seen, "Reconciling"))
+def _has_ended(rollout: ObservedRollout) -> bool:
+    under_way = rollout.status.phase in (None, "Progressing", "Holding")
+    return rollout.up_to_date and not (under_way or _has_condition(rollout, "Reconciling"))
 
 
-def _holds(seen: ObservedRollout, condition: str) -> bool:
-    return any(c.type == condition and c.status == "True" for c in seen.status.conditions)
+def _has_condition(rollout: ObservedRollout, condition: str) -> bool:
+    return any(c.type == condition and c.status == "True" for c in rollout.status.conditions)
+
+
+@group.command()
+def dashboard(
+    *,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Open at this ModelRollout.")
+    ] = None,
+    port: Annotated[int, typer.Option(help="Default: any free one.", min=0, max=65535)] = 0,
+    browser: Annotated[bool, typer.Option(help="Open a browser too.")] = True,
+    location: Location,
+) -> None:
+    """Open the dashboard with your own rights, until Ctrl-C."""
+    import asyncio
+
+    client = connect(location)
+    with client.admin() as admin:
+        # A wrong name or a missing right is told here, and not in a browser.
+        call(admin, "GET", client.path(name) if name else "/v1/rollouts")
+        then = f"&then=rollouts/{quote(client.namespace)}/{quote(name)}" if name else ""
+        asyncio.run(_serve_dashboard(admin, port, then, browser))
+
+
+async def _serve_dashboard(admin: "httpx.Client", port: int, then: str, browser: bool) -> None:
+    from rampgate.app.admin_server import bind, serving_asgi
+    from rampgate.signals import until_signalled
+    from rampgate.web.dashboard.browser_access import create_proxy
+
+    application, entrance = create_proxy(admin)
+    with bind(("127.0.0.1", port)) as listener, tempfile.TemporaryDirectory() as folder:
+        async with serving_asgi(application, listener) as url:
+            link = url + entrance + then
+            say(f"The dashboard is at {link}")
+            say("That link carries your rights, so keep it to yourself. Ctrl-C ends it.", "dim")
+            if browser:
+                _open_browser(link, Path(folder))
+            await until_signalled()
+
+
+def _open_browser(link: str, private_folder: Path) -> None:
+    """Through a file that only this user can read: anyone can read a browser's command line."""
+    import html
+    import webbrowser
+
+    page = private_folder / "rampgate.html"
+    page.write_text(
+        f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(link)}">'
+    )
+    threading.Thread(target=webbrowser.open, args=(page.as_uri(),), daemon=True).start()
+
+
+class ReportFormat(StrEnum):
+    MARKDOWN = "markdown"
+    HTML = "html"
+
+
+@group.command()
+def report(
+    *,
+    name: RolloutName,
+    run: Annotated[int | None, typer.Option(help="Default: the latest run.", min=1)] = None,
+    output: Annotated[
+        ReportFormat | None,
+        typer.Option("--output", "-o", help="Default: html for a FILE so named, else markdown."),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", metavar="FILE", help="Write it here, not to stdout.")
+    ] = None,
+    location: Location,
+) -> None:
+    """Write a run's record: hypothesis, plan, effects, overrides and history."""
+    if output is None:
+        named_html = file is not None and file.suffix.lower() in (".html", ".htm")
+        output = ReportFormat.HTML if named_html else ReportFormat.MARKDOWN
+    content = connect(location).fetch(name, "/report", format=output.value, run=run).content
+    if file is None:
+        sys.stdout.buffer.write(content)
+        return
+    try:
+        file.write_bytes(content)
+    except OSError as error:
+        raise UserError(f"cannot write {file}: {error.strerror}") from None

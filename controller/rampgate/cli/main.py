@@ -1,21 +1,15 @@
-"""The entry point. A command's module imports what is slow only when the command runs."""
+"""The entry point.
+
+Every start imports every group of commands, and `rampgate rollback` must start at once. So a
+command imports what is slow only when it runs.
+"""
 
 import sys
 from typing import Annotated
 
 import typer
 
-from rampgate.cli import (
-    answers,
-    answers_preflight,
-    cluster,
-    dashboard,
-    inspection,
-    planning,
-    report,
-    run_control,
-    serve,
-)
+from rampgate.cli import analysis, answers, cluster, inspection, planning, run_control, serve
 from rampgate.cli.terminal import errors, plain
 from rampgate.errors import UserError
 
@@ -27,19 +21,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_MODULES = (
-    serve,
-    cluster,
-    inspection,
-    dashboard,
-    report,
-    run_control,
-    planning,
-    answers_preflight,
-    answers,
-)
-for module in _MODULES:
-    app.add_typer(module.app)
+for module in (serve, planning, cluster, inspection, run_control, analysis, answers):
+    app.add_typer(module.group.app)
+
+
+def main() -> None:
+    try:
+        app(_command_first(sys.argv[1:]))
+    except UserError as error:
+        errors.print(plain("Error: ", "bold red"), plain(error), sep="")
+        sys.exit(2)
+
+
+def _command_first(arguments: list[str]) -> list[str]:
+    """kubectl takes `-n prod` before the verb as well as after it, and so must its plugin."""
+    arguments = [part for argument in arguments for part in _split_short_option(argument)]
+    count = 0
+    while count < len(arguments) and arguments[count].partition("=")[0] in _LEADING_OPTIONS:
+        count += 1 if "=" in arguments[count] else 2
+    return arguments[count:] + arguments[:count]
+
+
+def _split_short_option(argument: str) -> list[str]:
+    """kubectl also takes `-o=json`."""
+    return argument.split("=", 1) if argument[:3] in ("-n=", "-o=", "-f=") else [argument]
 
 
 def _show_version(asked: bool) -> None:
@@ -57,25 +62,3 @@ def _options(
     ] = False,
 ) -> None:
     pass
-
-
-def main() -> None:
-    try:
-        app(_command_first(sys.argv[1:]))
-    except UserError as error:
-        errors.print(plain("Error: ", "bold red"), plain(error), sep="")
-        sys.exit(2)
-
-
-def _command_first(arguments: list[str]) -> list[str]:
-    """kubectl takes `-n prod` before the verb as well as after it, and so must its plugin."""
-    arguments = [part for each in arguments for part in _split(each)]
-    count = 0
-    while count < len(arguments) and arguments[count].partition("=")[0] in _LEADING_OPTIONS:
-        count += 1 if "=" in arguments[count] else 2
-    return arguments[count:] + arguments[:count]
-
-
-def _split(argument: str) -> list[str]:
-    """kubectl also takes `-o=json`."""
-    return argument.split("=", 1) if argument[:3] in ("-n=", "-o=", "-f=") else [argument]

@@ -1,44 +1,97 @@
-"""Options that several commands share."""
+"""How commands are declared, and the options that several of them share."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from rampgate.errors import UserError
+from rampgate.spec.quantities import parse_duration
 
-class Format(StrEnum):
+CommandFunction = Callable[..., None]
+
+
+class CommandGroup:
+    """The commands that `--help` lists under one heading."""
+
+    def __init__(self, heading: str) -> None:
+        self.heading = heading
+        self.app = typer.Typer()
+
+    def command(
+        self, name: str | None = None, help: str | None = None
+    ) -> Callable[[CommandFunction], CommandFunction]:
+        """As Typer's. A parameter whose type is a dataclass stands for the options in it."""
+        register = self.app.command(name, help=help, rich_help_panel=self.heading)
+        return lambda function: register(_with_options_expanded(function))
+
+
+def _with_options_expanded(function: CommandFunction) -> CommandFunction:
+    """Typer makes one option of each parameter in a signature, and cannot share a set of them."""
+    option_sets: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(function).parameters.values():
+        if is_dataclass(parameter.annotation):
+            option_set = option_sets[parameter.name] = parameter.annotation
+            parameters += [
+                parameter.replace(name=field.name, annotation=field.type, default=field.default)
+                for field in fields(option_set)
+            ]
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(function)
+    def command(**values: Any) -> None:
+        for name, option_set in option_sets.items():
+            values[name] = option_set(*(values.pop(field.name) for field in fields(option_set)))
+        function(**values)
+
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return command
+
+
+_location_option = functools.partial(typer.Option, rich_help_panel="Where the rollout is")
+
+
+@dataclass
+class KubeOptions:
+    """The options that kubectl has too."""
+
+    namespace: Annotated[
+        str | None, _location_option("--namespace", "-n", help="Default: the context's.")
+    ] = None
+    context: Annotated[str | None, _location_option(help="A kubeconfig context.")] = None
+    kubeconfig: Annotated[Path | None, _location_option(help="A kubeconfig file.")] = None
+
+
+@dataclass
+class Location(KubeOptions):
+    """Where a rollout is: in a cluster, or behind a `rampgate run`."""
+
+    server: Annotated[
+        str | None,
+        _location_option(
+            metavar="URL",
+            envvar="RAMPGATE_SERVER",
+            help="The admin address of a `rampgate run`, in place of a cluster. "
+            "A token is read from RAMPGATE_TOKEN.",
+        ),
+    ] = None
+
+
+class OutputFormat(StrEnum):
     TEXT = "text"
     JSON = "json"
 
 
-_WHERE = "Where the rollout is"
-
 RolloutName = Annotated[str, typer.Argument(metavar="NAME", help="The ModelRollout.")]
-File = Annotated[Path, typer.Option("--filename", "-f", metavar="FILE", help="A YAML file.")]
-Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
-ReasonText = Annotated[str | None, typer.Option("--reason", help="Why, for the history.")]
-Namespace = Annotated[
-    str | None,
-    typer.Option("--namespace", "-n", help="Default: the context's.", rich_help_panel=_WHERE),
-]
-KubeContext = Annotated[
-    str | None, typer.Option("--context", help="A kubeconfig context.", rich_help_panel=_WHERE)
-]
-Kubeconfig = Annotated[
-    Path | None, typer.Option("--kubeconfig", help="A kubeconfig file.", rich_help_panel=_WHERE)
-]
-Server = Annotated[
-    str | None,
-    typer.Option(
-        "--server",
-        metavar="URL",
-        envvar="RAMPGATE_SERVER",
-        help="The admin address of a `rampgate run`, in place of a cluster. "
-        "A token is read from RAMPGATE_TOKEN.",
-        rich_help_panel=_WHERE,
-    ),
-]
+YamlFile = Annotated[Path, typer.Option("--filename", "-f", metavar="FILE", help="A YAML file.")]
+Output = Annotated[OutputFormat, typer.Option("--output", "-o", help="How to print the result.")]
 Admin = Annotated[
     str, typer.Option("--admin", metavar="HOST:PORT", help="Where the API and dashboard listen.")
 ]
@@ -73,9 +126,16 @@ DEFAULT_LISTEN = "127.0.0.1:8080"
 DEFAULT_DATABASE = "sqlite:///rampgate.db"
 
 
-def address(text: str) -> tuple[str, int]:
+def parse_address(text: str) -> tuple[str, int]:
     """HOST:PORT as a pair. An empty host is loopback."""
     host, _, port = text.rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
         raise typer.BadParameter(f"{text} is no address; write one like 127.0.0.1:8080")
     return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def parse_seconds(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}") from None

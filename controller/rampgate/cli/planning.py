@@ -1,180 +1,138 @@
-"""Commands that need no running rollout: plan, simulate and analyze."""
+"""Commands that try a policy before a rollout: validate, plan and simulate."""
 
-import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rampgate.cli.options import File, Format, Output
-from rampgate.cli.terminal import errors, print_json
+from rampgate.cli.options import CommandGroup, Output, OutputFormat, YamlFile
+from rampgate.cli.terminal import (
+    DECISION_STYLES,
+    console,
+    errors,
+    plain,
+    print_json,
+    print_section,
+    print_table,
+    say,
+    warn,
+)
 from rampgate.errors import UserError
+from rampgate.messages import numbers
+from rampgate.spec.compatibility import plan_for
+from rampgate.spec.load import Resources, read_policy, read_resources
+from rampgate.spec.quantities import Amount, format_duration, parse_amount, roughly
+from rampgate.spec.reasons import Reason
 
 if TYPE_CHECKING:
     from rampgate.simulate.assumptions import Assumptions
     from rampgate.simulate.distributions import Scenario
+    from rampgate.simulate.plan import Forecast, StageForecast
+    from rampgate.simulate.simulation import Simulation
     from rampgate.simulate.traffic import TrafficModel
-    from rampgate.spec.quantities import Amount
 
-app = typer.Typer()
+DEFAULT_RATE = 600
+DEFAULT_UNITS = 100_000
 
-_USUAL_RATE, _USUAL_UNITS = 600, 100_000
-_PANEL = "Before a rollout"
-_SERVICE = "What the service is like"
+group = CommandGroup("Before a rollout")
 
 
-def _about_service(flag: str, help: str, **more: Any) -> object:
-    return typer.Option(flag, help=help, rich_help_panel=_SERVICE, **more)
-
-
-Rate = Annotated[
-    float | None, _about_service("--requests-per-minute", "Its traffic.", min=0.001, max=1e9)
-]
-Units = Annotated[
-    int | None,
-    _about_service("--units", "How many users it has. Default: expectedUnits.", min=1, max=10**12),
-]
-Burst = Annotated[
-    float, _about_service("--burst", "Requests that a user sends in one go.", min=1, max=10_000)
-]
-Correlation = Annotated[
-    float, _about_service("--correlation", "How alike one user's values are.", min=0, max=0.99)
-]
-Baselines = Annotated[
-    list[str] | None,
-    _about_service("--baseline", "A metric's value on stable.", metavar="METRIC=VALUE"),
-]
-Deviations = Annotated[
-    list[str] | None,
-    _about_service("--deviation", "A mean's standard deviation.", metavar="METRIC=VALUE"),
-]
-Coverages = Annotated[
-    list[str] | None,
-    _about_service("--coverage", "The share of requests with a value.", metavar="METRIC=VALUE"),
-]
-
-
-@app.command(rich_help_panel=_PANEL)
-def plan(
-    file: File,
-    rate: Rate = None,
-    units: Units = None,
-    burst: Burst = 3,
-    correlation: Correlation = 0.1,
-    baseline: Baselines = None,
-    deviation: Deviations = None,
-    coverage: Coverages = None,
-    output: Output = Format.TEXT,
+@group.command()
+def validate(
+    files: Annotated[
+        list[Path],
+        typer.Option("--filename", "-f", metavar="FILE", help="A YAML file. May be repeated."),
+    ],
+    output: Output = OutputFormat.TEXT,
 ) -> None:
-    """Say how many units a policy needs and how long it takes. Exit 1 if it cannot pass."""
-    from rampgate.cli.offline_views import show_plan
-    from rampgate.simulate.plan import forecast
+    """Check policies and rollouts. Exit 2 if any would be refused."""
+    from rampgate.lifecycle.admission import problems_in
 
-    setting, traffic = _setting(file, baseline, deviation, coverage), None
-    units = units or setting.plan.expected_units
-    if rate is not None:
-        setting, traffic = _with_traffic(setting, rate, units, burst, correlation)
-    result = forecast(setting, units, traffic)
-    print_json(result.dump()) if output == Format.JSON else show_plan(result)
-    raise typer.Exit(int(result.feasible is False))
-
-
-@app.command(rich_help_panel=_PANEL)
-def simulate(
-    file: File,
-    scenario: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="aa, good, bad, bad:METRIC or incident. Default: all."),
-    ] = None,
-    change: Annotated[
-        list[str] | None,
-        typer.Option(metavar="METRIC=AMOUNT", help="A candidate of your own, as refusals=+1pp."),
-    ] = None,
-    runs: Annotated[int, typer.Option(min=1, max=100_000, help="For each scenario.")] = 1000,
-    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")] = 0,
-    chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an SVG chart.")] = None,
-    rate: Rate = None,
-    units: Units = None,
-    burst: Burst = 3,
-    correlation: Correlation = 0.1,
-    baseline: Baselines = None,
-    deviation: Deviations = None,
-    coverage: Coverages = None,
-    output: Output = Format.TEXT,
-) -> None:
-    """Run a policy many times on made-up traffic, and show how often each verdict comes."""
-    from rich.progress import Progress
-
-    from rampgate.cli.offline_views import show_simulation
-    from rampgate.simulate import simulation
-    from rampgate.simulate.simulation import chart_of
-
-    if chart and (chart.suffix.lower() != ".svg" or not chart.parent.is_dir()):
-        raise UserError(f"--chart: {chart} must be a file named *.svg in a folder that exists")
-    setting = _setting(file, baseline, deviation, coverage)
-    units = units or setting.plan.expected_units
-    setting, traffic = _with_traffic(setting, rate, units, burst, correlation)
-    scenarios = _scenarios(setting, scenario or [], _amounts("--change", change))
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        task = progress.add_task("Simulating", total=runs * len(scenarios))
-        result = simulation.simulate(
-            setting, traffic, scenarios, runs, seed, lambda done: progress.advance(task, done)
-        )
-    print_json(result.dump()) if output == Format.JSON else show_simulation(result)
-    if chart:
+    found = Resources()
+    problems = []
+    for file in files:
         try:
-            chart.write_text(chart_of(result, file.name), encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"--chart: {chart}: {error.strerror}") from None
+            more = read_resources(file)
+            found = Resources(found.policies | more.policies, found.rollouts | more.rollouts)
+        except UserError as error:
+            problems += str(error).split("\n")
+    problems += problems_in(found)
+    hashes = {key.name: plan_for(policy).hash for key, policy in found.policies.items()}
+    if output == OutputFormat.JSON:
+        rollouts = [key.name for key in found.rollouts]
+        print_json(
+            {"valid": not problems, "problems": problems, "policies": hashes, "rollouts": rollouts}
+        )
+    elif problems:
+        warn("\n".join(problems))
+    else:
+        for name, plan_hash in hashes.items():
+            say(f"RolloutPolicy {name} is valid (plan {plan_hash}).")
+        for key, rollout in found.rollouts.items():
+            alone = "" if found.policy_of(key) else f"; its policy {rollout.policy} was not given"
+            say(f"ModelRollout {key.name} is valid{alone}.")
+    raise typer.Exit(2 if problems else 0)
 
 
-@app.command(rich_help_panel="From a logged experiment")
-def analyze(
-    file: File,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A CSV or JSON Lines file.")],
-    arm: Annotated[str, typer.Option(metavar="COLUMN", help="Says which version served a row.")],
-    control: Annotated[str, typer.Option(metavar="VALUE", help="The old version there.")],
-    candidate: Annotated[str, typer.Option(metavar="VALUE", help="The new version there.")],
-    unit: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Who was randomised. Default: each row.")
-    ] = None,
-    time: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Replay the decision in this order.")
-    ] = None,
-    split: Annotated[
-        str, typer.Option(metavar="CONTROL:CANDIDATE", help="The planned sizes of the arms.")
-    ] = "1:1",
-    decimal: Annotated[
-        Literal[".", ","] | None, typer.Option(help="The decimal mark, if the file leaves it open.")
-    ] = None,
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Default: UTF-8.")] = None,
-    output: Output = Format.TEXT,
-) -> None:
-    """Decide from a logged experiment. Exit 0 on promote, and 1 on any other verdict."""
-    from rampgate.analyze import analysis
-    from rampgate.analyze.experiment_log import LogLayout
-    from rampgate.cli.offline_views import show_analysis
-    from rampgate.spec.load import read_policy
-
-    if control.strip() == candidate.strip():
-        raise UserError("--control and --candidate are the same; name two arms")
-    layout = LogLayout(arm, control, candidate, unit, time, decimal, encoding or "utf-8-sig")
-    result = analysis.analyze(read_policy(file, live=False), data, layout, _share(split))
-    print_json(result.dump()) if output == Format.JSON else show_analysis(result)
-    raise typer.Exit(int(result.verdict != "promote"))
+_option = partial(typer.Option, rich_help_panel="What the service is like")
+_by_metric = partial(_option, metavar="METRIC=VALUE")
 
 
-def _share(split: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)[:/]([0-9]{1,9}(?:\.[0-9]+)?)", split.strip())
-    control, candidate = map(float, match.groups()) if match else (0, 0)
-    if not (control and candidate and 1e-6 < candidate / control < 1e6):
-        raise UserError(f"--split: {split} is no split; write control to candidate, as 90:10")
-    return candidate / (control + candidate)
+@dataclass
+class ServiceOptions:
+    """What `plan` and `simulate` are told of the traffic and of stable."""
+
+    rate: Annotated[
+        float | None, _option("--requests-per-minute", help="Its traffic.", min=0.001, max=1e9)
+    ] = None
+    units: Annotated[
+        int | None,
+        _option(help="How many users it has. Default: expectedUnits.", min=1, max=10**12),
+    ] = None
+    burst: Annotated[
+        float, _option(help="Requests that a user sends in one go.", min=1, max=10_000)
+    ] = 3
+    correlation: Annotated[
+        float, _option(help="How alike one user's values are.", min=0, max=0.99)
+    ] = 0.1
+    baseline: Annotated[list[str] | None, _by_metric(help="A metric's value on stable.")] = None
+    deviation: Annotated[list[str] | None, _by_metric(help="A mean's standard deviation.")] = None
+    coverage: Annotated[
+        list[str] | None, _by_metric(help="The share of requests with a value.")
+    ] = None
+
+    def assumptions(self, policy_file: Path) -> "Assumptions":
+        from rampgate.simulate.assumptions import BaselineOptions, assumptions_of
+
+        given = BaselineOptions(
+            _parse_amounts("--baseline", self.baseline),
+            _parse_amounts("--deviation", self.deviation),
+            _parse_amounts("--coverage", self.coverage),
+        )
+        return assumptions_of(read_policy(policy_file), given)
+
+    def with_traffic(self, assumptions: "Assumptions") -> tuple["Assumptions", "TrafficModel"]:
+        """The traffic, and the assumptions with a line for each default that it took."""
+        from rampgate.simulate.traffic import TrafficModel
+
+        assumed = []
+        if self.rate is None:
+            assumed.append(f"{DEFAULT_RATE} requests a minute (--requests-per-minute)")
+        units = self.units or assumptions.plan.expected_units
+        if assumptions.plan.unit.request is not None:
+            units = None
+        elif not units:
+            units = DEFAULT_UNITS
+            assumed.append(f"{DEFAULT_UNITS:,} users (--units)")
+        rate = self.rate or DEFAULT_RATE
+        traffic = TrafficModel(rate, units, burst=self.burst, correlation=self.correlation)
+        return replace(assumptions, assumed=(*assumed, *assumptions.assumed)), traffic
 
 
-def _amounts(flag: str, pairs: list[str] | None) -> dict[str, "Amount"]:
-    from rampgate.spec.quantities import parse_amount
-
+def _parse_amounts(flag: str, pairs: list[str] | None) -> dict[str, Amount]:
     amounts = {}
     for pair in pairs or ():
         name, _, amount = pair.rpartition("=")
@@ -187,42 +145,152 @@ def _amounts(flag: str, pairs: list[str] | None) -> dict[str, "Amount"]:
     return amounts
 
 
-def _setting(file: Path, *pairs: list[str] | None) -> "Assumptions":
-    from rampgate.simulate.assumptions import BaselineOptions, assumptions_of
-    from rampgate.spec.load import read_policy
+@group.command()
+def plan(*, file: YamlFile, service: ServiceOptions, output: Output = OutputFormat.TEXT) -> None:
+    """Say how many units a policy needs and how long it takes. Exit 1 if it cannot pass."""
+    from rampgate.simulate.plan import forecast
 
-    given = BaselineOptions(*map(_amounts, ("--baseline", "--deviation", "--coverage"), pairs))
-    return assumptions_of(read_policy(file), given)
-
-
-def _with_traffic(
-    setting: "Assumptions", rate: float | None, units: int | None, burst: float, correlation: float
-) -> tuple["Assumptions", "TrafficModel"]:
-    from dataclasses import replace
-
-    from rampgate.simulate.traffic import TrafficModel
-
-    assumed, by_request = [], setting.plan.unit.request is not None
-    if rate is None:
-        assumed.append(f"{_USUAL_RATE} requests a minute (--requests-per-minute)")
-    if not (units or by_request):
-        assumed.append(f"{_USUAL_UNITS:,} users (--units)")
-    units = None if by_request else units or _USUAL_UNITS
-    traffic = TrafficModel(rate or _USUAL_RATE, units, burst=burst, correlation=correlation)
-    return replace(setting, assumed=(*assumed, *setting.assumed)), traffic
+    assumptions = service.assumptions(file)
+    traffic = None
+    if service.rate is not None:
+        assumptions, traffic = service.with_traffic(assumptions)
+    result = forecast(assumptions, service.units or assumptions.plan.expected_units, traffic)
+    if output == OutputFormat.JSON:
+        print_json(result.dump())
+    else:
+        _show_forecast(result)
+    raise typer.Exit(1 if result.feasible is False else 0)
 
 
-def _scenarios(
-    setting: "Assumptions", names: list[str], changes: dict[str, "Amount"]
+def _show_forecast(forecast: "Forecast") -> None:
+    if forecast.feasible is None:
+        say(forecast.message, "bold")
+    elif forecast.feasible:
+        say(forecast.message, "bold yellow" if forecast.advice else "bold green")
+    else:
+        say(forecast.message, "bold red")
+    timed = forecast.stages[0].units is not None
+    ends_in_canary = forecast.stages[-1].kind == "canary"
+    headings = ["Metric", "Amount"]
+    if ends_in_canary:
+        headings += [">Units an arm", ">Settled after"] if timed else [">Units an arm"]
+    rows = [
+        (plain(metric.name, "bold"), metric.meaning, f"{metric.units:,}", _time(metric.seconds))
+        for metric in forecast.metrics
+    ]
+    print_table(headings, rows)
+    if timed:
+        headings = ["Stage", ">At least", ">Typically", ">Units an arm", "Waits for"]
+        print_table(headings, map(_stage_row, forecast.stages))
+    console.print()
+    fixed_units = forecast.fixed_units_per_arm
+    if forecast.method == "sequential" and fixed_units:
+        say(f"A fixed test of the primary would need {fixed_units:,} units an arm.")
+    if forecast.per_request and ends_in_canary:
+        say("Units an arm are for one request a unit. Units that send more bring that down.")
+    for line in forecast.advice:
+        say(line, "yellow")
+    _show_caveats(forecast.assumed, forecast.not_modelled)
+
+
+def _stage_row(stage: "StageForecast") -> list[str]:
+    start = [f"{stage.kind} {stage.percent:g}%", format_duration(stage.duration)]
+    if stage.units is None:
+        return [*start, "not reached", "", ""]
+    return [*start, _time(stage.seconds), f"{stage.units:,}", ", ".join(stage.limited_by)]
+
+
+def _time(seconds: float | None) -> str:
+    return "never" if seconds is None else roughly(seconds)
+
+
+def _show_caveats(assumed: Sequence[str], not_modelled: Sequence[str]) -> None:
+    print_section("Assumed", assumed)
+    print_section("Not modelled", not_modelled, "dim")
+
+
+@group.command()
+def simulate(
+    *,
+    file: YamlFile,
+    scenario: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="aa, good, bad, bad:METRIC or incident. Default: all."),
+    ] = None,
+    change: Annotated[
+        list[str] | None,
+        typer.Option(metavar="METRIC=AMOUNT", help="A candidate of your own, as refusals=+1pp."),
+    ] = None,
+    runs: Annotated[int, typer.Option(min=1, max=100_000, help="For each scenario.")] = 1000,
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")] = 0,
+    chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an SVG chart.")] = None,
+    service: ServiceOptions,
+    output: Output = OutputFormat.TEXT,
+) -> None:
+    """Run a policy many times on made-up traffic, and show how often each verdict comes."""
+    from rich.progress import Progress
+
+    from rampgate.simulate import simulation
+
+    if chart and (chart.suffix.lower() != ".svg" or not chart.parent.is_dir()):
+        raise UserError(f"--chart: {chart} must be a file named *.svg in a folder that exists")
+    assumptions, traffic = service.with_traffic(service.assumptions(file))
+    scenarios = _choose_scenarios(assumptions, scenario or [], _parse_amounts("--change", change))
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        task = progress.add_task("Simulating", total=runs * len(scenarios))
+        advance = partial(progress.advance, task)
+        result = simulation.simulate(assumptions, traffic, scenarios, runs, seed, advance)
+    if output == OutputFormat.JSON:
+        print_json(result.dump())
+    else:
+        _show_simulation(result)
+    if chart:
+        try:
+            chart.write_text(simulation.chart_of(result, file.name), encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"--chart: {chart}: {error.strerror}") from None
+
+
+def _choose_scenarios(
+    assumptions: "Assumptions", names: list[str], changes: dict[str, Amount]
 ) -> list["Scenario"]:
     from rampgate.simulate.simulation import custom_scenario, default_scenarios
 
-    usual = default_scenarios(setting)
-    chosen = {} if names or changes else {each.name: each for each in usual}
+    known = {scenario.name: scenario for scenario in default_scenarios(assumptions)}
+    if not (names or changes):
+        return list(known.values())
+    chosen: dict[str, Scenario] = {}
     for name in names:
-        key = "aa" if name.lower() == "a/a" else name
-        if not (found := {s.name: s for s in usual if key in (s.name, s.name.partition(":")[0])}):
-            known = ", ".join(each.name for each in usual)
-            raise UserError(f"--scenario: this policy has no {name}; choose from {known}")
-        chosen |= found
-    return [*chosen.values(), *([custom_scenario(setting, changes)] if changes else [])]
+        wanted = "aa" if name.lower() == "a/a" else name
+        matches = [each for each in known if wanted in (each, each.partition(":")[0])]
+        if not matches:
+            choices = ", ".join(known)
+            raise UserError(f"--scenario: this policy has no {name}; choose from {choices}")
+        chosen |= {match: known[match] for match in matches}
+    custom = [custom_scenario(assumptions, changes)] if changes else []
+    return [*chosen.values(), *custom]
+
+
+def _show_simulation(simulation: "Simulation") -> None:
+    say(simulation.summary, "bold")
+    rows = []
+    late = []
+    for result in simulation.scenarios:
+        shares = [
+            plain(f"{share:.1%}", f"bold {DECISION_STYLES[decision]}" if share >= 0.5 else "")
+            for decision, share in result.verdicts.items()
+        ]
+        exposed = f"{result.units_exposed.median:,.0f} ({result.units_exposed.p90:,.0f})"
+        time = f"{roughly(result.seconds.median)} ({roughly(result.seconds.p90)})"
+        rows.append([plain(result.scenario, "bold"), *shares, plain(exposed), plain(time)])
+        timed_out = result.reasons.get(Reason.DEADLINE_EXCEEDED, 0)
+        if timed_out >= 0.05:
+            late.append(f"{timed_out:.0%} of {result.scenario}")
+    headings = ["Scenario", ">Promoted", ">Rolled back", ">Stopped", ">Users exposed", ">Time"]
+    print_table(headings, rows)
+    say("\nUsers and time are medians; nine runs in ten stay within the figure in brackets.", "dim")
+    print_section("Scenarios", [f"{s.scenario}: {s.description}" for s in simulation.scenarios])
+    if late:
+        text = f"The deadline ended {numbers.listed(late)} runs; `rampgate plan` says what helps."
+        say(f"\n{text}", "yellow")
+    _show_caveats(simulation.assumed, simulation.not_modelled)

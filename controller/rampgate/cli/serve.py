@@ -1,22 +1,27 @@
-"""Commands that need no cluster: demo, run and validate."""
+"""Commands that serve on this machine, with no cluster: demo and run."""
 
 import os
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rampgate.cli import options
-from rampgate.cli.options import Format, Output, address
-from rampgate.cli.terminal import errors, plain, print_json, say
+from rampgate.cli.options import CommandGroup, parse_address
+from rampgate.cli.terminal import console, plain, say
 from rampgate.errors import UserError
-from rampgate.spec.compatibility import plan_for
+from rampgate.spec.status import Status
 
-app = typer.Typer()
+if TYPE_CHECKING:
+    from rampgate.demo.runner import RunningDemo
+    from rampgate.demo.scenarios import DemoRun, DemoScenario
+
+group = CommandGroup("Serve")
 
 
-@app.command(rich_help_panel="Serve")
-def demo(
+@group.command("demo")
+def run_demo(
     scenario: Annotated[
         str, typer.Option(metavar="NAME", help="Which story to show; `list` names them.")
     ] = "support-bot",
@@ -30,7 +35,6 @@ def demo(
     import uvloop
 
     from rampgate import logs
-    from rampgate.cli.theatre import show
     from rampgate.demo.scenarios import SCENARIOS
 
     if scenario == "list":
@@ -41,13 +45,72 @@ def demo(
         raise UserError(f"there is no scenario {scenario}; choose from {', '.join(SCENARIOS)}")
     os.environ.setdefault("RAMPGATE_LOG_LEVEL", "warning")  # The router's processes inherit it.
     logs.configure()
-    showing = show(SCENARIOS[scenario], address(admin), address(metrics) if metrics else None, keep)
-    raise typer.Exit(0 if uvloop.run(showing) else 1)
+    addresses = parse_address(admin), parse_address(metrics) if metrics else None
+    as_expected = uvloop.run(_show_scenario(SCENARIOS[scenario], *addresses, keep))
+    raise typer.Exit(0 if as_expected else 1)
 
 
-@app.command(rich_help_panel="Serve")
-def run(
-    file: options.File,
+async def _show_scenario(
+    scenario: "DemoScenario", admin: tuple[str, int], metrics: tuple[str, int] | None, keep: bool
+) -> bool:
+    """Whether every run ended as the scenario expects. The decisions are real, so one may not."""
+    from rampgate.cli.status_views import STYLES
+    from rampgate.demo.runner import start_demo
+    from rampgate.signals import until_signalled
+
+    say(scenario.summary, "bold")
+    say("The models and users are made up. The router, controller and statistics are not.")
+    async with start_demo(scenario, admin, metrics) as demo:
+        say(f"Dashboard: {demo.rampgate.admin}")
+        as_expected = True
+        summary = []
+        for run in scenario.runs:
+            status = await _show_run(demo, run)
+            users = f"{demo.users.served[status.candidate or '']:,} users{scenario.served_note}"
+            line = f"{status.candidate}: {status.phase}. It answered {users}."
+            if status.phase != run.expected:
+                as_expected = False
+                line += f" The story expected {run.expected}."
+            summary.append((line, STYLES.get(status.phase or "", "")))
+        console.rule()
+        for line, style in summary:
+            say(line, style)
+        say(f"{demo.users.served.total():,} requests were served, and {demo.users.failed} failed.")
+        if keep:
+            say(f"Still serving; the dashboard is at {demo.rampgate.admin}. Ctrl-C ends it.")
+            await until_signalled()
+    return as_expected
+
+
+async def _show_run(demo: "RunningDemo", run: "DemoRun") -> Status:
+    """Live in a terminal, and elsewhere as a line for each step. Gives the last status."""
+    from rich.live import Live
+
+    from rampgate.cli.status_views import status_view
+
+    console.print()
+    console.rule(plain(run.candidate.name, "bold"), align="left")
+    say(f"{run.description}\n")
+    if console.is_terminal:
+        with Live(console=console, refresh_per_second=4) as live:
+            async for status in demo.roll_out(run):
+                live.update(status_view(demo.scenario.name, status))
+        return demo.status
+    start = time.monotonic()
+    last_shown = None
+    async for status in demo.roll_out(run):
+        position = status.stage and (status.stage.index, status.stage.percent)
+        if position != last_shown and status.state and status.state.run:
+            say(f"{time.monotonic() - start:5.1f} s  {status.message}")
+            last_shown = position
+    console.print()
+    console.print(status_view(demo.scenario.name, demo.status))
+    return demo.status
+
+
+@group.command("run")
+def run_standalone(
+    file: options.YamlFile,
     listen: options.Listen = options.DEFAULT_LISTEN,
     admin: options.Admin = options.DEFAULT_ADMIN,
     database: options.Database = options.DEFAULT_DATABASE,
@@ -73,11 +136,11 @@ def run(
         raise UserError("run follows edits to its file, so it cannot read standard input")
     settings = StandaloneSettings(
         file=file,
-        listen=address(listen),
-        admin=address(admin),
+        listen=parse_address(listen),
+        admin=parse_address(admin),
         database=database,
         config=read_config(config),
-        metrics=address(metrics) if metrics else None,
+        metrics=parse_address(metrics) if metrics else None,
         workers=workers,
         token=os.environ.get("RAMPGATE_TOKEN", "").strip() or None,
         secrets=secrets,
@@ -90,42 +153,3 @@ def run(
 
     logs.configure()
     uvloop.run(serve())
-
-
-@app.command(rich_help_panel="Before a rollout")
-def validate(
-    files: Annotated[
-        list[Path],
-        typer.Option("--filename", "-f", metavar="FILE", help="A YAML file. May be repeated."),
-    ],
-    output: Output = Format.TEXT,
-) -> None:
-    """Check policies and rollouts. Exit 2 if any would be refused."""
-    from rampgate.lifecycle.admission import problems_in
-    from rampgate.spec.load import Resources, read_resources
-
-    found, problems = Resources(), []
-    for file in files:
-        try:
-            resources = read_resources(file)
-            found = Resources(
-                found.policies | resources.policies, found.rollouts | resources.rollouts
-            )
-        except UserError as error:
-            problems += str(error).split("\n")
-    problems += problems_in(found)
-    hashes = {key.name: plan_for(p).hash for key, p in found.policies.items()}
-    if output == Format.JSON:
-        rollouts = [key.name for key in found.rollouts]
-        print_json(
-            {"valid": not problems, "problems": problems, "policies": hashes, "rollouts": rollouts}
-        )
-    elif problems:
-        errors.print(plain("\n".join(problems)))
-    else:
-        for name, plan_hash in hashes.items():
-            say(f"RolloutPolicy {name} is valid (plan {plan_hash}).")
-        for key, rollout in found.rollouts.items():
-            alone = "" if found.policy_of(key) else f"; its policy {rollout.policy} was not given"
-            say(f"ModelRollout {key.name} is valid{alone}.")
-    raise typer.Exit(2 if problems else 0)

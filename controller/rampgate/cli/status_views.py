@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import RenderableType, group
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from rampgate.cli.client import ObservedRollout
 from rampgate.cli.terminal import plain
-from rampgate.messages import tables
+from rampgate.messages import numbers, tables
 from rampgate.spec.quantities import roughly
+from rampgate.spec.reasons import Reason
 from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import ArmStatus, MetricStatus, StageStatus, Status
 
@@ -31,19 +32,16 @@ STYLES = {
 }
 
 
-def status_view(name: str, status: Status) -> RenderableType:
-    return Group(*_status_parts(name, status))
-
-
 def list_view(rollouts: Sequence[ObservedRollout], namespaces: bool) -> RenderableType:
     table = _table("NAME", "PHASE", "STAGE", "SERVING", "CANDIDATE", "RUN", "REASON")
-    for seen in rollouts:
-        status = seen.status
-        under_way = status.stage and status.stages and status.phase in ("Progressing", "Holding")
-        stage = status.stages[status.stage.index] if status.stage and under_way else None
+    for rollout in rollouts:
+        status = rollout.status
+        stage = None
+        if status.stage and status.stages and status.phase in ("Progressing", "Holding"):
+            stage = status.stages[status.stage.index]
         rest = (stage, status.serving, status.candidate, status.run, status.reason)
         table.add_row(
-            plain(seen.key if namespaces else seen.key.name),
+            plain(rollout.key if namespaces else rollout.key.name),
             _styled(status.phase or tables.NOTHING),
             *(plain(cell or tables.NOTHING) for cell in rest),
         )
@@ -61,7 +59,8 @@ def history_view(entries: Sequence[HistoryEntry]) -> RenderableType:
     return table
 
 
-def _status_parts(name: str, status: Status) -> Iterator[RenderableType]:
+@group()
+def status_view(name: str, status: Status) -> Iterator[RenderableType]:
     facts = [f"serving {status.serving}"] if status.serving else []
     if status.run:
         facts += [f"run {status.run} of {status.candidate}", f"plan {(status.plan_hash or '')[:8]}"]
@@ -85,9 +84,11 @@ def _status_parts(name: str, status: Status) -> Iterator[RenderableType]:
 
 def _stages(status: Status, stage: StageStatus) -> Text:
     style = STYLES.get(status.phase or "", "")
-    over = status.phase == "Promoted" and status.reason != "ForcedPromotion"
-    passed = (over and stage.progress is None) or status.reason == "ShadowPassed"
-    mark = "✓" if passed else "✗" if status.phase in ("RolledBack", "Stopped", "Idle") else "▶"
+    promoted = status.phase == "Promoted" and status.reason != Reason.FORCED_PROMOTION
+    if (promoted and stage.progress is None) or status.reason == Reason.SHADOW_PASSED:
+        mark = "✓"
+    else:
+        mark = "✗" if status.phase in ("RolledBack", "Stopped", "Idle") else "▶"
     parts = [plain(f"✓ {title}", "green") for title in status.stages[: stage.index]]
     parts += [plain(f"{mark} {t}", f"bold {style}") for t in status.stages[stage.index :][:1]]
     parts += [plain(f"· {title}", "dim") for title in status.stages[stage.index + 1 :]]
@@ -104,16 +105,22 @@ def _progress(progress: float, seconds_left: float | None) -> RenderableType:
 def _metrics(metrics: Sequence[MetricStatus]) -> RenderableType:
     table = _table("METRIC", "CONTROL", "CANDIDATE", "DIFFERENCE", "INTERVAL", "VERDICT")
     for metric in metrics:
-        absolute, _, relative = tables.difference(metric).partition(" (")
         table.add_row(
             _two_lines(metric.name, metric.role),
             _arm(metric, metric.control),
             _arm(metric, metric.candidate),
-            _two_lines(absolute, relative.rstrip(")")),
+            _difference(metric),
             _two_lines(tables.interval(metric), tables.aim(metric)),
             _styled(metric.verdict),
         )
     return table
+
+
+def _difference(metric: MetricStatus) -> Text:
+    if metric.difference is None:
+        return _two_lines(tables.NOTHING, "")
+    relative = "" if metric.relative is None else f"{metric.relative:+.0%} relative"
+    return _two_lines(numbers.change(metric, metric.difference), relative)
 
 
 def _arm(metric: MetricStatus, arm: ArmStatus) -> Text:

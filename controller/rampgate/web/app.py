@@ -1,21 +1,32 @@
-"""The admin application."""
+"""The admin application: its routes, how it refuses a request, its health and its metrics."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import asyncio
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from rampgate.control.access import Unauthenticated
 from rampgate.errors import Unreachable, UserError
 from rampgate.store.database import StoreUnavailable
-from rampgate.web import answers_api, api, metrics
-from rampgate.web.dashboard import browsers, pages, report
+from rampgate.store.store import Store
+from rampgate.web import answers_api, api
+from rampgate.web.dashboard import browser_access, pages
 from rampgate.web.dashboard.rendering import STATIC, page
-from rampgate.web.dependencies import AdminContext, same_site
+from rampgate.web.dependencies import Admin, AdminContext, same_site, token_of, visible_rollouts
+from rampgate.web.telemetry import Telemetry
+
+PING_SECONDS = 2.0
 
 _REFUSALS: dict[type[Exception], tuple[int, dict[str, str]]] = {
     UserError: (400, {}),
@@ -25,17 +36,20 @@ _REFUSALS: dict[type[Exception], tuple[int, dict[str, str]]] = {
     StoreUnavailable: (503, {"retry-after": "1"}),
 }
 
+_metrics = APIRouter()
 
-def create_app(services: AdminContext) -> FastAPI:
+
+def create_app(admin: AdminContext) -> FastAPI:
     # FastAPI's own documentation pages load scripts from the internet.
     app = FastAPI(title="Rampgate", version=version("rampgate"), docs_url=None, redoc_url=None)
-    app.state.services = services
-    app.add_middleware(browsers.BrowserMiddleware)
+    app.state.admin = admin
+    app.add_middleware(browser_access.BrowserMiddleware)
     app.add_exception_handler(HTTPException, _refuse_as_raised)
     for kind, (code, headers) in _REFUSALS.items():
-        app.add_exception_handler(kind, _refusal(code, headers))
-    for module in (api, answers_api, report, metrics, pages, browsers):
-        app.include_router(module.router, dependencies=[Depends(same_site)])
+        app.add_exception_handler(kind, partial(_refuse_error, code, headers))
+    documented = (api.router, answers_api.router, pages.report_router, _metrics)
+    for router in (*documented, pages.router, browser_access.router):
+        app.include_router(router, dependencies=[Depends(same_site)])
     app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.get("/healthz", response_class=PlainTextResponse)
@@ -48,21 +62,18 @@ def create_app(services: AdminContext) -> FastAPI:
     return app
 
 
-def _refusal(
-    code: int, headers: dict[str, str]
-) -> Callable[[Request, Exception], Awaitable[Response]]:
-    async def refuse(request: Request, error: Exception) -> Response:
-        return _answer(request, code, str(error) or "A valid token is needed.", headers)
-
-    return refuse
+async def _refuse_error(
+    code: int, headers: dict[str, str], request: Request, error: Exception
+) -> Response:
+    return _refusal(request, code, str(error) or "A valid token is needed.", headers)
 
 
 async def _refuse_as_raised(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    return _answer(request, error.status_code, error.detail, error.headers)
+    return _refusal(request, error.status_code, error.detail, error.headers)
 
 
-def _answer(
+def _refusal(
     request: Request, code: int, detail: str, headers: Mapping[str, str] | None
 ) -> Response:
     """A page for a browser that is navigating, and JSON for everything else."""
@@ -70,5 +81,40 @@ def _answer(
         return JSONResponse({"detail": detail}, code, headers)
     if code == 401:
         query = f"?{request.url.query}" if request.url.query else ""
-        return browsers.sign_in_page(request, request.url.path + query)
+        return browser_access.sign_in_page(request, request.url.path + query)
     return page(request, "error.html", code, detail=detail)
+
+
+@dataclass(frozen=True, slots=True)
+class _CollectedMetrics(Collector):
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+@_metrics.get("/metrics")
+async def get_metrics(request: Request, admin: Admin) -> Response:
+    """Totals for anyone. With a token, also the series of the rollouts that it may view."""
+    loop = admin.loop
+    telemetry = next(e for e in loop.extensions if isinstance(e, Telemetry))
+    rollouts = []
+    if token_of(request) or admin.loopback_only:
+        # An API server that is away must not look like a controller that is down.
+        with contextlib.suppress(Unreachable):
+            rollouts = await visible_rollouts(request, admin)
+    families = [
+        *PROCESS_COLLECTOR.collect(),
+        *telemetry.totals(loop.source, await _database_is_up(loop.store)),
+        *telemetry.details({rollout.key: rollout.status for rollout in rollouts}),
+    ]
+    text = await asyncio.to_thread(generate_latest, _CollectedMetrics(families))
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+async def _database_is_up(store: Store) -> bool:
+    try:
+        await asyncio.wait_for(asyncio.to_thread(store.ping), PING_SECONDS)
+    except (StoreUnavailable, TimeoutError):
+        return False
+    return True

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from fastapi import Depends, HTTPException, Request
+from fastapi import Depends, HTTPException, Query, Request
 
 from rampgate.control.access import Authorizer, Right
 from rampgate.control.loop import ControlLoop
@@ -18,10 +18,18 @@ from rampgate.spec.state import State
 from rampgate.spec.status import Status
 
 ROLLOUT = "/v1/rollouts/{namespace}/{name}"
+_SCOPES: tuple[Callable[[Key], Key], ...] = (
+    lambda key: Key("", ""),
+    lambda key: Key(key.namespace, ""),
+    lambda key: key,
+)
+"""What a right to a rollout may be given for: the cluster, its namespace, or itself."""
 
 
 @dataclass(frozen=True, slots=True)
 class AdminContext:
+    """What the routes have of the controller."""
+
     loop: ControlLoop
     authorizer: Authorizer
     config: Config
@@ -43,58 +51,62 @@ class AuthorizedRollout:
         return self.status.state
 
 
-async def _services(request: Request) -> AdminContext:
-    services: AdminContext = request.app.state.services
-    return services
+async def _admin(request: Request) -> AdminContext:
+    admin: AdminContext = request.app.state.admin
+    return admin
 
 
-Admin = Annotated[AdminContext, Depends(_services)]
+Admin = Annotated[AdminContext, Depends(_admin)]
 
 
 def token_of(request: Request) -> str | None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    return token.strip() or None if scheme.lower() == "bearer" else None
+    if scheme.lower() != "bearer":
+        return None
+    return token.strip() or None
 
 
 def needs(right: Right) -> Callable[..., Awaitable[AuthorizedRollout]]:
     """A dependency for a route whose path has a namespace and a name."""
 
-    async def allowed(namespace: str, name: str, request: Request) -> AuthorizedRollout:
-        key, services = Key(namespace, name), await _services(request)
-        if not await services.authorizer.allows(token_of(request), right, key):
+    async def check(namespace: str, name: str, request: Request, admin: Admin) -> AuthorizedRollout:
+        key = Key(namespace, name)
+        if not await admin.authorizer.allows(token_of(request), right, key):
             raise HTTPException(403, f"You may not {right} for {key}.")
-        if (status := services.loop.source.status(key)) is None:
+        status = admin.loop.source.status(key)
+        if status is None:
             raise HTTPException(404, f"There is no rollout {name} in namespace {namespace}.")
         return AuthorizedRollout(key, status)
 
-    return allowed
+    return check
 
 
-async def visible(request: Request) -> list[AuthorizedRollout]:
+async def visible_rollouts(request: Request, admin: Admin) -> list[AuthorizedRollout]:
     """The rollouts that the caller may view."""
-    services, token = await _services(request), token_of(request)
-    await services.authorizer.identify(token)
-    source = services.loop.source
-    hidden = set(keys := sorted(source.keys()))
+    token = token_of(request)
+    await admin.authorizer.identify(token)
+    keys = sorted(admin.loop.source.keys())
+    hidden = set(keys)
     # Most callers may view a whole cluster or namespace, which takes one question and not many.
-    for depth in range(3):
-        scope = {key: Key(*(*key[:depth], "", "")[:2]) for key in hidden}
-        scopes = list(set(scope.values()))
-        asked = (services.authorizer.allows(token, Right.VIEW, each) for each in scopes)
-        allowed = set(itertools.compress(scopes, await asyncio.gather(*asked)))
-        hidden = {key for key in hidden if scope[key] not in allowed}
-    return [
-        AuthorizedRollout(k, status)
-        for k in keys
-        if k not in hidden and (status := source.status(k))
-    ]
+    for scope_of in _SCOPES:
+        scopes = list({scope_of(key) for key in hidden})
+        answers = (admin.authorizer.allows(token, Right.VIEW, scope) for scope in scopes)
+        allowed = set(itertools.compress(scopes, await asyncio.gather(*answers)))
+        hidden = {key for key in hidden if scope_of(key) not in allowed}
+    statuses = {key: admin.loop.source.status(key) for key in keys if key not in hidden}
+    return [AuthorizedRollout(key, status) for key, status in statuses.items() if status]
 
 
-async def same_site(request: Request) -> None:
+Viewed = Annotated[AuthorizedRollout, Depends(needs(Right.VIEW))]
+Readable = Annotated[AuthorizedRollout, Depends(needs(Right.READ_TEXT))]
+VisibleRollouts = Annotated[list[AuthorizedRollout], Depends(visible_rollouts)]
+RunNumber = Annotated[int | None, Query(ge=1, lt=2**31, description="Default: the latest run.")]
+
+
+async def same_site(request: Request, admin: Admin) -> None:
     """A page on another site can make a browser send requests here, and by pointing its own name
     at 127.0.0.1 it could read the answers."""
-    host = request.headers.get("host", "")
-    if (await _services(request)).loopback_only and not is_loopback(_hostname(host)):
+    if admin.loopback_only and not is_loopback(_hostname(request.headers.get("host", ""))):
         raise HTTPException(403, "With no token, this address answers only to localhost.")
     refuse_other_sites(request)
 
@@ -102,9 +114,13 @@ async def same_site(request: Request) -> None:
 def refuse_other_sites(request: Request) -> None:
     if request.method in ("GET", "HEAD"):
         return
-    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
-    foreign = origin is not None and origin.partition("://")[2] != request.headers.get("host")
-    if site not in ("same-origin", "none") if site else foreign:
+    site = request.headers.get("sec-fetch-site")
+    origin = request.headers.get("origin")
+    if site:
+        foreign = site not in ("same-origin", "none")
+    else:
+        foreign = origin is not None and origin.partition("://")[2] != request.headers.get("host")
+    if foreign:
         raise HTTPException(403, "A request from another site cannot change anything.")
 
 

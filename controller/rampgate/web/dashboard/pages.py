@@ -1,23 +1,40 @@
-"""The dashboard's pages. They only read: commands and labels go through the admin API."""
+"""The dashboard's pages, and a run's report. They only read: commands and grades go to the API."""
 
 import asyncio
+import base64
+import hashlib
 from dataclasses import dataclass
-from typing import Annotated, Any
+from importlib.metadata import version
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from markupsafe import Markup
 
 from rampgate.control.access import Right, SharedToken
+from rampgate.errors import Unreachable
 from rampgate.preflight.results import CaseResult
-from rampgate.web.answers_api import Readable, RunNumber, preflight_results, shown_item
-from rampgate.web.api import Viewed, history_of
-from rampgate.web.dashboard.rendering import page
-from rampgate.web.dashboard.runs import RunView, add_evidence_in_time, find_run, plan_text
-from rampgate.web.dashboard.verdict import ListPriority, StatusBadge, verdict_of
-from rampgate.web.dependencies import Admin, AdminContext, AuthorizedRollout, token_of, visible
+from rampgate.web.answers_api import preflight_results, review_item_json
+from rampgate.web.api import history_of
+from rampgate.web.dashboard import run_view
+from rampgate.web.dashboard.rendering import STATIC, page, render
+from rampgate.web.dashboard.run_view import RunView
+from rampgate.web.dashboard.summary import ListPriority, StatusBadge, badge, is_override
+from rampgate.web.dependencies import (
+    ROLLOUT,
+    Admin,
+    AdminContext,
+    AuthorizedRollout,
+    Readable,
+    RunNumber,
+    Viewed,
+    VisibleRollouts,
+    token_of,
+)
 
 PAGE = "/rollouts/{namespace}/{name}"
 EXCHANGES_A_PAGE = 20
 HISTORY_LINES = 500
+REPORT_LINES = 10_000
 EARLIER_RUNS = 50
 
 _GROUPS = {
@@ -25,9 +42,12 @@ _GROUPS = {
     "Under way": (ListPriority.RUNNING,),
     "Settled": (ListPriority.SETTLED,),
 }
-_FINDINGS = ("regression", "flaky", "fail", "pending", "pass")
+_RIGHTS = {"command": Right.COMMAND, "read": Right.READ_TEXT, "grade": Right.REVIEW}
+_CASE_ORDER = ("regression", "flaky", "fail", "pending", "pass")
+_REPORT_TEMPLATES = {"html": "report.html", "markdown": "report.md"}
 
 router = APIRouter(include_in_schema=False)
+report_router = APIRouter()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +55,7 @@ class PageRequest:
     """One request for one of a rollout's pages."""
 
     request: Request
-    services: AdminContext
+    admin: AdminContext
     rollout: AuthorizedRollout
     view: RunView
     caller: str
@@ -43,109 +63,146 @@ class PageRequest:
 
     def page(self, tab: str, **context: Any) -> Response:
         context |= {"view": self.view, "caller": self.caller, "may": self.may, "tab": tab}
-        now, latest = self.services.loop.clock(), self.rollout.status
-        return page(self.request, f"{tab}.html", now=now, latest=latest, **context)
+        context |= {"now": self.admin.loop.clock(), "latest": self.rollout.status}
+        return page(self.request, f"{tab}.html", **context)
 
 
-async def _visit(
-    request: Request, services: Admin, rollout: Viewed, run: RunNumber = None
+async def _page_request(
+    request: Request, admin: Admin, rollout: Viewed, run: RunNumber = None
 ) -> PageRequest:
-    token, authorizer = token_of(request), services.authorizer
-    rights = {"command": Right.COMMAND, "read": Right.READ_TEXT, "label": Right.REVIEW}
-    grants = await asyncio.gather(
-        *(authorizer.allows(token, r, rollout.key) for r in rights.values())
-    )
-    view, caller = await find_run(services, rollout, run), await authorizer.identify(token)
-    return PageRequest(
-        request, services, rollout, view, caller, dict(zip(rights, grants, strict=True))
-    )
+    token = token_of(request)
+    answers = (admin.authorizer.allows(token, right, rollout.key) for right in _RIGHTS.values())
+    may = dict(zip(_RIGHTS, await asyncio.gather(*answers), strict=True))
+    view = await run_view.find_run(admin, rollout, run)
+    return PageRequest(request, admin, rollout, view, await admin.authorizer.identify(token), may)
 
 
-Visiting = Annotated[PageRequest, Depends(_visit)]
+Requested = Annotated[PageRequest, Depends(_page_request)]
 
 
 @router.get("/")
 async def index(
     request: Request,
-    services: Admin,
-    rollouts: Annotated[list[AuthorizedRollout], Depends(visible)],
+    admin: Admin,
+    rollouts: VisibleRollouts,
     q: Annotated[str, Query(max_length=256)] = "",
 ) -> Response:
-    rows = [(r, verdict_of(r.status)) for r in rollouts if q.strip().lower() in str(r.key)]
-    rows.sort(key=_trouble_first)
+    rows = [(r, badge(r.status)) for r in rollouts if q.strip().lower() in str(r.key)]
+    rows.sort(key=lambda row: _trouble_first(row[1]))
     groups = {
-        title: [row for row in rows if row[1].urgency in urgencies]
-        for title, urgencies in _GROUPS.items()
+        title: [row for row in rows if row[1].priority in priorities]
+        for title, priorities in _GROUPS.items()
     }
-    return page(
-        request, "index.html", groups=groups, q=q, total=len(rollouts), now=services.loop.clock()
-    )
+    now = admin.loop.clock()
+    return page(request, "index.html", groups=groups, q=q, total=len(rollouts), now=now)
 
 
-def _trouble_first(row: tuple[AuthorizedRollout, StatusBadge]) -> tuple[int, float]:
+def _trouble_first(badge: StatusBadge) -> tuple[int, float]:
     """Then the latest trouble. The others stay in the order of their names, and so keep still."""
-    verdict = row[1]
-    return verdict.urgency, -(verdict.changed_at or 0) * (verdict.urgency < ListPriority.RUNNING)
+    if badge.priority >= ListPriority.RUNNING:
+        return badge.priority, 0
+    return badge.priority, -(badge.changed_at or 0)
 
 
 @router.get(PAGE)
-async def overview(visit: Visiting) -> Response:
-    await add_evidence_in_time(visit.services, visit.rollout, visit.view)
+async def overview(asked: Requested) -> Response:
+    await run_view.add_evidence_in_time(asked.admin, asked.rollout, asked.view)
     # Through a proxy this is still the admin address, which is what `--server` needs.
-    address = f"{visit.request.url.scheme}://{visit.request.url.netloc}"
-    in_cluster = not isinstance(visit.services.authorizer, SharedToken)
-    return visit.page("overview", address=address, in_cluster=in_cluster)
+    address = f"{asked.request.url.scheme}://{asked.request.url.netloc}"
+    in_cluster = not isinstance(asked.admin.authorizer, SharedToken)
+    return asked.page("overview", address=address, in_cluster=in_cluster)
 
 
 @router.get(f"{PAGE}/history")
-async def history(visit: Visiting, run: RunNumber = None) -> Response:
-    entries = await history_of(visit.services, visit.rollout, run, HISTORY_LINES)
-    runs = visit.services.loop.store.runs
-    records = await asyncio.to_thread(runs.list, visit.rollout.key, EARLIER_RUNS)
+async def history(asked: Requested, run: RunNumber = None) -> Response:
+    entries = await history_of(asked.admin, asked.rollout, run, HISTORY_LINES)
+    runs = asked.admin.loop.store.runs
+    records = await asyncio.to_thread(runs.list, asked.rollout.key, EARLIER_RUNS)
     more = len(entries) == HISTORY_LINES
-    return visit.page("history", entries=entries, records=records, more=more, only=run)
+    return asked.page("history", entries=entries, records=records, more=more, only=run)
 
 
 @router.get(f"{PAGE}/plan")
-async def plan(visit: Visiting) -> Response:
-    run = visit.view.run
-    return visit.page("plan", text=await asyncio.to_thread(plan_text, run.plan) if run else "")
+async def plan(asked: Requested) -> Response:
+    run = asked.view.run
+    text = await asyncio.to_thread(run_view.plan_text, run.plan) if run else ""
+    return asked.page("plan", text=text)
 
 
 @router.get(f"{PAGE}/preflight")
-async def preflight(visit: Visiting) -> Response:
+async def preflight(asked: Requested) -> Response:
     """Cases are part of the policy, which a viewer may read. What the models said is not."""
-    return visit.page("preflight", results=await cases_of(visit))
+    return asked.page("preflight", results=await _case_results(asked))
 
 
-async def cases_of(visit: PageRequest) -> list[CaseResult]:
-    if not (visit.view.run and any(stage.preflight for stage in visit.view.run.plan.stages)):
+async def _case_results(asked: PageRequest) -> list[CaseResult]:
+    if not asked.view.has_preflight:
         return []
-    results = await preflight_results(visit.services, visit.rollout, visit.view.status.run)
-    return sorted(results, key=lambda result: _FINDINGS.index(result.finding))
+    results = await preflight_results(asked.admin, asked.rollout, asked.view.status.run)
+    return sorted(results, key=lambda result: _CASE_ORDER.index(result.finding))
 
 
 @router.get(f"{PAGE}/answers")
 async def answers(
-    _: Readable, visit: Visiting, start: Annotated[int, Query(ge=0, le=10_000)] = 0
+    _: Readable, asked: Requested, start: Annotated[int, Query(ge=0, le=10_000)] = 0
 ) -> Response:
-    loop, run = visit.services.loop, visit.view.run
+    loop = asked.admin.loop
+    run_id = asked.view.run.id if asked.view.run else ""
     found = await asyncio.to_thread(
-        loop.store.captures.list,
-        *(visit.rollout.key, run.id if run else "", loop.clock(), start, EXCHANGES_A_PAGE),
+        loop.store.captures.list, asked.rollout.key, run_id, loop.clock(), start, EXCHANGES_A_PAGE
     )
-    return visit.page("answers", found=found, start=start, size=EXCHANGES_A_PAGE)
+    return asked.page("answers", found=found, start=start, size=EXCHANGES_A_PAGE)
 
 
 @router.get(f"{PAGE}/review")
 async def review(
-    _: Readable, visit: Visiting, turn: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+    _: Readable,
+    asked: Requested,
+    turn: Annotated[int, Query(ge=0, lt=2**31)] = 0,
     skip: Annotated[int, Query(ge=0, le=2000)] = 0,
-) -> Response:  # fmt: skip
-    """One answer at a time. Unsure verdicts and randomly drawn ones take turns, or a long queue of
+) -> Response:
+    """One answer at a time. Unsure grades and randomly drawn ones take turns, or a long queue of
     unsure ones would keep the judge from ever being calibrated."""
-    loop, key = visit.services.loop, visit.rollout.key
-    items = await asyncio.to_thread(loop.store.judging.review, key, loop.clock(), "all", skip + 2)
+    loop = asked.admin.loop
+    items = await asyncio.to_thread(
+        loop.store.judging.review, asked.rollout.key, loop.clock(), "all", skip + 2
+    )
     pair = items[skip:]
-    item = shown_item(pair[turn % len(pair)]) if pair else None
-    return visit.page("review", item=item, turn=turn, skip=skip)
+    item = review_item_json(pair[turn % len(pair)]) if pair else None
+    return asked.page("review", item=item, turn=turn, skip=skip)
+
+
+@report_router.get(f"{ROLLOUT}/report", response_class=Response)
+async def get_report(asked: Requested, format: Literal["html", "markdown"] = "html") -> Response:
+    """A run's hypothesis, plan, result, overrides and history."""
+    # It is a file that needs nothing else, and holds no captured text.
+    view = asked.view
+    if view.problem:
+        raise Unreachable("The database does not answer, and a report without it would have gaps.")
+    if view.run is None:
+        raise HTTPException(404, f"{view.key} has had no run that is on record.")
+    ended_at = view.record.ended_at if view.record else None
+    if view.record and ended_at is not None:
+        view = run_view.as_it_ended(view.key, view.record)
+    await run_view.add_evidence(asked.admin, asked.rollout, view, REPORT_LINES)
+    assert view.run
+    transitions = [entry for entry in view.history if entry.kind == "transition"]
+    style = (STATIC / "dashboard.css").read_text()
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{style_hash}'"
+    text = render(
+        _REPORT_TEMPLATES[format],
+        view=view,
+        ended_at=ended_at,
+        promotion=next((e for e in transitions if e.phase == "Promoted"), None),
+        afterwards=[e for e in transitions if ended_at is not None and e.time > ended_at],
+        overrides=list(filter(is_override, transitions)),
+        results=await _case_results(asked),
+        text=run_view.plan_text(view.run.plan),
+        now=asked.admin.loop.clock(),
+        release=version("rampgate"),
+        style=Markup(style),
+        policy=policy,
+    )
+    headers = {"content-security-policy": f"{policy}; frame-ancestors 'none'"}
+    return Response(text, headers=headers, media_type=f"text/{format}")

@@ -1,6 +1,8 @@
-"""Templates, in which whatever a user wrote stays text."""
+"""Fills the templates, in which whatever a user or a model wrote stays text."""
 
+import json
 import re
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -11,12 +13,15 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from rampgate.messages import tables
+from rampgate.messages import numbers, tables
+from rampgate.responses.json_documents import embedded
 from rampgate.spec.quantities import format_duration, roughly
-from rampgate.web.dashboard import answers, stages, verdict
+from rampgate.web.dashboard import stage_views, summary
 
 TEMPLATES = Path(__file__).with_name("templates")
 STATIC = Path(__file__).with_name("static")
+LONGEST_TEXT = 20_000
+"""Characters of one text on a page. The export has all of it."""
 
 _COMMAND = re.compile(r"`(rampgate [a-z -]+)`")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&#~$@]|:(?=//)|(?<=www)\.")
@@ -49,7 +54,8 @@ def _environment(markdown: bool) -> Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.globals.update(display=tables, verdict=verdict, stages=stages, answers=answers)
+    environment.globals.update(numbers=numbers, tables=tables, summary=summary)
+    environment.globals.update(stage_views=stage_views, turns=_turns, turn=_turn)
     environment.filters.update(
         utc=_utc,
         ago=_ago,
@@ -93,3 +99,47 @@ def _ago(time: float, now: float) -> str:
         if now - time >= size:
             return f"{(now - time) // size:.0f} {unit} ago"
     return "just now"
+
+
+@dataclass(frozen=True, slots=True)
+class ChatTurn:
+    role: str
+    text: str
+    code: bool = False
+
+    @property
+    def folded(self) -> bool:
+        """What is the same in every request would bury what the user asked."""
+        return self.role in ("system", "developer", "settings")
+
+
+def _turns(request: Any) -> list[ChatTurn]:
+    """A chat as its turns, and any other request whole."""
+    body = embedded(request) if isinstance(request, str) else request
+    messages = body.get("messages") if isinstance(body, dict) else None
+    if not (isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
+        return [_turn("request", body)]
+    rest = {name: value for name, value in body.items() if name not in ("messages", "model")}
+    return ([_turn("settings", rest)] if rest else []) + [_message_turn(m) for m in messages]
+
+
+def _turn(role: str, value: Any) -> ChatTurn:
+    value = embedded(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return ChatTurn(role, _clipped(value))
+    compact = json.dumps(value, ensure_ascii=False)
+    # A vector with a line for each number would fill the screen.
+    short = len(compact) < 80 or len(compact) > LONGEST_TEXT or compact.count(",") > 60
+    text = compact if short else json.dumps(value, ensure_ascii=False, indent=2)
+    return ChatTurn(role, _clipped(text), code=True)
+
+
+def _message_turn(message: dict[str, Any]) -> ChatTurn:
+    rest = {name: value for name, value in message.items() if name != "role"}
+    content = rest["content"] if rest.keys() == {"content"} else rest
+    return _turn(str(message.get("role", "message")), content)
+
+
+def _clipped(text: str) -> str:
+    more = len(text) - LONGEST_TEXT
+    return f"{text[:LONGEST_TEXT]}… and {more:,} more characters" if more > 0 else text
