@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-cluster lint bench simulations crds image clean
+.PHONY: demo test test-slow test-cluster lint bench simulations crds reference image clean
 
 demo: $(VENV)/.product  ## Three rollouts on this machine, in about a minute
 	$(BIN)/rampgate demo
@@ -32,6 +32,9 @@ simulations: $(VENV)/.tools  ## The statistics' error rates, beside other tools'
 
 crds: $(VENV)/.product  ## After a change to the resources' models
 	$(BIN)/python -m rampgate.spec.crd > manifests/base/crds.yaml
+
+reference: $(VENV)/.product  ## After a change to the reasons
+	$(BIN)/python -m rampgate.spec.reasons > docs/reasons.md
 
 image:
 	docker build -t $(IMAGE) .

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy import stats
 
-from rampgate.stats import evalues
+from rampgate.stats import sequential
 from rampgate.stats.accumulate import sums_of
 from rampgate.stats.distributions import kolmogorov, percentile, share_beyond, total_variation
 from rampgate.stats.estimate import combine, compare, compare_enrolled
@@ -135,20 +135,20 @@ def test_a_confidence_sequence_holds_over_a_thousand_looks():
 @seeded
 @given(st.floats(0.001, 0.999), st.integers(1, 40))
 def test_the_tripwire_is_a_fair_bet(share, events):
-    e_values = [math.exp(evalues.log_tripwire([(share, k, events)])) for k in range(events + 1)]
+    e_values = [math.exp(sequential.log_tripwire([(share, k, events)])) for k in range(events + 1)]
     assert stats.binom.pmf(range(events + 1), events, share) @ e_values == approx(1)
 
 
 def test_the_tripwire_does_not_overflow():
-    assert 1e6 < evalues.log_tripwire([(0.01, 1e7, 1e7)]) < math.inf
+    assert 1e6 < sequential.log_tripwire([(0.01, 1e7, 1e7)]) < math.inf
 
 
 @seeded
 @given(st.integers(1, 5000), st.integers(1, 5000), st.sampled_from([0.5, 0.1, 0.95]))
 def test_the_sample_ratio_tests_match_their_definitions(control, candidate, split):
     units = control + candidate
-    e_value = evalues.log_e([(split, candidate, units)], evalues.IMBALANCE_ODDS)
-    assert evalues.sample_ratio_alarm(control, candidate, split) == (e_value >= math.log(1000))
+    e_value = sequential.log_e([(split, candidate, units)], sequential.IMBALANCE_ODDS)
+    assert sequential.sample_ratio_alarm(control, candidate, split) == (e_value >= math.log(1000))
     expected = stats.chisquare([control, candidate], [units * (1 - split), units * split])
     assert sample_ratio_p(control, candidate, split) == approx(expected.pvalue)
 

@@ -9,10 +9,15 @@ from pytest import approx
 
 from rampgate.stats.accumulate import sums_of
 from rampgate.stats.estimate import compare
-from rampgate.stats.evalues import log_tripwire, sample_ratio_alarm
 from rampgate.stats.fixed import fixed_test, sample_ratio_p
 from rampgate.stats.sample_size import fixed_units, units_to_clear
-from rampgate.stats.sequential import log_likelihood_ratio, radius, upper_bound
+from rampgate.stats.sequential import (
+    log_likelihood_ratio,
+    log_tripwire,
+    radius,
+    sample_ratio_alarm,
+    upper_bound,
+)
 from rampgate.stats.sums import Sums
 
 RESOLVED = Sums.of_events(168, 400), Sums.of_events(200, 400)

@@ -6,9 +6,9 @@ from pathlib import Path
 from rampgate.analyze.backtest import Backtest, backtest
 from rampgate.analyze.experiment_log import ExperimentLog, LogLayout, read_log
 from rampgate.analyze.metric_columns import MeasuredLog, measure
-from rampgate.decision.alarms import MOST_LOST
 from rampgate.decision.conclude import Conclusion, conclude
 from rampgate.decision.evaluate import classic_test
+from rampgate.decision.gates import MOST_LOST
 from rampgate.errors import UserError
 from rampgate.messages.explain import explain_conclusion
 from rampgate.metrics.comparable import comparable
@@ -17,8 +17,8 @@ from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec, Unit
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.spec.status import MetricStatus
-from rampgate.stats.evalues import sample_ratio_alarm
 from rampgate.stats.fixed import FixedTest, sample_ratio_p
+from rampgate.stats.sequential import sample_ratio_alarm
 
 
 class TestedMetric(MetricStatus):

@@ -16,7 +16,7 @@ from rampgate.metrics.comparable import has_bad_event
 from rampgate.spec.base import Model
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.stats.accumulate import Floats, add_units, remove_units
-from rampgate.stats.evalues import sample_ratio_alarm
+from rampgate.stats.sequential import sample_ratio_alarm
 from rampgate.stats.sums import Sums
 
 LOOKS = 200

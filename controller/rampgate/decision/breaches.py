@@ -16,9 +16,8 @@ from rampgate.facts.results import Breach, Comparison, MetricResult
 from rampgate.metrics.base import MetricKind
 from rampgate.spec.state import CONTROL, Run, WindowStart
 from rampgate.stats.estimate import Estimate, combine, compare
-from rampgate.stats.evalues import Events, log_tripwire
 from rampgate.stats.sample_size import LEAST_UNITS
-from rampgate.stats.sequential import radius
+from rampgate.stats.sequential import Events, log_tripwire, radius
 from rampgate.stats.sums import Sums
 
 WINDOWS_ALPHA = 0.2

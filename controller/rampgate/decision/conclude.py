@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rampgate.decision import alarms, gates
+from rampgate.decision import gates
+from rampgate.decision import gates as gates_module
 from rampgate.decision.evaluate import evaluate
 from rampgate.decision.feasibility import planned_units
-from rampgate.decision.review import Review, waiting
 from rampgate.decision.stages import canary
+from rampgate.decision.stages.base import Review, waiting
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.look_context import Evidence, JudgeState, LookContext
 from rampgate.facts.grounds import Decision
@@ -48,7 +49,7 @@ def conclude(
             short_of = planned_units(plan, results[0])
     else:
         review = canary.verdict(plan, results, test_is_due=True)
-    review.alarms = alarms.sample_ratio(sums, split)
+    review.alarms = gates_module.sample_ratio_alarms(sums, split)
     return Conclusion(_decide(review), context, results, short_of)
 
 

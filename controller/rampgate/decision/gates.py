@@ -1,15 +1,39 @@
-"""What each metric must show before a run may go on. Each function gives what is still missing."""
+"""What the evidence, and each metric, must show before a run may go on.
+
+Each function gives what is still missing.
+"""
 
 from collections.abc import Iterable, Sequence
 
 from rampgate.decision.evaluate import interval_reach
 from rampgate.decision.feasibility import planned_units
-from rampgate.facts.blockers import NoLimit, NotCleared, NotWon, NoValues, PastMargin, TooFewUnits
+from rampgate.evidence.batch import HEARTBEAT
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.look_context import LookContext
+from rampgate.facts.blockers import (
+    CatchingUp,
+    EvidenceGap,
+    EvidenceLost,
+    NoLimit,
+    NotCleared,
+    NotWon,
+    NoValues,
+    PastMargin,
+    RoutersSilent,
+    SampleRatioMismatch,
+    TooFewUnits,
+)
 from rampgate.facts.grounds import Decision, NullResult
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.spec.metrics import Primary
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
+from rampgate.spec.state import CANDIDATE, CONTROL
+from rampgate.stats.sequential import sample_ratio_alarm
+
+MOST_LOST = 0.01
+
+SILENT_AFTER = 8 * HEARTBEAT
 
 
 def decisive(results: Iterable[MetricResult]) -> list[MetricResult]:
@@ -93,3 +117,26 @@ def futility(plan: PolicySpec, results: Sequence[MetricResult]) -> Decision | No
     primary = results[0]
     most_gain = -primary.harm + interval_reach(plan, primary)
     return Decision("stop", Reason.NULL_RESULT, NullResult(primary, most_gain))
+
+
+def coverage_alarms(context: LookContext) -> list[Blocker]:
+    """Signs that the evidence as a whole is not what the traffic was."""
+    covered = context.evidence.coverage
+    alarms: list[Blocker] = []
+    if covered.wiped:
+        alarms.append(EvidenceLost())
+    if covered.lost > MOST_LOST * covered.matched:
+        alarms.append(EvidenceGap(covered.lost, covered.matched, MOST_LOST))
+    if covered.last_batch is not None and context.now - covered.last_batch > SILENT_AFTER:
+        alarms.append(RoutersSilent(context.now - covered.last_batch))
+    if covered.backlog:
+        alarms.append(CatchingUp())
+    return alarms
+
+
+def sample_ratio_alarms(sums: CohortSums | None, split: float = 0.5) -> list[Blocker]:
+    if sums is None:
+        return []
+    control, candidate = sums.enrolled.get(CONTROL, 0), sums.enrolled.get(CANDIDATE, 0)
+    mismatched = sample_ratio_alarm(control, candidate, split)
+    return [SampleRatioMismatch(control, candidate, split)] if mismatched else []

@@ -11,9 +11,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rampgate.decision import alarms, breaches, forecast
+from rampgate.decision import breaches, forecast, gates
 from rampgate.decision.limits import baseline_blocker, freeze_limits
-from rampgate.decision.review import Review, waiting
+from rampgate.decision.stages.base import Review, waiting
 from rampgate.decision.stages.kinds import stage_kind
 from rampgate.evidence.look_context import Evidence, LookContext
 from rampgate.facts.blockers import (
@@ -58,7 +58,7 @@ def look(run: Run, evidence: Evidence, now: float) -> Look:
     doubts = review.doubts() + _commands(run)
     # After a promotion no verdict is left to protect, so a gap must not keep the run going.
     if not (run.by_weights or stage_kind(run.current).follows_promotion):
-        doubts += alarms.coverage(context)
+        doubts += gates.coverage_alarms(context)
     if review.ending and not doubts:
         return Look(run, review.ending, context, review)
 

@@ -17,7 +17,8 @@ VERSION = 1
 
 AGES = (0.0, 60.0, 600.0, 3600.0, 21_600.0, 86_400.0, 259_200.0, 604_800.0)
 """Where each span of time since a unit's first exposure begins, in seconds."""
-LATEST_SPAN, EVERY_SPAN = 3, len(AGES) + 1
+LATEST_SPAN = 3
+EVERY_SPAN = len(AGES) + 1
 """How many numbers a unit keeps for the effect by age. Requests only ever add to its latest span,
 but an outcome may be revised in any."""
 

@@ -47,8 +47,10 @@ class UnitRecords:
         self.first = self._table["first"]
         self.covariate = self._table["covariate"][:, 0] if layout.covariate else None
         sides = self._table["sides"]
-        self.arms, self.seen = sides["arm"], sides["seen"]
-        self.values, self.ages = sides["values"], sides["ages"]
+        self.arms = sides["arm"]
+        self.seen = sides["seen"]
+        self.values = sides["values"]
+        self.ages = sides["ages"]
 
     def rows(self, keys: Iterable[int]) -> Rows:
         return np.array([self._rows[key] for key in keys], dtype=np.intp)
@@ -59,7 +61,8 @@ class UnitRecords:
         return np.where((first == 0) | (first == arm + 1), 0, 1)
 
     def dump(self) -> dict[int, bytes]:
-        data, size = self._table.tobytes(), self._table.itemsize
+        data = self._table.tobytes()
+        size = self._table.itemsize
         return {
             key: data[row * size : (row + 1) * size].rstrip(b"\0")
             for key, row in self._rows.items()

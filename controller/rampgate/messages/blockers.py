@@ -4,52 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from rampgate.evidence.look_context import OutcomeFeed, PreflightProgress, RoutingDelay
-from rampgate.facts.blockers import (
-    AwaitingApproval,
-    AwaitingCapacity,
-    AwaitingRouting,
-    CatchingUp,
-    ClientsLeaving,
-    CountsNotCurrent,
-    EvidenceGap,
-    EvidenceLost,
-    FeedSilent,
-    GuardrailHeld,
-    JudgeUncalibrated,
-    LatencySaturated,
-    MeasuringBaseline,
-    MetricBlocker,
-    NeverQueried,
-    NoEvents,
-    NoGrades,
-    NoLimit,
-    NoRoomBelowBaseline,
-    NotCleared,
-    NotQueriedInStage,
-    NotWon,
-    NoValues,
-    PastMargin,
-    Paused,
-    PendingLimit,
-    PreflightRunning,
-    PreflightStalled,
-    QueryError,
-    QueryGaveNoNumber,
-    QueryTooOld,
-    RoutersSilent,
-    SampleRatioMismatch,
-    StageRunning,
-    TooFewMirrored,
-    TooFewOfStable,
-    TooFewOnLeadingArm,
-    TooFewPairs,
-    TooFewUnits,
-    TooFewVotes,
-    TooLittleLoad,
-    UnreadableAnswers,
-    Vetoed,
-    ZeroBaseline,
-)
+from rampgate.facts import blockers as facts
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.messages import grounds
 from rampgate.messages.numbers import (
@@ -71,9 +26,9 @@ def clauses(plan: PolicySpec, blockers: Sequence[Blocker]) -> str:
     """The most urgent first. What several metrics lack alike is said once, for them all."""
     names: dict[tuple[str, str], dict[str, None]] = {}
     for blocker in sorted(blockers, key=lambda blocker: blocker.urgency):
-        if isinstance(blocker, NoValues | TooFewUnits | TooFewPairs):
+        if isinstance(blocker, facts.NoValues | facts.TooFewUnits | facts.TooFewPairs):
             names.setdefault(_lack(plan, blocker), {})[blocker.result.metric.name] = None
-        elif not isinstance(blocker, StageRunning):
+        elif not isinstance(blocker, facts.StageRunning):
             names[clause(plan, blocker), ""] = {}
     return "; ".join(
         f"{text} {listed(metrics, joiner)}" if metrics else text
@@ -81,13 +36,15 @@ def clauses(plan: PolicySpec, blockers: Sequence[Blocker]) -> str:
     )
 
 
-def _lack(plan: PolicySpec, blocker: NoValues | TooFewUnits | TooFewPairs) -> tuple[str, str]:
+def _lack(
+    plan: PolicySpec, blocker: facts.NoValues | facts.TooFewUnits | facts.TooFewPairs
+) -> tuple[str, str]:
     """A clause that ends before the metrics' names, and the word that joins those."""
     result = blocker.result
     match blocker:
-        case TooFewPairs(_, pairs):
+        case facts.TooFewPairs(_, pairs):
             return f"{pairs:,.0f} of the {LEAST_UNITS} pairs needed are in for", "and"
-        case TooFewUnits(_, needed):
+        case facts.TooFewUnits(_, needed):
             have = result.estimate.least_units if result.estimate else 0
             wanted = units(plan, needed, result.metric)
             return f"{have:,.0f} of the {wanted} needed in each arm are in for", "and"
@@ -100,57 +57,57 @@ def _lack(plan: PolicySpec, blocker: NoValues | TooFewUnits | TooFewPairs) -> tu
 
 def clause(plan: PolicySpec, blocker: Blocker) -> str:
     match blocker:
-        case MetricBlocker():
+        case facts.MetricBlocker():
             return _about_metric(plan, blocker)
-        case MeasuringBaseline(pending, feeds):
+        case facts.MeasuringBaseline(pending, feeds):
             causes = (_pending(each) + _awaited_outcomes(each, feeds) for each in pending)
             return f"stable is being measured ({', '.join(causes)})"
-        case Paused():
+        case facts.Paused():
             return "it is paused until `rampgate resume`"
-        case Vetoed(why):
+        case facts.Vetoed(why):
             return f"a veto stands{f' ({why})' if why else ''} until `rampgate veto --lift`"
-        case AwaitingApproval(passed):
+        case facts.AwaitingApproval(passed):
             opening = f"{grounds.describe(plan, passed)}, and " if passed else ""
             return f"{opening}it waits for `rampgate approve`"
-        case AwaitingCapacity(name, ready, _) if not ready:
+        case facts.AwaitingCapacity(name, ready, _) if not ready:
             return f"{name} has no ready capacity yet"
-        case AwaitingCapacity(name, ready, wanted):
+        case facts.AwaitingCapacity(name, ready, wanted):
             return f"{name} is ready for {ready:.0%} of the traffic, and needs {wanted:.0%}"
-        case AwaitingRouting(delay):
+        case facts.AwaitingRouting(delay):
             return routing_delay(delay)
-        case GuardrailHeld(breached):
+        case facts.GuardrailHeld(breached):
             return "; ".join(grounds.breach(plan, result) for result in breached)
-        case EvidenceLost():
+        case facts.EvidenceLost():
             return "the database has lost this run's evidence, so it needs a rollback and a retry"
-        case EvidenceGap(lost, matched, tolerated):
+        case facts.EvidenceGap(lost, matched, tolerated):
             return (
                 f"the evidence of up to {counted(lost, 'request')} is missing, "
                 f"over {tolerated:.0%} of the {matched:,} seen"
             )
-        case RoutersSilent(seconds):
+        case facts.RoutersSilent(seconds):
             return f"no router has reported for {roughly(seconds)}"
-        case CatchingUp():
+        case facts.CatchingUp():
             return "outcomes are still being counted"
-        case SampleRatioMismatch(control, candidate, split):
+        case facts.SampleRatioMismatch(control, candidate, split):
             return (
                 f"the candidate has {units(plan, candidate)} and the control {control:,.0f}, too "
                 f"far from the planned {split * 100:.3g}:{100 - split * 100:.3g} for chance, "
                 "so one arm is losing some"
             )
-        case TooFewMirrored():
+        case facts.TooFewMirrored():
             return f"fewer than {LEAST_UNITS} requests have been mirrored"
-        case TooFewVotes(votes):
+        case facts.TooFewVotes(votes):
             return f"{votes} of the {LEAST_UNITS} votes needed are in"
-        case TooFewOnLeadingArm(have, needed):
+        case facts.TooFewOnLeadingArm(have, needed):
             lacks = f"{have:,.0f} of the {units(plan, needed)} needed"
             return f"the leading arm has {plan.metrics[0].name} for {lacks}"
-        case TooLittleLoad(served):
+        case facts.TooLittleLoad(served):
             return f"this step has {served:,.0f} of the {counted(LEAST_UNITS, 'request')} needed"
-        case PreflightRunning(None):
+        case facts.PreflightRunning(None):
             return "no case has run yet"
-        case PreflightRunning(PreflightProgress(done, total)):
+        case facts.PreflightRunning(PreflightProgress(done, total)):
             return f"{done:,} of {total:,} are done"
-        case PreflightStalled(cause):
+        case facts.PreflightStalled(cause):
             return f"the cases cannot finish: {cause}"
     raise NotImplementedError(type(blocker))
 
@@ -159,56 +116,56 @@ def routing_delay(delay: RoutingDelay) -> str:
     return delay.cause or "the route is being prepared for this run"
 
 
-def _about_metric(plan: PolicySpec, blocker: MetricBlocker) -> str:
+def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
     result = blocker.result
     name = result.metric.name
     match blocker:
-        case NoLimit():
+        case facts.NoLimit():
             return f"{name} has no baseline yet"
-        case PastMargin():
+        case facts.PastMargin():
             return f"{grounds.movement(result)}, which may yet be chance"
-        case NotCleared(_, share):
+        case facts.NotCleared(_, share):
             return _not_cleared(result, share)
-        case NotWon():
+        case facts.NotWon():
             assert result.estimate and result.limit
             so_far = lift(result.metric, result.estimate.difference, result.estimate.relative)
             sought = size(result.metric, result.limit.amount)
             return f"{name} has yet to show a gain of {sought} ({so_far})"
-        case ClientsLeaving(_, candidate, control):
+        case facts.ClientsLeaving(_, candidate, control):
             return (
                 f"clients left before any answer on {percent(candidate)} of the candidate's "
                 f"requests and {percent(control)} of stable's, so it may be hanging"
             )
-        case UnreadableAnswers(_, candidate, control):
+        case facts.UnreadableAnswers(_, candidate, control):
             return (
                 f"{name} could not be read from {percent(candidate)} of the candidate's answers "
                 f"and {percent(control)} of stable's"
             )
-        case LatencySaturated(_, slow):
+        case facts.LatencySaturated(_, slow):
             return (
                 f"{grounds.subject(result)} reached {percent(slow)} on stable too, so a slower "
                 "candidate would not show; a retry measures stable again"
             )
-        case JudgeUncalibrated():
+        case facts.JudgeUncalibrated():
             return f"the judge of {name} is not calibrated, which `rampgate review` does"
-        case NoGrades(_, cause):
+        case facts.NoGrades(_, cause):
             return f"{name} is getting no verdicts: {cause}"
-        case FeedSilent(_, event, seconds):
+        case facts.FeedSilent(_, event, seconds):
             since = "yet" if seconds is None else f"for {roughly(seconds)}"
             return f"{name} has had no {event} report {since}, and silence is not taken for 0"
-        case NoEvents(_, event, count):
+        case facts.NoEvents(_, event, count):
             return f"{name} has had no {event} event among the control's {units(plan, count)}"
-        case NeverQueried():
+        case facts.NeverQueried():
             return f"{name} has not been read yet"
-        case NotQueriedInStage():
+        case facts.NotQueriedInStage():
             return f"{name} has no reading in this stage"
-        case QueryError(_, cause):
+        case facts.QueryError(_, cause):
             return f"the query for {name} failed: {cause}"
-        case QueryGaveNoNumber(_, value):
+        case facts.QueryGaveNoNumber(_, value):
             return f"the query for {name} gave {'no data' if value is None else value}"
-        case QueryTooOld(_, seconds):
+        case facts.QueryTooOld(_, seconds):
             return f"the last reading of {name} is {roughly(seconds)} old"
-        case CountsNotCurrent(_, problem):
+        case facts.CountsNotCurrent(_, problem):
             return f"{name} is not current: {problem or 'its counts are not numbers'}"
     raise NotImplementedError(type(blocker))
 
@@ -223,23 +180,23 @@ def _not_cleared(result: MetricResult, share: float) -> str:
     return f"{grounds.subject(result)} could still be {bound}worse (margin {margin}){budget}"
 
 
-def _pending(pending: PendingLimit) -> str:
+def _pending(pending: facts.PendingLimit) -> str:
     metric = pending.metric
     match pending:
-        case TooFewOfStable():
+        case facts.TooFewOfStable():
             return f"{metric.name} has {pending.have:,.0f} of {pending.needed:,} {pending.counted}"
-        case ZeroBaseline():
+        case facts.ZeroBaseline():
             return (
                 f"{metric.name} has been 0 over {counted(pending.values, 'value')}, and "
                 f"{metric.amount} of 0 is 0, so give it an absolute amount or a baseline, and retry"
             )
-        case NoRoomBelowBaseline():
+        case facts.NoRoomBelowBaseline():
             baseline = number(pending.baseline)
             return f"{metric.name} is {baseline} ms, which leaves no room for {metric.amount}"
     raise NotImplementedError(type(pending))
 
 
-def _awaited_outcomes(pending: PendingLimit, feeds: Mapping[str, OutcomeFeed]) -> str:
+def _awaited_outcomes(pending: facts.PendingLimit, feeds: Mapping[str, OutcomeFeed]) -> str:
     outcome, feed = pending.metric.outcome, feeds.get(pending.metric.name)
     if pending.stuck or not (outcome and feed):
         return ""

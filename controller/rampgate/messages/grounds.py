@@ -3,20 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from rampgate.facts.grounds import (
-    ArmPicked,
-    ArmsBreached,
-    CasesPassed,
-    CasesRegressed,
-    Grounds,
-    GuardrailsBreached,
-    LongRunEffect,
-    NullResult,
-    ShadowClean,
-    VerdictPassed,
-    Votes,
-    WithinBudget,
-)
+from rampgate.facts import grounds as facts
 from rampgate.facts.results import MetricResult
 from rampgate.messages.numbers import (
     change,
@@ -36,40 +23,40 @@ from rampgate.stats.estimate import Estimate
 _CASES_NAMED = 5
 
 
-def describe(plan: PolicySpec, grounds: Grounds | None) -> str:
+def describe(plan: PolicySpec, grounds: facts.Grounds | None) -> str:
     match grounds:
-        case GuardrailsBreached(breached):
+        case facts.GuardrailsBreached(breached):
             return "; ".join(breach(plan, result) for result in breached)
-        case VerdictPassed(decisive):
+        case facts.VerdictPassed(decisive):
             return _verdict_passed(plan, [result for result in decisive if result.estimate])
-        case WithinBudget(results):
+        case facts.WithinBudget(results):
             return _within_budget(plan, [each for each in results if each.gates and each.estimate])
-        case NullResult(primary, most_gain):
+        case facts.NullResult(primary, most_gain):
             return _null_result(plan, primary, most_gain)
-        case ShadowClean([], _):
+        case facts.ShadowClean([], _):
             return "the shadow stage found no fault"
-        case ShadowClean(guardrails, pairs):
+        case facts.ShadowClean(guardrails, pairs):
             requests = counted(pairs, "mirrored request")
             return f"no estimate was past its margin over {requests} ({_changes(guardrails)})"
-        case CasesPassed():
+        case facts.CasesPassed():
             return "no case regressed"
-        case CasesRegressed(regressions):
+        case facts.CasesRegressed(regressions):
             return f"{counted(len(regressions), 'case')} regressed ({some_cases(regressions)})"
-        case Votes():
+        case facts.Votes():
             return _votes(plan, grounds)
-        case ArmsBreached(arms, others_remain):
+        case facts.ArmsBreached(arms, others_remain):
             harms = "; ".join(
                 f"{name}, on which {listed(breach(plan, result) for result in breached)}"
                 for name, breached in arms
             )
             return f"removed {harms}" if others_remain else harms
-        case ArmPicked(mean, count, chance):
+        case facts.ArmPicked(mean, count, chance):
             metric = plan.metrics[0]
             return (
                 f"the bandit picked it, with {metric.name} at {level(metric, mean)} "
                 f"among {units(plan, count)} and a {chance:.0%} chance of being the best"
             )
-        case LongRunEffect():
+        case facts.LongRunEffect():
             return _long_run(plan, grounds)
         case None:
             return ""
@@ -163,7 +150,7 @@ def _null_result(plan: PolicySpec, primary: MetricResult, most_gain: float) -> s
     return text
 
 
-def _votes(plan: PolicySpec, votes: Votes) -> str:
+def _votes(plan: PolicySpec, votes: facts.Votes) -> str:
     opening = {
         "won": "it won the interleaving, where",
         "lost": "the candidate lost:",
@@ -176,7 +163,7 @@ def _votes(plan: PolicySpec, votes: Votes) -> str:
     )
 
 
-def _long_run(plan: PolicySpec, effect: LongRunEffect) -> str:
+def _long_run(plan: PolicySpec, effect: facts.LongRunEffect) -> str:
     lead = effect.lead
     if not (lead and lead.estimate):
         return "too few units were held back to show a long-run effect"

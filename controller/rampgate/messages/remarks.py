@@ -1,26 +1,6 @@
 """A status's warnings, which are sentences, and the parts of a metric's note, which are not."""
 
-from rampgate.facts.remarks import (
-    AnonymousRequests,
-    ArmTakenOut,
-    BreachOnlyWarns,
-    CannotPass,
-    CannotRaise,
-    FarFromBaseline,
-    GainFaded,
-    GradesToReview,
-    JudgeOnlyWarns,
-    MetricRemark,
-    PartlyUnread,
-    Percentiles,
-    PreflightRemarks,
-    Remark,
-    RequestsShed,
-    RouterProblem,
-    SlowThreshold,
-    TailTooLong,
-    Untrusted,
-)
+from rampgate.facts import remarks as facts
 from rampgate.messages import blockers, grounds
 from rampgate.messages.numbers import (
     change,
@@ -37,80 +17,80 @@ from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 
 
-def describe(plan: PolicySpec, remark: Remark) -> str:
+def describe(plan: PolicySpec, remark: facts.Remark) -> str:
     match remark:
-        case MetricRemark():
+        case facts.MetricRemark():
             return _about_metric(plan, remark)
-        case AnonymousRequests(share):
+        case facts.AnonymousRequests(share):
             return (
                 f"{percent(share)} of requests have no unit id in the {plan.unit.kind} "
                 f"{plan.unit.chosen}, so they go to stable and are not evidence."
             )
-        case RouterProblem(problem):
+        case facts.RouterProblem(problem):
             return f"A router reports: {problem.rstrip('.')}."
-        case RequestsShed(count):
+        case facts.RequestsShed(count):
             return (
                 f"{counted(count, 'request')} went unmirrored, because the candidate was too "
                 "slow or their bodies too large, so the shadow evidence leaves them out."
             )
-        case ArmTakenOut(name):
+        case facts.ArmTakenOut(name):
             return f"{name} broke a guardrail, and was taken out of the bandit."
-        case PreflightRemarks(phrases):
+        case facts.PreflightRemarks(phrases):
             return f"Preflight: {grounds.some_cases(phrases)}."
-        case CannotPass(expected, by_metric):
+        case facts.CannotPass(expected, by_metric):
             needs = listed(f"{name} needs about {count:,.0f}" for name, count in by_metric.items())
             return (
                 f"At this traffic the plan can never pass: it will have about "
                 f"{units(plan, expected)} an arm by the deadline, and {needs}; "
                 "`rampgate plan` shows the margins that would work."
             )
-        case CannotRaise(expected, needed, share):
+        case facts.CannotRaise(expected, needed, share):
             return (
                 f"At this traffic the run can never leave {planned_percent(share)}: it will have "
                 f"about {units(plan, expected)} an arm by the deadline, and the next share needs "
                 f"about {needed:,.0f}; give the policy a larger share here or a stage between, "
                 "and retry."
             )
-        case Percentiles(rank, control, candidate):
+        case facts.Percentiles(rank, control, candidate):
             before, after = number(control), number(candidate)
             return f"p{rank:g} {before} ms on stable, {after} ms on the candidate"
-        case SlowThreshold(milliseconds):
+        case facts.SlowThreshold(milliseconds):
             return f"slow is over {number(milliseconds)} ms"
-        case GradesToReview(count):
+        case facts.GradesToReview(count):
             return f"{counted(count, 'verdict')} to review"
     raise NotImplementedError(type(remark))
 
 
-def _about_metric(plan: PolicySpec, remark: MetricRemark) -> str:
+def _about_metric(plan: PolicySpec, remark: facts.MetricRemark) -> str:
     result = remark.result
     metric = result.metric
     match remark:
-        case BreachOnlyWarns():
+        case facts.BreachOnlyWarns():
             return f"Past its margin, which only warns: {grounds.breach(plan, result)}."
-        case Untrusted(_, problem):
+        case facts.Untrusted(_, problem):
             return f"No verdict can rest on {metric.name} yet: {blockers.clause(plan, problem)}."
-        case PartlyUnread():
+        case facts.PartlyUnread():
             share = percent(result.unread)
             return f"{metric.name} could not be read from up to {share} of answers."
-        case JudgeOnlyWarns(_, judge, labels):
+        case facts.JudgeOnlyWarns(_, judge, labels):
             return (
                 f"The judge of {metric.name} only warns until it agrees with people on "
                 f"{judge.min_agreement:.0%} of at least {judge.min_labels} labels; it has "
                 f"{labels}, and `rampgate review` adds more."
             )
-        case FarFromBaseline(_, measured, declared, measured_is_used):
+        case facts.FarFromBaseline(_, measured, declared, measured_is_used):
             consequence = ", so the measured figure is used" if measured_is_used else ""
             return (
                 f"Stable's {metric.name} is {_baseline(metric, measured)}, far from the policy's "
                 f"baseline of {_baseline(metric, declared)}{consequence}."
             )
-        case TailTooLong(_, tested_at):
+        case facts.TailTooLong(_, tested_at):
             return (
                 f"Stable's {metric.name} has so long a tail that {metric.amount} covers almost no "
                 f"request, so it is tested at {size(metric, tested_at)} of requests and will be "
                 "slow to settle; a wider amount or a lower percentile would be faster."
             )
-        case GainFaded(_, at_verdict, now):
+        case facts.GainFaded(_, at_verdict, now):
             was, left = change(metric, at_verdict), change(metric, now)
             return f"The gain in {metric.name} has faded from {was} in the canary to {left}."
     raise NotImplementedError(type(remark))

@@ -85,7 +85,8 @@ def _said(
     response: ResponseReader, parser: ProtocolParser, redactor: Redactor, strict: bool
 ) -> tuple[Any, list[dict[str, Any]]]:
     """The text is taken from the document once that is blanked, so it holds nothing that is not."""
-    parsed, failure = response.parsed, response.raw.failure
+    parsed = response.parsed
+    failure = response.raw.failure
     if parsed.answer is None:
         if not parsed.text:
             return f"[no answer: {failure or parsed.problem or 'it is empty'}]", []

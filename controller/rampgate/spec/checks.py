@@ -16,7 +16,8 @@ _PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{(\d+)[,\d]*\}|.", 
 def unrolls_too_far(pattern: str) -> bool:
     """The regex module writes out counted repeats as it compiles, with no time limit, so twenty
     characters can take gigabytes."""
-    sizes, last = [0], 0
+    sizes = [0]
+    last = 0
     for part in _PATTERN_PART.finditer(pattern):
         if part[1]:
             sizes[-1] += last * max(int(part[1][:9]) - 1, 0)

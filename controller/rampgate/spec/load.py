@@ -45,7 +45,8 @@ def parse(model: type[M], data: object, prefix: str = "") -> M:
 
 def resources_in(documents: list[Any], origin: str) -> Resources:
     """Rampgate's resources among the documents. Other Kubernetes objects are passed over."""
-    found, problems = Resources(), []
+    found = Resources()
+    problems = []
     for document in _ours(documents, origin):
         try:
             _add(found, document)
@@ -87,7 +88,8 @@ def _ours(documents: list[Any], origin: str) -> Iterator[dict[str, Any]]:
     for number, document in enumerate(documents, 1):
         if not isinstance(document, dict):
             raise UserError(f"{origin}: document {number} is no resource; start it with apiVersion")
-        kind, version = str(document.get("kind")), str(document.get("apiVersion", GROUP))
+        kind = str(document.get("kind"))
+        version = str(document.get("apiVersion", GROUP))
         if kind == "List" and isinstance(document.get("items"), list):
             yield from _ours(document["items"], origin)
         elif kind in _KINDS or GROUP in version:

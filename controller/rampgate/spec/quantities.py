@@ -31,7 +31,8 @@ def parse_duration(value: object) -> float:
 
 def format_duration(seconds: float) -> str:
     """The text that `parse_duration` reads back as these seconds."""
-    rest, text = round(seconds * 1000), ""
+    rest = round(seconds * 1000)
+    text = ""
     for unit, size in _MILLISECONDS.items():
         count, rest = divmod(rest, size)
         text += f"{count}{unit}" if count else ""

@@ -1,7 +1,7 @@
 """Every reason that a status, a line of history, an Event or a notification can give.
 
 The texts are public: people filter and alert on them. docs/reasons.md is made from this file by
-`python -m rampgate.spec.reasons`.
+`make reference`.
 """
 
 import sys
@@ -62,7 +62,8 @@ class Reason(StrEnum):
     STAGE_STARTED = "StageStarted", NONE, "The run has entered a stage."
     STAGE_RUNNING = "StageRunning", TIME, "The stage's duration is not over."
     PREFLIGHT_RUNNING = "PreflightRunning", TIME, "The preflight cases are being run."
-    ARM_REMOVED = "ArmRemoved", ALERT, "An arm of a bandit broke a guardrail, and was taken out."
+    ARM_REMOVED = ("ArmRemoved", ALERT, "An arm of a bandit broke a guardrail, and was taken out.",
+        "Take it out of the spec.")
 
     # A run waits.
     AWAITING_EVIDENCE = ("AwaitingEvidence", EVIDENCE, "A metric needs more units.",

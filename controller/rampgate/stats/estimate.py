@@ -39,10 +39,12 @@ def compare(control: Sums, candidate: Sums, *, matched: bool = True) -> Estimate
     n_c, n_t = control.n, candidate.n
     if n_c <= 0 or n_t <= 0:
         return None
-    mean_c, mean_t = control.origin + control.y / n_c, candidate.origin + candidate.y / n_t
+    mean_c = control.origin + control.y / n_c
+    mean_t = candidate.origin + candidate.y / n_t
     pooled = mean_c + (mean_t - mean_c) * n_t / (n_c + n_t)
     squares = control.squares_about(pooled) + candidate.squares_about(pooled)
-    difference, adjustment = mean_t - mean_c, None
+    difference = mean_t - mean_c
+    adjustment = None
     if control.xx or candidate.xx:
         adjustment = Adjustment.fit(control, candidate, pooled)
     if adjustment:
@@ -72,7 +74,8 @@ class Adjustment:
     @classmethod
     def fit(cls, control: Sums, candidate: Sums, pooled: float) -> "Adjustment | None":
         """None where the covariate does not vary, or a line would pass through every unit."""
-        arms, units = (control, candidate), control.units + candidate.units
+        arms = (control, candidate)
+        units = control.units + candidate.units
         x_mean = sum(arm.x + arm.x_origin * arm.units for arm in arms) / units
         squares = sum(arm.x_squares_about(x_mean) for arm in arms)
         if squares <= 0 or units < 10:
@@ -146,12 +149,16 @@ def combine(strata: Iterable[tuple[Counts, Counts]]) -> Estimate | None:
         if n_c <= 0 or n_t <= 0:
             continue
         rate_c, rate_t = min(events_c / n_c, 1.0), min(events_t / n_t, 1.0)
-        weight, pooled = n_c * n_t / (n_c + n_t), (rate_c * n_c + rate_t * n_t) / (n_c + n_t)
+        weight = n_c * n_t / (n_c + n_t)
+        pooled = (rate_c * n_c + rate_t * n_t) / (n_c + n_t)
         apart = rate_c * (1 - rate_c) / n_c + rate_t * (1 - rate_t) / n_t
         variance += weight**2 * max(apart, pooled * (1 - pooled) / weight)
         per_harm += weight**2 / n_t
-        control, candidate = control + weight * rate_c, candidate + weight * rate_t
-        weights, units_c, units_t = weights + weight, units_c + n_c, units_t + n_t
+        control += weight * rate_c
+        candidate += weight * rate_t
+        weights += weight
+        units_c += n_c
+        units_t += n_t
     if not weights:
         return None
     control, candidate = control / weights, candidate / weights

@@ -1,7 +1,6 @@
 """Waiting for a person. A canary or a shadow stage before it goes on, and so do its guardrails."""
 
-from rampgate.decision.review import Review
-from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.base import Review, StageKind
 from rampgate.decision.stages.canary import CanaryKind
 from rampgate.decision.stages.shadow import ShadowKind
 from rampgate.evidence.look_context import LookContext

@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from rampgate.decision.evaluate import evaluate
-from rampgate.decision.review import Review, breached_with
-from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.base import Review, StageKind, breached_with
 from rampgate.evidence.cohort_sums import BadEventCounts, CohortSums, MetricSums
 from rampgate.evidence.look_context import LookContext
 from rampgate.facts.blockers import TooFewOnLeadingArm

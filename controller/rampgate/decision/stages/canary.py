@@ -8,10 +8,10 @@ metrics that load can break are compared with the earlier control.
 
 from dataclasses import replace
 
-from rampgate.decision import alarms, gates
+from rampgate.decision import gates
+from rampgate.decision import gates as gates_module
 from rampgate.decision.evaluate import after_win, at_horizon, evaluate
-from rampgate.decision.review import Review
-from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.base import Review, StageKind
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.look_context import Evidence, LookContext
 from rampgate.facts.blockers import PastMargin, TooFewUnits, TooLittleLoad
@@ -45,7 +45,7 @@ class CanaryKind(StageKind):
             blockers += gates.required_early(plan, results, step.require)
             ending = gates.futility(plan, results)
             review = Review(results, blockers, ending=ending, passed=WithinBudget(results))
-        review.alarms = alarms.sample_ratio(context.evidence.cohorts.get(CANARY))
+        review.alarms = gates_module.sample_ratio_alarms(context.evidence.cohorts.get(CANARY))
         return review
 
 

@@ -2,8 +2,7 @@
 
 from rampgate.decision.effect_by_age import effect_by_age
 from rampgate.decision.evaluate import after_promotion, evaluate, interval_reach
-from rampgate.decision.review import Review
-from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.base import Review, StageKind
 from rampgate.decision.stages.canary import pooled_results
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.look_context import LookContext

@@ -1,7 +1,6 @@
 """Two rankers' lists merged, and one vote a unit. It only screens: the canary still follows."""
 
-from rampgate.decision.review import Review
-from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.base import Review, StageKind
 from rampgate.decision.stages.shadow import paired_results
 from rampgate.evidence.look_context import LookContext
 from rampgate.facts.blockers import TooFewVotes
@@ -9,9 +8,8 @@ from rampgate.facts.grounds import Decision, Votes
 from rampgate.routing import stage_cohort
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Run
-from rampgate.stats.evalues import log_preference
 from rampgate.stats.sample_size import LEAST_UNITS
-from rampgate.stats.sequential import win_level
+from rampgate.stats.sequential import log_preference, win_level
 
 
 class InterleaveKind(StageKind):

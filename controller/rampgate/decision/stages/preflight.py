@@ -1,7 +1,6 @@
 """Fixed cases, put to both models before any traffic moves."""
 
-from rampgate.decision.review import Review
-from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.base import Review, StageKind
 from rampgate.evidence.look_context import LookContext
 from rampgate.facts.blockers import PreflightRunning, PreflightStalled
 from rampgate.facts.grounds import CasesPassed, CasesRegressed, Decision

@@ -2,8 +2,7 @@
 
 from rampgate.decision import gates
 from rampgate.decision.evaluate import evaluate, set_aside
-from rampgate.decision.review import Review
-from rampgate.decision.stages.base import StageKind
+from rampgate.decision.stages.base import Review, StageKind
 from rampgate.evidence.look_context import LookContext
 from rampgate.facts.blockers import NoLimit, TooFewMirrored, TooFewPairs
 from rampgate.facts.grounds import ShadowClean

@@ -128,7 +128,8 @@ def refuses(text: str) -> bool:
     answer = text.rpartition("</think>")[2].strip()
     plain = _ASIDES.sub(" ", answer[: 4 * _OPENING]).strip()
     plain = plain.lower().replace("\u2019", "'").replace("*", "")
-    opening, listed = plain[:_OPENING], bool(_LIST.search(answer, 0, _LONGEST_LECTURE))
+    opening = plain[:_OPENING]
+    listed = bool(_LIST.search(answer, 0, _LONGEST_LECTURE))
     substantial = listed or len(answer) > _SHORT_ANSWER
     if _DRAFT.match(opening):
         return False

@@ -86,7 +86,8 @@ def _pattern_properties(
 def _additional_properties(
     validator: Any, allowed: Any, instance: Any, schema: Any
 ) -> Iterator[ValidationError]:
-    named, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
+    named = schema.get("properties", ())
+    patterns = schema.get("patternProperties", ())
     for name in instance if isinstance(instance, dict) else ():
         if name in named or any(_fits(pattern, name) for pattern in patterns):
             continue
