@@ -112,26 +112,26 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ControlPlane(Path(folder)) as cluster:
         cluster.install()
         database = f"sqlite:///{folder}/rampgate.db"
-        site = Tenant(cluster, contextlib.ExitStack())
+        tenant = Tenant(cluster, contextlib.ExitStack())
         backends = {
             role: {"name": name, "url": f"http://127.0.0.1:1/{name}"}
             for role, name in (("stable", "v1"), ("candidate", "v2"))
         }
-        site.apply(POLICY, **backends)
+        tenant.apply(POLICY, **backends)
         with ControllerProcess(cluster, database, "--external-routers"):
-            status = Status.model_validate(site.until(saying="'verdict'"))
+            status = Status.model_validate(tenant.until(saying="'verdict'"))
         with contextlib.closing(Store(database)) as store:
-            lengthen(store, site.key(), status, options.looks)
+            lengthen(store, tenant.key(), status, options.looks)
         names = [f"{NAME}-{number}" for number in range(1, options.rollouts)]
         for name in names:
-            site.apply(POLICY, name, **backends)
-        account = cluster.account(site.namespace, "rampgate-reviewer", "rampgate-on-call")
+            tenant.apply(POLICY, name, **backends)
+        account = cluster.account(tenant.namespace, "rampgate-reviewer", "rampgate-on-call")
         with ControllerProcess(cluster, database, "--external-routers") as controller:
             for name in names:
-                site.until(name, saying="'verdict'", timeout=300)
+                tenant.until(name, saying="'verdict'", timeout=300)
             time.sleep(10)  # Two hundred runs that begin at once are no usual load.
-            token = cluster.token_of(site.namespace, account, "rampgate")
-            measure(controller.url, site.key(), token, options.tries)
+            token = cluster.token_of(tenant.namespace, account, "rampgate")
+            measure(controller.url, tenant.key(), token, options.tries)
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def test_a_run_is_watched_and_rolled_back_without_a_reload(page, tmp_path):
         expect(page.get_by_role("alert")).to_contain_text("Not updated since")
 
 
-def test_one_key_labels_a_verdict(page, run):
+def test_one_key_grades_a_response(page, run):
     sign_in(page, f"{run.page}/review")
     labels = {}
     for key in "yn":

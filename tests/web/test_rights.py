@@ -24,10 +24,10 @@ def controller(cluster, tmp_path_factory):
 @pytest.fixture(scope="module")
 def home(cluster, controller):
     with contextlib.ExitStack() as stack:
-        site = Tenant(cluster, stack)
-        site.apply(LASTING, stable=site.backend("v1"), candidate=site.backend("v2"))
-        site.until(run=1)
-        yield site
+        tenant = Tenant(cluster, stack)
+        tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=tenant.backend("v2"))
+        tenant.until(run=1)
+        yield tenant
 
 
 @pytest.fixture

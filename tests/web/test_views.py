@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from rampgate.control.access import SharedToken
 from rampgate.control.loop import ControlLoop
+from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.look_context import Evidence
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.snapshot import Snapshot
@@ -19,11 +20,13 @@ from rampgate.spec.config import Config
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.stages import Stage
 from rampgate.spec.status import Commands, MetricStatus, Status
+from rampgate.store.evidence import CohortTotals
 from rampgate.store.store import Store
 from rampgate.web.app import create_app
-from rampgate.web.dashboard import metric_views
-from rampgate.web.dashboard.charts import ChartPoint, ReferenceLine, chart
+from rampgate.web.dashboard import metric_views, stage_views, summary
+from rampgate.web.dashboard.metric_views import ChartPoint, ReferenceLine, chart
 from rampgate.web.dependencies import AdminContext
 from tests.support.models import ModelServer
 from tests.support.processes import eventually, free_port
@@ -37,10 +40,10 @@ def decided(status=None, commands=None, candidate=CANDIDATE, problem=None):
     status = (status or Status()).replace(commands=commands and Commands(**commands))
     rollout = RolloutSpec(policy="p", stable=STABLE, candidate=candidate)
     snapshot = Snapshot(Key("a", "b"), status, 1, "", rollout, PolicySpec(**POLICY), problem)
-    draft = steps.prepare(snapshot, 1000.0, "entropy")
-    if draft.state.run:
-        steps.take_look(draft, draft.state.run, Evidence())
-    return steps.finish(draft)
+    update = steps.prepare(snapshot, 1000.0, "entropy")
+    if update.state.run:
+        steps.take_look(update, update.state.run, Evidence())
+    return steps.finish(update)
 
 
 @contextlib.asynccontextmanager
@@ -88,6 +91,36 @@ async def test_trouble_is_listed_first_and_every_state_has_its_pages(tmp_path):
             404,
             True,
         )
+
+
+def test_each_state_offers_the_commands_that_would_change_it():
+    states = every_state() | {"vetoed": decided(decided(), {"veto": {}})}
+    labels = {name: [b.label for b in summary.buttons(status)] for name, status in states.items()}
+    assert {name: offered for name, offered in labels.items() if offered} == {
+        "running": ["Roll back", "Pause", "Veto"],
+        "paused": ["Roll back", "Resume", "Veto"],
+        "vetoed": ["Roll back", "Pause", "Lift veto"],
+        "promoted": ["Roll back"],
+        "rolled-back": ["Retry"],
+        "mended": ["Retry"],
+    }
+    assert summary.buttons(states["vetoed"])[-1].fields == {"run": 1, "lift": True}
+
+
+def test_every_kind_of_stage_has_a_purpose():
+    assert stage_views.PURPOSES.keys() == set(Stage.choices)
+
+
+def test_a_bandits_arm_that_a_guardrail_took_out_says_so():
+    status = decided()
+    run = status.state.run
+    challenger = run.candidate.replace(identity="another")
+    run = run.replace(challengers=(challenger,), removed=(challenger.identity,))
+    sums = CohortSums.empty(run.plan)
+    sums.enrolled = {1: 30, 2: 10}
+    bar = stage_views.bandit_arms(status, run, 0, CohortTotals(sums, {}))
+    assert [section.percent for section in bar.sections] == [75, 25]
+    assert ["taken out by a guardrail" in s.detail for s in bar.sections] == [False, True]
 
 
 async def test_with_the_database_down_the_overview_can_still_roll_back():

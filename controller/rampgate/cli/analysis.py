@@ -7,15 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from rich.text import Text
 
+from rampgate.cli import terminal
 from rampgate.cli.options import CommandGroup, Output, OutputFormat, YamlFile
-from rampgate.cli.terminal import (
-    DECISION_STYLES,
-    plain,
-    print_json,
-    print_section,
-    print_table,
-    say,
-)
+from rampgate.cli.terminal import plain, print_json, print_section, print_table, say
 from rampgate.errors import UserError
 from rampgate.messages.numbers import number
 from rampgate.spec.load import read_policy
@@ -75,7 +69,7 @@ def _candidate_share(split: str) -> float:
 
 
 def _show_analysis(analysis: "Analysis") -> None:
-    say(analysis.message, f"bold {DECISION_STYLES[analysis.verdict]}")
+    say(analysis.message, terminal.DECISION_STYLES[analysis.verdict])
     headings = ["Metric", ">Control", ">Candidate", ">Absolute (interval)", ">Relative", ">p"]
     print_table(headings, map(_metric_row, analysis.metrics))
     ratio = analysis.sample_ratio

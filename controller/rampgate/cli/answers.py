@@ -14,16 +14,9 @@ from urllib.parse import quote
 
 import typer
 
+from rampgate.cli import options
 from rampgate.cli.client import RolloutClient, call, connect
-from rampgate.cli.options import (
-    CommandGroup,
-    ConfigFile,
-    Location,
-    Output,
-    OutputFormat,
-    RolloutName,
-    parse_seconds,
-)
+from rampgate.cli.options import CommandGroup, Location, Output, OutputFormat, RolloutName
 from rampgate.cli.run_control import send_command, wait_for_controller
 from rampgate.cli.terminal import console, plain, print_json, say, warn
 from rampgate.errors import UserError
@@ -45,7 +38,7 @@ group = CommandGroup("Read answers")
 
 @group.command()
 def preflight(
-    *,
+    location: Location,
     name: Annotated[
         str | None,
         typer.Argument(help="Without -f: the rollout whose preflight stage's results to show."),
@@ -65,10 +58,9 @@ def preflight(
         Path | None, typer.Option(metavar="DIR", help="Holds Secret headers, as NAME/KEY.")
     ] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    config: ConfigFile = None,
+    config: options.ConfigFile = None,
     run: RunNumber = None,
     output: Output = OutputFormat.TEXT,
-    location: Location,
 ) -> None:
     """Put fixed cases to stable and the candidate. Exits 1 on a regression, 2 if unfinished."""
     import msgspec
@@ -140,8 +132,8 @@ class ReviewChoice(StrEnum):
 
 @group.command()
 def review(
-    *,
     name: RolloutName,
+    location: Location,
     kind: Annotated[
         ReviewChoice, typer.Option("--only", help="Which verdicts to show.")
     ] = ReviewChoice.ALL,
@@ -151,7 +143,6 @@ def review(
         typer.Option(metavar="ID=yes|no", help="Give a label without being asked. Repeatable."),
     ] = None,
     output: Output = OutputFormat.TEXT,
-    location: Location,
 ) -> None:
     """Label answers that a judge has seen, which settles its doubts and calibrates it."""
     client = connect(location)
@@ -248,7 +239,7 @@ def _show_grades(item: dict[str, Any]) -> None:
 
 
 @group.command()
-def captures(*, name: RolloutName, run: RunNumber = None, location: Location) -> None:
+def captures(name: RolloutName, location: Location, run: RunNumber = None) -> None:
     """Print a run's captured exchanges as JSON Lines, disagreements and failures first."""
     lines = connect(location).fetch(name, "/captures", run=run).content
     if sys.stdout.isatty():
@@ -259,12 +250,11 @@ def captures(*, name: RolloutName, run: RunNumber = None, location: Location) ->
 
 @group.command("case")
 def print_case(
-    *,
     name: RolloutName,
+    location: Location,
     request: Annotated[str, typer.Argument(help="A captured exchange's id.")],
     case_name: Annotated[str | None, typer.Option("--name", help="What to call the case.")] = None,
     guards: Annotated[str | None, typer.Option(help="The failure that it guards against.")] = None,
-    location: Location,
 ) -> None:
     """Print a preflight case that repeats a captured exchange."""
     import yaml
@@ -282,14 +272,13 @@ def print_case(
 
 @group.command()
 def preview(
-    *,
     name: RolloutName,
+    location: Location,
     lifetime: Annotated[str, typer.Option("--for", help="How long the token works.")] = "24h",
     output: Output = OutputFormat.TEXT,
-    location: Location,
 ) -> None:
     """Print a token with which a tester reaches the candidate. Those requests are no evidence."""
-    seconds = parse_seconds("--for", lifetime)
+    seconds = options.parse_seconds("--for", lifetime)
     if not 0 < seconds <= LONGEST_PREVIEW:
         raise UserError(f"--for: must be above zero and at most {format_duration(LONGEST_PREVIEW)}")
     client = connect(location)

@@ -59,11 +59,11 @@ def controller(
 
 @group.command()
 def router(
-    *,
     name: options.RolloutName,
     controller: Annotated[
         str, typer.Option(metavar="URL", help="The controller's admin address, for evidence.")
     ],
+    kube: KubeOptions,
     listen: options.Listen = options.DEFAULT_LISTEN,
     metrics: options.Metrics = None,
     workers: Annotated[
@@ -87,7 +87,6 @@ def router(
         float, typer.Option(min=0, help="Seconds after that for requests to finish.")
     ] = 30,
     parting_status: Annotated[Path | None, typer.Option(hidden=True)] = None,
-    kube: KubeOptions,
 ) -> None:
     """Carry one ModelRollout's traffic."""
     from rampgate.app.router import allowed_cores, default_cache, run_router
@@ -113,13 +112,12 @@ def router(
 
 @group.command()
 def adopt(
-    *,
     name: options.RolloutName,
+    kube: KubeOptions,
     service: Annotated[
         str | None, typer.Option(help="The Service that clients call. Default: NAME.")
     ] = None,
     timeout: Annotated[str, typer.Option(help="How long to wait for the routers.")] = "5m",
-    kube: KubeOptions,
 ) -> None:
     """Move an existing Service's clients onto the rollout's routers, failing no request."""
     from rampgate.cluster import adoption

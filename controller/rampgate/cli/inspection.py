@@ -12,15 +12,9 @@ from urllib.parse import quote
 
 import typer
 
+from rampgate.cli import options
 from rampgate.cli.client import ObservedRollout, RolloutClient, call, connect
-from rampgate.cli.options import (
-    CommandGroup,
-    Location,
-    Output,
-    OutputFormat,
-    RolloutName,
-    parse_seconds,
-)
+from rampgate.cli.options import CommandGroup, Location, Output, OutputFormat, RolloutName
 from rampgate.cli.terminal import console, print_json, say, warn
 from rampgate.errors import Unreachable, UserError
 
@@ -34,12 +28,11 @@ group = CommandGroup("Look")
 
 @group.command("list")
 def list_rollouts(
-    *,
+    location: Location,
     everywhere: Annotated[
         bool, typer.Option("--all-namespaces", "-A", help="In every namespace.")
     ] = False,
     output: Output = OutputFormat.TEXT,
-    location: Location,
 ) -> None:
     """List the rollouts."""
     from rampgate.cli.status_views import list_view
@@ -56,13 +49,12 @@ def list_rollouts(
 
 @group.command("status")
 def show_status(
-    *,
     name: RolloutName,
+    location: Location,
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Keep it current until the run ends.")
     ] = False,
     output: Output = OutputFormat.TEXT,
-    location: Location,
 ) -> None:
     """Show a rollout's stages, metrics and verdict."""
     from rich.live import Live
@@ -85,12 +77,11 @@ def show_status(
 
 @group.command()
 def history(
-    *,
     name: RolloutName,
+    location: Location,
     run: Annotated[int | None, typer.Option(help="Only this run.", min=0)] = None,
     limit: Annotated[int, typer.Option(help="The latest so many.", min=1, max=10_000)] = 1000,
     output: Output = OutputFormat.TEXT,
-    location: Location,
 ) -> None:
     """Show every decision and command, with its reason."""
     from rampgate.cli.status_views import history_view
@@ -110,16 +101,15 @@ def history(
 
 @group.command()
 def wait(
-    *,
     name: RolloutName,
+    location: Location,
     timeout: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Give up after so long, such as 2h.")
     ] = None,
     output: Output = OutputFormat.TEXT,
-    location: Location,
 ) -> None:
     """Wait for the verdict on the present spec. Exit 0 only on its promotion."""
-    seconds = None if timeout is None else parse_seconds("--timeout", timeout)
+    seconds = None if timeout is None else options.parse_seconds("--timeout", timeout)
     last_shown = None
     for rollout in _watch(connect(location), name, seconds):
         status = rollout.status
@@ -164,13 +154,12 @@ def _has_condition(rollout: ObservedRollout, condition: str) -> bool:
 
 @group.command()
 def dashboard(
-    *,
+    location: Location,
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="Open at this ModelRollout.")
     ] = None,
     port: Annotated[int, typer.Option(help="Default: any free one.", min=0, max=65535)] = 0,
     browser: Annotated[bool, typer.Option(help="Open a browser too.")] = True,
-    location: Location,
 ) -> None:
     """Open the dashboard with your own rights, until Ctrl-C."""
     import asyncio
@@ -218,8 +207,8 @@ class ReportFormat(StrEnum):
 
 @group.command()
 def report(
-    *,
     name: RolloutName,
+    location: Location,
     run: Annotated[int | None, typer.Option(help="Default: the latest run.", min=1)] = None,
     output: Annotated[
         ReportFormat | None,
@@ -228,7 +217,6 @@ def report(
     file: Annotated[
         Path | None, typer.Option("--file", metavar="FILE", help="Write it here, not to stdout.")
     ] = None,
-    location: Location,
 ) -> None:
     """Write a run's record: hypothesis, plan, effects, overrides and history."""
     if output is None:

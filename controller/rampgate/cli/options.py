@@ -51,7 +51,9 @@ def _with_options_expanded(function: CommandFunction) -> CommandFunction:
             values[name] = option_set(*(values.pop(field.name) for field in fields(option_set)))
         function(**values)
 
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    # As keywords, options with and without a default may come in any order.
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     return command
 
 

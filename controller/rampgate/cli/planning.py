@@ -8,18 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rampgate.cli import terminal
 from rampgate.cli.options import CommandGroup, Output, OutputFormat, YamlFile
-from rampgate.cli.terminal import (
-    DECISION_STYLES,
-    console,
-    errors,
-    plain,
-    print_json,
-    print_section,
-    print_table,
-    say,
-    warn,
-)
+from rampgate.cli.terminal import plain, print_json, print_section, print_table, say, warn
 from rampgate.errors import UserError
 from rampgate.messages import numbers
 from rampgate.spec.compatibility import plan_for
@@ -146,7 +137,7 @@ def _parse_amounts(flag: str, pairs: list[str] | None) -> dict[str, Amount]:
 
 
 @group.command()
-def plan(*, file: YamlFile, service: ServiceOptions, output: Output = OutputFormat.TEXT) -> None:
+def plan(file: YamlFile, service: ServiceOptions, output: Output = OutputFormat.TEXT) -> None:
     """Say how many units a policy needs and how long it takes. Exit 1 if it cannot pass."""
     from rampgate.simulate.plan import forecast
 
@@ -182,7 +173,7 @@ def _show_forecast(forecast: "Forecast") -> None:
     if timed:
         headings = ["Stage", ">At least", ">Typically", ">Units an arm", "Waits for"]
         print_table(headings, map(_stage_row, forecast.stages))
-    console.print()
+    terminal.console.print()
     fixed_units = forecast.fixed_units_per_arm
     if forecast.method == "sequential" and fixed_units:
         say(f"A fixed test of the primary would need {fixed_units:,} units an arm.")
@@ -211,8 +202,8 @@ def _show_caveats(assumed: Sequence[str], not_modelled: Sequence[str]) -> None:
 
 @group.command()
 def simulate(
-    *,
     file: YamlFile,
+    service: ServiceOptions,
     scenario: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="aa, good, bad, bad:METRIC or incident. Default: all."),
@@ -224,7 +215,6 @@ def simulate(
     runs: Annotated[int, typer.Option(min=1, max=100_000, help="For each scenario.")] = 1000,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")] = 0,
     chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an SVG chart.")] = None,
-    service: ServiceOptions,
     output: Output = OutputFormat.TEXT,
 ) -> None:
     """Run a policy many times on made-up traffic, and show how often each verdict comes."""
@@ -236,7 +226,8 @@ def simulate(
         raise UserError(f"--chart: {chart} must be a file named *.svg in a folder that exists")
     assumptions, traffic = service.with_traffic(service.assumptions(file))
     scenarios = _choose_scenarios(assumptions, scenario or [], _parse_amounts("--change", change))
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+    stderr = terminal.errors
+    with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
         task = progress.add_task("Simulating", total=runs * len(scenarios))
         advance = partial(progress.advance, task)
         result = simulation.simulate(assumptions, traffic, scenarios, runs, seed, advance)
@@ -277,7 +268,7 @@ def _show_simulation(simulation: "Simulation") -> None:
     late = []
     for result in simulation.scenarios:
         shares = [
-            plain(f"{share:.1%}", f"bold {DECISION_STYLES[decision]}" if share >= 0.5 else "")
+            plain(f"{share:.1%}", terminal.DECISION_STYLES[decision] if share >= 0.5 else "")
             for decision, share in result.verdicts.items()
         ]
         exposed = f"{result.units_exposed.median:,.0f} ({result.units_exposed.p90:,.0f})"

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -19,23 +20,27 @@ ROLLBACK_WAIT_SECONDS = 0.15
 """Routers obey a rollback without the controller, so there is little to wait for."""
 
 ReasonText = Annotated[str | None, typer.Option("--reason", help="Why, for the history.")]
-RunNumber = Annotated[
-    int | None, typer.Option("--run", help="The run that you mean. Default: the present one.")
-]
 
 group = CommandGroup("Command")
 
 
+@dataclass
+class CommandOptions(Location):
+    run: Annotated[
+        int | None, typer.Option(help="The run that you mean. Default: the present one.")
+    ] = None
+    output: Output = OutputFormat.TEXT
+
+
 @group.command()
 def rollback(
-    *,
     name: RolloutName,
+    location: Location,
     reason: ReasonText = None,
     to: Annotated[
         str | None, typer.Option(metavar="NAME", help="An earlier version to return to.")
     ] = None,
     output: Output = OutputFormat.TEXT,
-    location: Location,
 ) -> None:
     """End the run, or after a promotion return to the previous version. Safe to repeat."""
     client = connect(location)
@@ -59,15 +64,8 @@ def rollback(
 
 def _add_simple_command(verb: str, summary: str) -> None:
     @group.command(verb, help=summary)
-    def command(
-        *,
-        name: RolloutName,
-        reason: ReasonText = None,
-        run: RunNumber = None,
-        output: Output = OutputFormat.TEXT,
-        location: Location,
-    ) -> None:
-        _send_and_show(connect(location), name, verb, output, run, reason=reason)
+    def command(*, name: RolloutName, reason: ReasonText = None, options: CommandOptions) -> None:
+        _send_and_show(name, verb, options, reason=reason)
 
 
 _add_simple_command("pause", "Hold the run at its share. Guardrails still act.")
@@ -82,12 +80,10 @@ def veto(
     name: RolloutName,
     reason: ReasonText = None,
     lift: Annotated[bool, typer.Option("--lift", help="End the veto.")] = False,
-    run: RunNumber = None,
-    output: Output = OutputFormat.TEXT,
-    location: Location,
+    options: CommandOptions,
 ) -> None:
     """Hold the run, whatever the numbers say, until the veto is lifted."""
-    _send_and_show(connect(location), name, "veto", output, run, reason=reason, lift=lift)
+    _send_and_show(name, "veto", options, reason=reason, lift=lift)
 
 
 @group.command()
@@ -96,9 +92,7 @@ def promote(
     name: RolloutName,
     reason: ReasonText = None,
     force: Annotated[bool, typer.Option("--force", help="Overrule the evidence.")] = False,
-    run: RunNumber = None,
-    output: Output = OutputFormat.TEXT,
-    location: Location,
+    options: CommandOptions,
 ) -> None:
     """Give the candidate all traffic with no verdict. Recorded as an override."""
     if not (force and reason and reason.strip()):
@@ -106,7 +100,7 @@ def promote(
             "promote overrules the evidence, so it needs --force and --reason; "
             "to pass an approval stage, use `rampgate approve`"
         )
-    _send_and_show(connect(location), name, "promote", output, run, reason=reason)
+    _send_and_show(name, "promote", options, reason=reason)
 
 
 def send_command(client: RolloutClient, name: str, verb: str, **fields: Any) -> None:
@@ -125,25 +119,18 @@ def wait_for_controller(
         time.sleep(0.05)
 
 
-def _send_and_show(
-    client: RolloutClient,
-    name: str,
-    verb: str,
-    output: OutputFormat,
-    run: int | None,
-    **fields: Any,
-) -> None:
-    if run is None:
-        run = client.get(name).status.run
+def _send_and_show(name: str, verb: str, options: CommandOptions, **fields: Any) -> None:
+    client = connect(options)
+    run = client.get(name).status.run if options.run is None else options.run
     send_command(client, name, verb, run=run, **fields)
     status = wait_for_controller(client, name, verb)
-    if output == OutputFormat.JSON:
+    if options.output == OutputFormat.JSON:
         print_json(status.public())
     if getattr(status.pending, verb):
         warn(f"The controller has not answered; {verb} waits in status.", "yellow")
         return
     _fail_if_ignored(client, name, status)
-    if output == OutputFormat.TEXT:
+    if options.output == OutputFormat.TEXT:
         say(status.message)
 
 

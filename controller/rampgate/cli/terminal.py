@@ -11,7 +11,12 @@ from rampgate.messages.tables import visible
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
-DECISION_STYLES = {"promote": "green", "rollback": "red", "hold": "yellow", "stop": "yellow"}
+DECISION_STYLES = {
+    "promote": "bold green",
+    "rollback": "bold red",
+    "hold": "bold yellow",
+    "stop": "bold yellow",
+}
 
 
 def plain(value: object, style: str = "") -> Text:

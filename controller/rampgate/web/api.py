@@ -1,24 +1,34 @@
-"""The admin API: status, history, commands, outcomes and evidence."""
+"""The admin API: status, history, commands, outcomes and evidence, and then what models said:
+responses to grade, captured exchanges and preflight results."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
 
 from rampgate.control.access import Right
 from rampgate.control.intake import receive_batch, receive_outcomes
 from rampgate.errors import UserError
-from rampgate.evidence.batch import CORRECTION_HEADER, MAX_BATCH_BYTES, Batch
+from rampgate.evidence.batch import CORRECTION_HEADER, MAX_BATCH_BYTES, Batch, RedactedExchange
+from rampgate.judge.prompt import without_model_name
+from rampgate.preflight.cases import case_from_capture
+from rampgate.preflight.results import CaseResult
+from rampgate.responses.json_documents import Unreadable, dump_json, embedded
 from rampgate.spec.load import parse
-from rampgate.spec.state import HistoryEntry
+from rampgate.spec.state import CONTROL, HistoryEntry
 from rampgate.spec.status import Commands, Status
+from rampgate.store.judge import ReviewFilter, ReviewItem
 from rampgate.web import outcomes
 from rampgate.web.dependencies import (
     ROLLOUT,
     Admin,
-    AdminContext,
     AuthorizedRollout,
+    Readable,
+    RunNumber,
     Viewed,
     VisibleRollouts,
     needs,
@@ -28,12 +38,14 @@ from rampgate.web.dependencies import (
 
 MAX_COMMAND_BYTES = 65_536
 GENERATION_HEADER = "x-rampgate-generation"
+PAGE_SIZE = 200
+"""The captures that are read from the database at once."""
 
 router = APIRouter()
 _batch_decoder = msgspec.msgpack.Decoder(Batch)
 
 
-def _documented_body(example: object, description: str) -> dict[str, Any]:
+def _body_docs(example: object, description: str) -> dict[str, Any]:
     """Documents a body that the route reads itself, within a limit."""
     content = {"application/json": {"schema": {}, "example": example}}
     return {"requestBody": {"required": True, "description": description, "content": content}}
@@ -42,13 +54,13 @@ def _documented_body(example: object, description: str) -> dict[str, Any]:
 @router.get("/v1/rollouts")
 async def list_rollouts(rollouts: VisibleRollouts) -> Response:
     """The rollouts that the caller may view, each with its status."""
-    return _json([r.key._asdict() | {"status": r.status.public()} for r in rollouts])
+    return _json([key._asdict() | {"status": status.public()} for key, status in rollouts.items()])
 
 
 @router.get(ROLLOUT, response_model=Status)
-async def get_status(rollout: Viewed, admin: Admin) -> Response:
+async def get_status(rollout: Viewed) -> Response:
     """The status. It is current if its observedGeneration equals x-rampgate-generation."""
-    snapshot = await admin.loop.source.read(rollout.key)
+    snapshot = await rollout.loop.source.read(rollout.key)
     if snapshot is None:
         raise HTTPException(404, f"{rollout.key} has been deleted.")
     return _json(snapshot.status.public(), {GENERATION_HEADER: str(snapshot.generation)})
@@ -57,30 +69,17 @@ async def get_status(rollout: Viewed, admin: Admin) -> Response:
 @router.get(f"{ROLLOUT}/history", response_model=list[HistoryEntry])
 async def get_history(
     rollout: Viewed,
-    admin: Admin,
     run: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
     """The latest decisions and commands, oldest first."""
-    return _json([entry.dump() for entry in await history_of(admin, rollout, run, limit)])
-
-
-async def history_of(
-    admin: AdminContext, rollout: AuthorizedRollout, run: int | None = None, limit: int = 1000
-) -> list[HistoryEntry]:
-    """With the lines that status has and the database has not had yet."""
-    stored = await asyncio.to_thread(admin.loop.store.history.read, rollout.key, run, limit)
-    journal = rollout.status.state.journal if rollout.status.state else ()
-    latest = stored[-1].id if stored else ""
-    return [*stored, *(e for e in journal if e.id > latest and run in (None, e.run))][-limit:]
+    return _json([entry.dump() for entry in await rollout.history(run, limit)])
 
 
 @router.post(
     f"{ROLLOUT}/commands",
     status_code=202,
-    openapi_extra=_documented_body(
-        {"rollback": {"reason": "INC-42"}}, "As `status.commands` has them."
-    ),
+    openapi_extra=_body_docs({"rollback": {"reason": "INC-42"}}, "As `status.commands` has them."),
 )
 async def post_commands(
     rollout: Annotated[AuthorizedRollout, Depends(needs(Right.COMMAND))],
@@ -88,40 +87,36 @@ async def post_commands(
     request: Request,
 ) -> dict[str, list[str]]:
     """Leave commands in status. The history shows what came of them."""
+    body = await read_body(request, MAX_COMMAND_BYTES)
     try:
-        given = msgspec.json.decode(
-            await read_body(request, MAX_COMMAND_BYTES), type=dict[str, Any]
-        )
+        given = msgspec.json.decode(body, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"The body is no JSON object: {error}") from None
     commands = parse(Commands, given).dump()
     if not given or given.keys() - commands.keys():
-        raise UserError(
-            f'Give one of {", ".join(Commands.model_fields)}, such as {{"pause": {{}}}}.'
-        )
+        names = ", ".join(Commands.model_fields)
+        raise UserError(f'Give one of {names}, such as {{"pause": {{}}}}.')
     if caller := await admin.authorizer.identify(token_of(request)):
         commands = {name: fields | {"by": caller[:256]} for name, fields in commands.items()}
-    await admin.loop.source.command(rollout.key, Commands.model_validate(commands))
+    await rollout.loop.source.command(rollout.key, Commands.model_validate(commands))
     return {"accepted": list(commands)}
 
 
 @router.post(
     f"{ROLLOUT}/outcomes",
-    openapi_extra=_documented_body(
+    openapi_extra=_body_docs(
         {"unit": "user-42", "event": "resolved", "value": 1, "id": "ticket-981"},
         "One object, an array or JSON Lines of {unit, event, value?, time?, id?, request?, item?}.",
     ),
 )
 async def post_outcomes(
-    rollout: Annotated[AuthorizedRollout, Depends(needs(Right.REPORT))],
-    admin: Admin,
-    request: Request,
+    rollout: Annotated[AuthorizedRollout, Depends(needs(Right.REPORT))], request: Request
 ) -> dict[str, int]:
     """Store outcomes and labels: all of them, or on an error none. A repeated id counts once."""
     body = await read_body(request, outcomes.MAX_BYTES)
-    parsed = await asyncio.to_thread(outcomes.parse_outcomes, body, await admin.loop.now())
+    parsed = await asyncio.to_thread(outcomes.parse_outcomes, body, await rollout.loop.now())
     try:
-        added = await receive_outcomes(admin.loop, rollout.key, rollout.state, parsed)
+        added = await receive_outcomes(rollout.loop, rollout.key, rollout.state, parsed)
     except ValueError as error:
         raise UserError(str(error)) from None
     return {"stored": added.stored, "duplicate": added.duplicate}
@@ -129,14 +124,12 @@ async def post_outcomes(
 
 @router.post(f"{ROLLOUT}/evidence", include_in_schema=False)
 async def post_evidence(
-    rollout: Annotated[AuthorizedRollout, Depends(needs(Right.SHIP))],
-    admin: Admin,
-    request: Request,
+    rollout: Annotated[AuthorizedRollout, Depends(needs(Right.SHIP))], request: Request
 ) -> Response:
     try:
         batch = _batch_decoder.decode(await read_body(request, MAX_BATCH_BYTES))
         correction = float(request.headers.get(CORRECTION_HEADER, 0))
-        receipt = await receive_batch(admin.loop, rollout.key, rollout.state, batch, correction)
+        receipt = await receive_batch(rollout.loop, rollout.key, rollout.state, batch, correction)
     except (ValueError, RecursionError) as error:
         raise UserError(f"The batch is malformed: {error}") from None
     return Response(msgspec.msgpack.encode(receipt), media_type="application/msgpack")
@@ -144,3 +137,145 @@ async def post_evidence(
 
 def _json(value: object, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(value), headers=headers, media_type="application/json")
+
+
+class _GradeRequest(msgspec.Struct, forbid_unknown_fields=True):
+    label: bool
+    by: Annotated[str, msgspec.Meta(max_length=256, pattern=r"^[^\x00]*$")] | None = None
+
+
+@router.get(f"{ROLLOUT}/review")
+async def get_review(
+    rollout: Readable,
+    kind: ReviewFilter = "all",
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 20,
+) -> Response:
+    """Answers to label: those on which a judge was unsure, and a random draw of the others."""
+    loop = rollout.loop
+    items = await asyncio.to_thread(
+        loop.store.judging.review, rollout.key, loop.clock(), kind, limit
+    )
+    return _text_json([review_item_json(item) for item in items])
+
+
+@router.post(f"{ROLLOUT}/review/{{id}}", dependencies=[Depends(needs(Right.READ_TEXT))])
+async def post_label(
+    rollout: Annotated[AuthorizedRollout, Depends(needs(Right.REVIEW))],
+    admin: Admin,
+    request: Request,
+    id: Annotated[str, Path(pattern="^[0-9a-f]{16}$")],
+) -> Response:
+    """Give a person's answer to the question, as `{"label": true}` or `{"label": false}`."""
+    try:
+        given = msgspec.json.decode(await read_body(request, 4096), type=_GradeRequest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UserError(f'Send {{"label": true}} or {{"label": false}}: {error}') from None
+    loop = rollout.loop
+    by = await admin.authorizer.identify(token_of(request)) or given.by
+    item = await asyncio.to_thread(
+        loop.store.judging.label, rollout.key, rollout.state.run, id, given.label, by, loop.clock()
+    )
+    if item is None:
+        raise HTTPException(404, f"Verdict {id} is no longer kept.")
+    loop.request_look(rollout.key)
+    return _text_json(review_item_json(item))
+
+
+@router.get(f"{ROLLOUT}/captures")
+async def get_captures(rollout: Readable, run: RunNumber = None) -> Response:
+    """A run's captured exchanges as JSON Lines, disagreements and failures first."""
+    loop = rollout.loop
+    record = await rollout.run_record(run)
+
+    async def lines() -> AsyncIterator[bytes]:
+        sent: set[str] = set()  # New captures shift the pages while they are read.
+        for offset in range(0, record.run.plan.capture.samples, PAGE_SIZE):
+            page = await asyncio.to_thread(
+                loop.store.captures.list, rollout.key, record.id, loop.clock(), offset, PAGE_SIZE
+            )
+            fresh = [capture for capture in page.samples if capture.request not in sent]
+            sent.update(capture.request for capture in fresh)
+            yield "".join(dump_json(_capture_json(capture)) + "\n" for capture in fresh).encode()
+
+    return StreamingResponse(lines(), media_type="application/jsonl")
+
+
+@router.get(f"{ROLLOUT}/captures/{{request}}/case")
+async def get_case(rollout: Readable, request: str) -> Response:
+    """A preflight case that repeats a captured request."""
+    loop = rollout.loop
+    capture = await asyncio.to_thread(loop.store.captures.get, rollout.key, request, loop.clock())
+    if capture is None:
+        raise HTTPException(404, f"Request {request} was not captured, or is no longer kept.")
+    plan = (await rollout.run_record()).run.plan
+    try:
+        return _text_json(case_from_capture(capture, plan))
+    except Unreadable as error:
+        raise UserError(f"Request {request} makes no case: {error}.") from None
+
+
+@router.get(f"{ROLLOUT}/preflight")
+async def get_preflight(rollout: Readable, run: RunNumber = None) -> Response:
+    """Each preflight case's result, with its evidence."""
+    return _text_json(msgspec.to_builtins(await preflight_results(rollout, run)))
+
+
+def review_item_json(item: ReviewItem) -> dict[str, Any]:
+    """Never the arm. The judge's grade shows only after a person's, which it must not sway."""
+    record = item.record
+    grade = record.verdict
+    response = record.sample.replies[0]
+    shown = {
+        "id": item.id,
+        "metric": item.metric,
+        "question": record.question,
+        "unsure": grade.passed is None,
+        "request": without_model_name(record.sample.body),
+        "answer": response.text,
+        "toolCalls": response.tool_calls,
+    }
+    if item.label is None:
+        return shown
+    judged = {"passed": grade.passed} | msgspec.structs.asdict(grade)
+    return shown | {"label": item.label, "labelledBy": item.labelled_by, "verdict": judged}
+
+
+def _capture_json(capture: RedactedExchange) -> dict[str, Any]:
+    """The unit is its keyed hash, as text because JSON readers round numbers of that size."""
+    return {
+        "id": capture.request,
+        "time": datetime.fromtimestamp(capture.time, UTC).isoformat(timespec="milliseconds"),
+        "cohort": capture.cohort,
+        "unit": f"{capture.unit % 2**64:016x}",
+        "interest": capture.interest,
+        "path": capture.path,
+        "request": embedded(capture.body),
+        "replies": [
+            {
+                "arm": "stable" if response.arm == CONTROL else "candidate",
+                "backend": response.backend,
+                "status": response.status,
+                "milliseconds": round(response.milliseconds, 1),
+                "text": response.text,
+                "toolCalls": response.tool_calls,
+                "faults": response.faults,
+            }
+            for response in capture.replies
+        ],
+    }
+
+
+async def preflight_results(
+    rollout: AuthorizedRollout, number: int | None = None
+) -> list[CaseResult]:
+    """Of all the run's preflight stages."""
+    run = (await rollout.run_record(number)).run
+    read = rollout.loop.store.preflight.board
+    stages = [index for index, stage in enumerate(run.plan.stages) if stage.preflight]
+    stored = [await asyncio.to_thread(read, rollout.key, run, index) for index in stages]
+    return [result for attempts in stored for result in attempts.results()]
+
+
+def _text_json(value: object) -> Response:
+    """For what models and users wrote, which may hold NaN or half a surrogate pair."""
+    return Response(dump_json(value), media_type="application/json")

@@ -20,7 +20,7 @@ from rampgate.control.access import Unauthenticated
 from rampgate.errors import Unreachable, UserError
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.store import Store
-from rampgate.web import answers_api, api
+from rampgate.web import api
 from rampgate.web.dashboard import browser_access, pages
 from rampgate.web.dashboard.rendering import STATIC, page
 from rampgate.web.dependencies import Admin, AdminContext, same_site, token_of, visible_rollouts
@@ -47,8 +47,7 @@ def create_app(admin: AdminContext) -> FastAPI:
     app.add_exception_handler(HTTPException, _refuse_as_raised)
     for kind, (code, headers) in _REFUSALS.items():
         app.add_exception_handler(kind, partial(_refuse_error, code, headers))
-    documented = (api.router, answers_api.router, pages.report_router, _metrics)
-    for router in (*documented, pages.router, browser_access.router):
+    for router in (api.router, pages.report_router, _metrics, pages.router, browser_access.router):
         app.include_router(router, dependencies=[Depends(same_site)])
     app.mount("/static", StaticFiles(directory=STATIC))
 
@@ -98,7 +97,7 @@ async def get_metrics(request: Request, admin: Admin) -> Response:
     """Totals for anyone. With a token, also the series of the rollouts that it may view."""
     loop = admin.loop
     telemetry = next(e for e in loop.extensions if isinstance(e, Telemetry))
-    rollouts = []
+    rollouts = {}
     if token_of(request) or admin.loopback_only:
         # An API server that is away must not look like a controller that is down.
         with contextlib.suppress(Unreachable):
@@ -106,7 +105,7 @@ async def get_metrics(request: Request, admin: Admin) -> Response:
     families = [
         *PROCESS_COLLECTOR.collect(),
         *telemetry.totals(loop.source, await _database_is_up(loop.store)),
-        *telemetry.details({rollout.key: rollout.status for rollout in rollouts}),
+        *telemetry.details(rollouts),
     ]
     text = await asyncio.to_thread(generate_latest, _CollectedMetrics(families))
     return Response(text, media_type="text/plain; version=0.0.4")

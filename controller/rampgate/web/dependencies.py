@@ -14,8 +14,9 @@ from rampgate.control.access import Authorizer, Right
 from rampgate.control.loop import ControlLoop
 from rampgate.spec.config import Config
 from rampgate.spec.resources import Key
-from rampgate.spec.state import State
+from rampgate.spec.state import HistoryEntry, State
 from rampgate.spec.status import Status
+from rampgate.store.runs import RunRecord
 
 ROLLOUT = "/v1/rollouts/{namespace}/{name}"
 _SCOPES: tuple[Callable[[Key], Key], ...] = (
@@ -43,12 +44,28 @@ class AuthorizedRollout:
 
     key: Key
     status: Status
+    loop: ControlLoop
 
     @property
     def state(self) -> State:
         if self.status.state is None:
             raise HTTPException(503, f"{self.key} has not started yet: {self.status.message}")
         return self.status.state
+
+    async def history(self, run: int | None, limit: int) -> list[HistoryEntry]:
+        """With the lines that status has and the database has not had yet."""
+        stored = await asyncio.to_thread(self.loop.store.history.read, self.key, run, limit)
+        journal = self.status.state.journal if self.status.state else ()
+        latest = stored[-1].id if stored else ""
+        return [*stored, *(e for e in journal if e.id > latest and run in (None, e.run))][-limit:]
+
+    async def run_record(self, number: int | None = None) -> RunRecord:
+        """By default the latest run's."""
+        number = number or self.status.run
+        record = await asyncio.to_thread(self.loop.store.runs.get, self.key, number)
+        if record is None:
+            raise HTTPException(404, f"{self.key} has had no run{f' {number}' if number else ''}.")
+        return record
 
 
 async def _admin(request: Request) -> AdminContext:
@@ -76,12 +93,12 @@ def needs(right: Right) -> Callable[..., Awaitable[AuthorizedRollout]]:
         status = admin.loop.source.status(key)
         if status is None:
             raise HTTPException(404, f"There is no rollout {name} in namespace {namespace}.")
-        return AuthorizedRollout(key, status)
+        return AuthorizedRollout(key, status, admin.loop)
 
     return check
 
 
-async def visible_rollouts(request: Request, admin: Admin) -> list[AuthorizedRollout]:
+async def visible_rollouts(request: Request, admin: Admin) -> dict[Key, Status]:
     """The rollouts that the caller may view."""
     token = token_of(request)
     await admin.authorizer.identify(token)
@@ -94,12 +111,12 @@ async def visible_rollouts(request: Request, admin: Admin) -> list[AuthorizedRol
         allowed = set(itertools.compress(scopes, await asyncio.gather(*answers)))
         hidden = {key for key in hidden if scope_of(key) not in allowed}
     statuses = {key: admin.loop.source.status(key) for key in keys if key not in hidden}
-    return [AuthorizedRollout(key, status) for key, status in statuses.items() if status]
+    return {key: status for key, status in statuses.items() if status}
 
 
 Viewed = Annotated[AuthorizedRollout, Depends(needs(Right.VIEW))]
 Readable = Annotated[AuthorizedRollout, Depends(needs(Right.READ_TEXT))]
-VisibleRollouts = Annotated[list[AuthorizedRollout], Depends(visible_rollouts)]
+VisibleRollouts = Annotated[dict[Key, Status], Depends(visible_rollouts)]
 RunNumber = Annotated[int | None, Query(ge=1, lt=2**31, description="Default: the latest run.")]
 
 

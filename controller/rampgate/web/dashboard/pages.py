@@ -2,27 +2,35 @@
 
 import asyncio
 import base64
+import contextlib
 import hashlib
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
+import yaml
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from markupsafe import Markup
 
 from rampgate.control.access import Right, SharedToken
+from rampgate.decision.stages.kinds import KINDS
 from rampgate.errors import Unreachable
 from rampgate.preflight.results import CaseResult
-from rampgate.web.answers_api import preflight_results, review_item_json
-from rampgate.web.api import history_of
-from rampgate.web.dashboard import run_view
+from rampgate.spec.policy import PolicySpec
+from rampgate.spec.resources import Key
+from rampgate.spec.state import HistoryEntry, Run
+from rampgate.spec.status import Status
+from rampgate.store.database import StoreUnavailable
+from rampgate.store.history import LookRecord
+from rampgate.store.runs import RunRecord
+from rampgate.web.api import preflight_results, review_item_json
+from rampgate.web.dashboard import metric_views, stage_views
 from rampgate.web.dashboard.rendering import STATIC, page, render
-from rampgate.web.dashboard.run_view import RunView
 from rampgate.web.dashboard.summary import ListPriority, StatusBadge, badge, is_override
 from rampgate.web.dependencies import (
     ROLLOUT,
     Admin,
-    AdminContext,
     AuthorizedRollout,
     Readable,
     RunNumber,
@@ -31,8 +39,13 @@ from rampgate.web.dependencies import (
     token_of,
 )
 
+CHART_POINTS = 160
+"""Looks in a chart, shared out where a plan has many metrics."""
+DATABASE_WAIT_SECONDS = 1.5
+"""How long the overview waits for the database. Its rollback button needs none."""
 PAGE = "/rollouts/{namespace}/{name}"
 EXCHANGES_A_PAGE = 20
+OVERVIEW_LINES = 6
 HISTORY_LINES = 500
 REPORT_LINES = 10_000
 EARLIER_RUNS = 50
@@ -50,12 +63,49 @@ router = APIRouter(include_in_schema=False)
 report_router = APIRouter()
 
 
+@dataclass(slots=True)
+class RunView:
+    key: Key
+    status: Status
+    present: bool
+    """The status is the rollout's own, not that with which an earlier run ended."""
+    run: Run | None
+    record: RunRecord | None = None
+    looks: Sequence[LookRecord] = ()
+    comparisons: Sequence[stage_views.ArmBar] = ()
+    history: Sequence[HistoryEntry] = ()
+    problem: str | None = None
+    """Why what only the database has is missing."""
+
+    @property
+    def ended(self) -> bool:
+        return not (self.present and self.status.state and self.status.state.run)
+
+    @property
+    def has_preflight(self) -> bool:
+        return bool(self.run and any(stage.preflight for stage in self.run.plan.stages))
+
+    @property
+    def after_promotion(self) -> bool:
+        """Whether the metrics are those of a stage that followed the promotion."""
+        kind = KINDS.get(self.status.stage.kind) if self.status.stage else None
+        return bool(kind and kind.follows_promotion)
+
+    @property
+    def metrics(self) -> list[metric_views.MetricView]:
+        plan = self.run.plan if self.run else None
+        return metric_views.of_run(self.status, plan, self.looks, self.ended, self.after_promotion)
+
+    @property
+    def stages(self) -> list[stage_views.StageView]:
+        return stage_views.of_run(self.status, self.run, self.ended)
+
+
 @dataclass(frozen=True, slots=True)
 class PageRequest:
     """One request for one of a rollout's pages."""
 
     request: Request
-    admin: AdminContext
     rollout: AuthorizedRollout
     view: RunView
     caller: str
@@ -63,7 +113,7 @@ class PageRequest:
 
     def page(self, tab: str, **context: Any) -> Response:
         context |= {"view": self.view, "caller": self.caller, "may": self.may, "tab": tab}
-        context |= {"now": self.admin.loop.clock(), "latest": self.rollout.status}
+        context |= {"now": self.rollout.loop.clock(), "latest": self.rollout.status}
         return page(self.request, f"{tab}.html", **context)
 
 
@@ -73,8 +123,8 @@ async def _page_request(
     token = token_of(request)
     answers = (admin.authorizer.allows(token, right, rollout.key) for right in _RIGHTS.values())
     may = dict(zip(_RIGHTS, await asyncio.gather(*answers), strict=True))
-    view = await run_view.find_run(admin, rollout, run)
-    return PageRequest(request, admin, rollout, view, await admin.authorizer.identify(token), may)
+    view = await _find_run(rollout, run)
+    return PageRequest(request, rollout, view, await admin.authorizer.identify(token), may)
 
 
 Requested = Annotated[PageRequest, Depends(_page_request)]
@@ -87,10 +137,11 @@ async def index(
     rollouts: VisibleRollouts,
     q: Annotated[str, Query(max_length=256)] = "",
 ) -> Response:
-    rows = [(r, badge(r.status)) for r in rollouts if q.strip().lower() in str(r.key)]
-    rows.sort(key=lambda row: _trouble_first(row[1]))
+    found = [key for key in rollouts if q.strip().lower() in str(key)]
+    rows = [(key, rollouts[key], badge(rollouts[key])) for key in found]
+    rows.sort(key=lambda row: _trouble_first(row[-1]))
     groups = {
-        title: [row for row in rows if row[1].priority in priorities]
+        title: [row for row in rows if row[-1].priority in priorities]
         for title, priorities in _GROUPS.items()
     }
     now = admin.loop.clock()
@@ -105,18 +156,20 @@ def _trouble_first(badge: StatusBadge) -> tuple[int, float]:
 
 
 @router.get(PAGE)
-async def overview(asked: Requested) -> Response:
-    await run_view.add_evidence_in_time(asked.admin, asked.rollout, asked.view)
+async def overview(asked: Requested, admin: Admin) -> Response:
+    if not asked.view.problem:
+        async with _if_database_answers(asked.view):
+            await _add_evidence(asked.rollout, asked.view, OVERVIEW_LINES)
     # Through a proxy this is still the admin address, which is what `--server` needs.
     address = f"{asked.request.url.scheme}://{asked.request.url.netloc}"
-    in_cluster = not isinstance(asked.admin.authorizer, SharedToken)
+    in_cluster = not isinstance(admin.authorizer, SharedToken)
     return asked.page("overview", address=address, in_cluster=in_cluster)
 
 
 @router.get(f"{PAGE}/history")
 async def history(asked: Requested, run: RunNumber = None) -> Response:
-    entries = await history_of(asked.admin, asked.rollout, run, HISTORY_LINES)
-    runs = asked.admin.loop.store.runs
+    entries = await asked.rollout.history(run, HISTORY_LINES)
+    runs = asked.rollout.loop.store.runs
     records = await asyncio.to_thread(runs.list, asked.rollout.key, EARLIER_RUNS)
     more = len(entries) == HISTORY_LINES
     return asked.page("history", entries=entries, records=records, more=more, only=run)
@@ -125,7 +178,7 @@ async def history(asked: Requested, run: RunNumber = None) -> Response:
 @router.get(f"{PAGE}/plan")
 async def plan(asked: Requested) -> Response:
     run = asked.view.run
-    text = await asyncio.to_thread(run_view.plan_text, run.plan) if run else ""
+    text = await asyncio.to_thread(_plan_text, run.plan) if run else ""
     return asked.page("plan", text=text)
 
 
@@ -138,7 +191,7 @@ async def preflight(asked: Requested) -> Response:
 async def _case_results(asked: PageRequest) -> list[CaseResult]:
     if not asked.view.has_preflight:
         return []
-    results = await preflight_results(asked.admin, asked.rollout, asked.view.status.run)
+    results = await preflight_results(asked.rollout, asked.view.status.run)
     return sorted(results, key=lambda result: _CASE_ORDER.index(result.finding))
 
 
@@ -146,7 +199,7 @@ async def _case_results(asked: PageRequest) -> list[CaseResult]:
 async def answers(
     _: Readable, asked: Requested, start: Annotated[int, Query(ge=0, le=10_000)] = 0
 ) -> Response:
-    loop = asked.admin.loop
+    loop = asked.rollout.loop
     run_id = asked.view.run.id if asked.view.run else ""
     found = await asyncio.to_thread(
         loop.store.captures.list, asked.rollout.key, run_id, loop.clock(), start, EXCHANGES_A_PAGE
@@ -163,7 +216,7 @@ async def review(
 ) -> Response:
     """One answer at a time. Unsure grades and randomly drawn ones take turns, or a long queue of
     unsure ones would keep the judge from ever being calibrated."""
-    loop = asked.admin.loop
+    loop = asked.rollout.loop
     items = await asyncio.to_thread(
         loop.store.judging.review, asked.rollout.key, loop.clock(), "all", skip + 2
     )
@@ -183,8 +236,8 @@ async def get_report(asked: Requested, format: Literal["html", "markdown"] = "ht
         raise HTTPException(404, f"{view.key} has had no run that is on record.")
     ended_at = view.record.ended_at if view.record else None
     if view.record and ended_at is not None:
-        view = run_view.as_it_ended(view.key, view.record)
-    await run_view.add_evidence(asked.admin, asked.rollout, view, REPORT_LINES)
+        view = _as_it_ended(view.key, view.record)
+    await _add_evidence(asked.rollout, view, REPORT_LINES)
     assert view.run
     transitions = [entry for entry in view.history if entry.kind == "transition"]
     style = (STATIC / "dashboard.css").read_text()
@@ -198,11 +251,62 @@ async def get_report(asked: Requested, format: Literal["html", "markdown"] = "ht
         afterwards=[e for e in transitions if ended_at is not None and e.time > ended_at],
         overrides=list(filter(is_override, transitions)),
         results=await _case_results(asked),
-        text=run_view.plan_text(view.run.plan),
-        now=asked.admin.loop.clock(),
+        text=_plan_text(view.run.plan),
+        now=asked.rollout.loop.clock(),
         release=version("rampgate"),
         style=Markup(style),
         policy=policy,
     )
     headers = {"content-security-policy": f"{policy}; frame-ancestors 'none'"}
     return Response(text, headers=headers, media_type=f"text/{format}")
+
+
+async def _find_run(rollout: AuthorizedRollout, number: int | None) -> RunView:
+    """The latest run is shown from status alone if the database does not answer."""
+    status = rollout.status
+    if number not in (None, status.run):
+        return _as_it_ended(rollout.key, await rollout.run_record(number))
+    view = RunView(rollout.key, status, present=True, run=None)
+    if status.state:
+        view.run = status.state.run
+        view.history = [entry for entry in status.state.journal if entry.run == status.run]
+    async with _if_database_answers(view):
+        view.record = await asyncio.to_thread(rollout.loop.store.runs.get, rollout.key, status.run)
+    if view.record and not view.run:
+        view.run = view.record.run
+    return view
+
+
+def _as_it_ended(key: Key, record: RunRecord) -> RunView:
+    status = record.status or Status(run=record.number)
+    return RunView(key, status, present=False, run=record.run, record=record)
+
+
+async def _add_evidence(rollout: AuthorizedRollout, view: RunView, lines: int) -> None:
+    """Looks, comparisons of arms and the latest lines of the run's history."""
+    view.history = await rollout.history(view.status.run, lines)
+    if view.run:
+        store = rollout.loop.store
+        points = min(CHART_POINTS, 12 * CHART_POINTS // len(view.run.plan.metrics))
+        view.looks = await asyncio.to_thread(store.looks.series, view.key, view.run.id, points)
+        view.comparisons = await asyncio.to_thread(
+            stage_views.read_comparisons, store, view.key, view.status, view.run
+        )
+
+
+@contextlib.asynccontextmanager
+async def _if_database_answers(view: RunView) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(DATABASE_WAIT_SECONDS):
+            yield
+    except (StoreUnavailable, TimeoutError):
+        view.problem = "The database does not answer, so charts and history may be missing."
+
+
+def _plan_text(plan: PolicySpec) -> str:
+    """As its author would write it: what is left at its default is left out."""
+    settings = plan.model_dump(mode="json", exclude_defaults=True)
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(
+        settings, Dumper=dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
+    )

@@ -135,7 +135,7 @@ def read_comparisons(store: Store, key: Key, status: Status, run: Run) -> list[A
     return bars
 
 
-def _votes(status: Status, run: Run, index: int, totals: CohortTotals) -> ArmBar | None:
+def interleaving_votes(status: Status, run: Run, index: int, totals: CohortTotals) -> ArmBar | None:
     votes = {arm: totals.votes.get(arm, 0) for arm in (CONTROL, CANDIDATE)}
     total = sum(votes.values())
     if not total:
@@ -148,7 +148,7 @@ def _votes(status: Status, run: Run, index: int, totals: CohortTotals) -> ArmBar
     return ArmBar("Interleaving", sections, explanation)
 
 
-def _bandit_arms(status: Status, run: Run, index: int, totals: CohortTotals) -> ArmBar | None:
+def bandit_arms(status: Status, run: Run, index: int, totals: CohortTotals) -> ArmBar | None:
     # The pick renumbers the arms. From then on the history names the winner, with its numbers.
     under_way = status.stage and status.stage.index == index
     enrolled = {arm: totals.ledger.enrolled.get(arm, 0) for arm in range(CANDIDATE, len(run.arms))}
@@ -168,4 +168,4 @@ def _bandit_arms(status: Status, run: Run, index: int, totals: CohortTotals) -> 
     return ArmBar("Bandit", sections, explanation)
 
 
-_COMPARISONS = {"interleave": _votes, "bandit": _bandit_arms}
+_COMPARISONS = {"interleave": interleaving_votes, "bandit": bandit_arms}
