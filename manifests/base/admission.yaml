@@ -58,7 +58,7 @@ spec:
   - name: unbounded
     expression: >-
       object.spec.?guardrails.orValue([])
-      .filter(g, !has(g.margin) && !(has(g.prometheus) && has(g.prometheus.query)))
+      .filter(g, !has(g.margin) && !g.exists(k, type(g[k]) == map && has(g[k].query)))
   validations:
   - expression: >-
       variables.shares.isSorted()

@@ -10,10 +10,10 @@ import trustme
 
 from rampgate.control.extension import ExtensionContext
 from rampgate.evidence.look_context import Evidence
-from rampgate.providers.arms import Arms
+from rampgate.providers.base import LARGEST_REPLY, CounterQueries, QueryFailed
 from rampgate.providers.poller import ProviderPoller
-from rampgate.providers.prometheus import LARGEST_ANSWER, Prometheus, QueryFailed
-from rampgate.spec.config import PrometheusConfig
+from rampgate.providers.prometheus import Prometheus
+from rampgate.spec.config import Config, PrometheusConfig
 from rampgate.spec.resources import Key
 from rampgate.store.store import Store
 from tests.support.models import ModelServer, Reply
@@ -23,7 +23,7 @@ ONE = {"status": "success", "data": {"resultType": "scalar", "result": [0, "1"]}
 
 
 async def value(**settings):
-    client = Prometheus("main", PrometheusConfig.model_validate(settings))
+    client = Prometheus("main", PrometheusConfig.model_validate(settings), time.time)
     try:
         return await client.value("1", "shop")
     finally:
@@ -67,7 +67,7 @@ async def test_a_token_that_cannot_be_sent_is_not_shown(monkeypatch, token):
         (Reply(b"<html>"), "not a query's result"),
         (Reply([]), "not a query's result"),
         (Reply(ONE | {"warnings": ["a store is down"]}), "a store is down"),
-        (Reply(b" " * (LARGEST_ANSWER + 1)), "over 16 MiB"),
+        (Reply(b" " * (LARGEST_REPLY + 1)), "over 16 MiB"),
     ],
 )
 async def test_any_other_answer_is_an_error_with_its_cause(reply, words):
@@ -82,8 +82,8 @@ async def test_a_scrape_that_arrives_between_two_queries_is_in_both_counters_or_
         return {"status": "success", "data": {"resultType": "matrix", "result": [series]}}
 
     with ModelServer(answer) as server:
-        client = Prometheus("main", PrometheusConfig(url=server.url))
-        control, _ = await Arms(client, "shop", ["a", "b"], ["c", "d"]).read(0, 2)
+        client = Prometheus("main", PrometheusConfig(url=server.url), time.time)
+        control = await client.read_arm(CounterQueries("shop", ["a", "b"], ["c", "d"]), 0, 0, 2)
         await client.close()
     assert control.events[0].samples == control.total[0].samples == [(1, 10), (2, 20)]
 
@@ -91,20 +91,18 @@ async def test_a_scrape_that_arrives_between_two_queries_is_in_both_counters_or_
 async def test_a_look_does_not_wait_for_a_server_that_hangs(tmp_path):
     key, run, free = Key("shop", "bot"), run_of(threshold("1"), time.time()), threading.Event()
     with ModelServer(lambda request: free.wait(60) and ONE) as server:
-        config = PrometheusConfig(url=server.url, timeout="2s")
-        querying, woken = (
-            ProviderPoller({"default": config}, Store(f"sqlite:///{tmp_path}/db")),
-            asyncio.Event(),
-        )
+        config = Config(prometheus={"default": {"url": server.url, "timeout": "2s"}})
+        poller = ProviderPoller(config, Store(f"sqlite:///{tmp_path}/db"))
+        woken = asyncio.Event()
         context = ExtensionContext(lambda: {key: run}, lambda key: woken.set())
-        work = asyncio.create_task(querying.work(context))
+        work = asyncio.create_task(poller.work(context))
         while not (server.received or woken.is_set()):
             await asyncio.sleep(0.01)
-        gathering = querying.gather(key, run, Evidence(), time.time())
+        gathering = poller.gather(key, run, Evidence(), time.time())
         with pytest.raises(StopIteration):  # It ends without once yielding to the event loop.
             gathering.send(None)
         await woken.wait()
-        evidence = await querying.gather(key, run, Evidence(), time.time())
+        evidence = await poller.gather(key, run, Evidence(), time.time())
         free.set()
         work.cancel()
         await asyncio.gather(work, return_exceptions=True)

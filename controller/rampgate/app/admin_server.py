@@ -32,7 +32,7 @@ def extensions_for(config: Config, store: Store) -> list[Extension]:
     return [
         JudgeExtension(judges, store, clock),
         PreflightExtension(judges, store),
-        ProviderPoller(config.prometheus, store, clock),
+        ProviderPoller(config, store, clock),
         notifying,
         Telemetry(notifying),
     ]

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from rampgate.spec import promql
 from rampgate.spec.backend import Backend
-from rampgate.spec.metrics import Metric, Primary
+from rampgate.spec.metrics import PROVIDER_FIELDS, Metric, Primary
 from rampgate.spec.policy import Match, PolicySpec
-from rampgate.spec.resources import Key
+from rampgate.spec.providers import PLACEHOLDERS, names_for
 from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.sources import ProviderSource
 
 _NO_ROUTER = "and spec.traffic.mode: weights has none"
 
@@ -24,7 +24,7 @@ def mismatches(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
         if backend.include_usage and policy.protocol != "openai":
             yield f"spec.{path}.includeUsage: is only for the policy's protocol: openai"
     yield from unroutable(rollout)
-    in_policy = (*_beyond_weights(rollout, policy), *_beyond_prometheus(rollout, policy))
+    in_policy = (*_beyond_weights(rollout, policy), *_beyond_providers(rollout, policy))
     yield from (f"RolloutPolicy {rollout.policy}: spec.{line}" for line in in_policy)
 
 
@@ -75,8 +75,9 @@ def _beyond_weights(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
     if policy.match != Match():
         yield f"match: needs a router, {_NO_ROUTER}; match in the route's own rule"
     for path, metric in policy.metric_paths():
-        if not metric.prometheus:
-            yield f"{path}.{metric.kind}: needs a router, {_NO_ROUTER}; use a prometheus metric"
+        if not metric.provider:
+            fix = f"use a {' or '.join(PROVIDER_FIELDS)} metric"
+            yield f"{path}.{metric.kind}: needs a router, {_NO_ROUTER}; {fix}"
     if not policy.primary and all(each.only_warns for each in policy.guardrails):
         yield "guardrails: with no router, nothing else would judge; add one that can stop the run"
     for index, stage in enumerate(policy.stages):
@@ -89,37 +90,37 @@ def _beyond_weights(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
             )
 
 
-def _beyond_prometheus(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
+def _beyond_providers(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
     for path, metric in policy.metric_paths():
-        if not metric.prometheus:
+        if not metric.provider:
             continue
         for field in ("query", "events", "total"):
             try:
-                _check_query(getattr(metric.prometheus, field), field != "query", rollout)
+                _check_query(metric.provider, field, rollout)
             except ValueError as error:
-                yield f"{path}.prometheus.{field}: {error}"
+                yield f"{path}.{metric.kind}.{field}: {error}"
         if not metric.is_threshold:
             yield from (f"{path}.{line}" for line in _beyond_counters(metric, policy))
 
 
-def _check_query(query: str | None, counted: bool, rollout: RolloutSpec) -> None:
+def _check_query(source: ProviderSource, field: str, rollout: RolloutSpec) -> None:
+    query = getattr(source, field)
     if query is None:
         return
-    if counted:
-        promql.family_of(query)
-    arms = [backend for backend in (_rival(rollout), counted and rollout.stable) if backend]
-    anywhere = dict.fromkeys(promql.PLACEHOLDERS, "")
-    promql.render(query, anywhere)
-    rendered = {
-        promql.render(query, promql.names_for(Key("", ""), b, rollout.stable)) for b in arms
-    }
+    rival = _rival(rollout)
+    arms = [rival] if rival else []
+    if field != "query":
+        source.check_counter(query)
+        arms.append(rollout.stable)
+    source.render(query, dict.fromkeys(PLACEHOLDERS, ""))
+    rendered = {source.render(query, names_for(("", ""), arm, rollout.stable)) for arm in arms}
     if len(rendered) < len(arms):
         raise ValueError("is the same for both arms; tell them apart with {{service}} or {{name}}")
 
 
 def _beyond_counters(metric: Metric, policy: PolicySpec) -> Iterator[str]:
     if any(stage.bandit for stage in policy.stages):
-        yield "prometheus: counters compare two arms, and a bandit stage has more; remove one"
+        yield f"{metric.kind}: counters compare two arms, and a bandit stage has more; remove one"
     if isinstance(metric, Primary) and (metric.burn_in or metric.covariate):
         field = "burnIn" if metric.burn_in else "covariate"
         yield f"{field}: needs each unit's own values, which counters do not have; remove it"

@@ -1,4 +1,4 @@
-"""What the endpoints in the controller's configuration have in common."""
+"""The controller's configuration: the judges, notifiers and providers that it may call."""
 
 import os
 from fnmatch import fnmatchcase
@@ -23,9 +23,6 @@ class Endpoint(Model):
 
     def serves(self, namespace: str) -> bool:
         return any(fnmatchcase(namespace, pattern) for pattern in self.namespaces)
-
-
-# A judge, as the controller's configuration names it.
 
 
 class KeySource(Choice):
@@ -77,8 +74,6 @@ class JudgeConfig(Endpoint):
             raise FieldError("timeout", "must be above zero; write one like 60s")
         return self
 
-
-# A notifier, as the controller's configuration names it.
 
 LONGEST_TIMEOUT = 30.0
 """Well within the time after which the outbox hands a message to another sender."""
@@ -136,35 +131,36 @@ class NotifierConfig(Choice, Endpoint):
         return self
 
 
-# A Prometheus server, as the controller's configuration names it.
+class ProviderConfig(Endpoint):
+    ca: str | None = Field(None, min_length=1, max_length=4096)
+    """A PEM file of the authorities to trust, in place of the usual ones."""
+    timeout: Duration = 10.0
+    """The longest that one query may take."""
+    delay: Duration = 10.0
+    """How old a sample must be before it is read, so that all of its time's samples are in."""
+
+    @model_validator(mode="after")
+    def _has_timeout(self) -> Self:
+        if not self.timeout:
+            raise FieldError("timeout", "must be above zero; write one like 10s")
+        return self
 
 
-class PrometheusConfig(Endpoint):
+class PrometheusConfig(ProviderConfig):
     url: Url
     """The address before /api/v1, such as http://prometheus.monitoring:9090."""
     token: KeySource | None = None
     """Sent as a bearer token."""
-    ca: str | None = Field(None, min_length=1, max_length=4096)
-    """A PEM file of the authorities to trust, in place of the usual ones."""
     tenant: str | None = Field(None, max_length=256, pattern=r"^[!-~]+$")
     """The tenant of a Mimir, Cortex or Thanos. `{{namespace}}` stands for the rollout's."""
     tenant_header: HeaderName = "X-Scope-OrgID"
     """The header that names the tenant."""
-    timeout: Duration = 10.0
-    """The longest that one query may take."""
-    delay: Duration = 10.0
-    """How old a counter's sample must be before it is read, so that all of its scrape is in."""
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
-        if not self.timeout:
-            raise FieldError("timeout", "must be above zero; write one like 10s")
         if "/api/v1" in self.url:
             raise FieldError("url", "must end before /api/v1; remove that")
         return self
-
-
-# The controller's own configuration: the only endpoints that it calls.
 
 
 class Config(Model):

@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_camel
 
 from rampgate.spec.backend import Backend
 from rampgate.spec.base import Choice
-from rampgate.spec.metrics import Guardrail, Primary
+from rampgate.spec.metrics import PROVIDER_FIELDS, Guardrail, Primary
 from rampgate.spec.policy import Unit
 from rampgate.spec.rollout import TrafficSpec
 from rampgate.spec.stages import Stage
@@ -35,9 +35,9 @@ DURATION = {
         _rule("type(self) == string || self == 0", "needs a unit, as in 500ms, 90s, 1h30m or 7d")
     ],
 }
+_COUNTERS = " || ".join(f"has(self.{name}) && !has(self.{name}.query)" for name in PROVIDER_FIELDS)
 _NEEDS_DIRECTION = _rule(
-    "has(self.better) || !(has(self.outcome) || has(self.response) "
-    "|| has(self.prometheus) && !has(self.prometheus.query))",
+    f"has(self.better) || !(has(self.outcome) || has(self.response) || {_COUNTERS})",
     "is needed for this kind of metric; write higher or lower",
     "better",
 )

@@ -5,12 +5,13 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from rampgate.spec import sources
+from rampgate.spec import providers, sources
 from rampgate.spec.base import Choice, FieldError, Name
 from rampgate.spec.checks import Check
 from rampgate.spec.quantities import Amount, AmountField, Duration
 
 BreachAction = Literal["rollback", "hold", "warn"]
+PROVIDER_FIELDS = ("prometheus",)
 
 
 class Metric(Choice):
@@ -18,7 +19,7 @@ class Metric(Choice):
 
     choices = (
         "errors", "latency", "outcome", "label", "response", "check",
-        "tokens", "cost", "judge", "disagreement", "drift", "prometheus",
+        "tokens", "cost", "judge", "disagreement", "drift", *PROVIDER_FIELDS,
     )  # fmt: skip
 
     name: Name
@@ -52,7 +53,7 @@ class Metric(Choice):
     """The share of shadow pairs whose predictions differ."""
     drift: sources.DriftSource | None = None
     """The distance between the two models' prediction distributions in shadow."""
-    prometheus: sources.PrometheusSource | None = None
+    prometheus: providers.PrometheusSource | None = None
     """A Prometheus query."""
 
     @cached_property

@@ -1,6 +1,8 @@
 """Where a metric's values come from."""
 
 import re
+from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -207,6 +209,9 @@ class DriftSource(_PairSource):
 class ProviderSource(Source):
     """An outside system's metric: a query between bounds, or counters in each arm."""
 
+    endpoint_field: ClassVar[str]
+    """The subclass's field that names a server or account of the controller's configuration."""
+
     query: Query | None = None
     """A query for one value, held between `min` and `max`."""
     min: float | None = None
@@ -224,6 +229,19 @@ class ProviderSource(Source):
     def is_rate(self, in_points: bool) -> bool:
         return not self.query
 
+    @property
+    def endpoint(self) -> str:
+        return str(getattr(self, self.endpoint_field))
+
+    @abstractmethod
+    def render(self, query: str, names: Mapping[str, str]) -> str:
+        """One of its queries with the placeholders filled in, such that no name can change what
+        is asked. Raises ValueError with the fix."""
+
+    @abstractmethod
+    def check_counter(self, query: str) -> None:
+        """Raises ValueError, with the fix, if `events` or `total` could not give true counts."""
+
     def allows(self, value: float) -> bool:
         return (self.min is None or value >= self.min) and (self.max is None or value <= self.max)
 
@@ -237,8 +255,3 @@ class ProviderSource(Source):
         if self.min is not None and self.max is not None and self.min > self.max:
             raise FieldError("min", "is above max, so no value could pass; swap them")
         return self
-
-
-class PrometheusSource(ProviderSource):
-    server: Name = "default"
-    """A Prometheus server named in the controller's configuration."""

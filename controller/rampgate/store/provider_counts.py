@@ -1,6 +1,4 @@
-"""What each run has counted from Prometheus, and how far it has read."""
-
-from collections.abc import Callable
+"""What each run has counted from a provider, and how far it has read."""
 
 from sqlalchemy import Connection, ScalarSelect, select
 from sqlmodel import Field
@@ -23,6 +21,7 @@ class CounterRow(Row, table=True):
     metric: int = Field(primary_key=True)
     """Its index in the plan."""
     tally: bytes
+    """The encoded `StoredCounts`."""
 
 
 _counters = table_of(CounterRow)
@@ -37,17 +36,18 @@ class ProviderCountStore:
         with self._database.read() as connection:
             return _stored(connection, run_id_query(key, run.id), metric)
 
-    def change(
-        self, key: Key, run: Run, metric: int, change: Callable[[bytes | None], bytes]
-    ) -> bytes:
-        """Replace a tally as if nobody else did, not even a leader that has yet to step down."""
-        with self._database.write(key) as tx, open_run_evidence(tx, run) as book:
-            tally = change(_stored(tx.connection, book.id, metric))
-            _SAVE(tx.connection, [(book.id, metric, tally)])
-        return tally
+    def swap(self, key: Key, run: Run, metric: int, before: bytes | None, after: bytes) -> bytes:
+        """Store `after` in place of `before`, and return what is stored then. That is another's
+        counts if it came first, as a leader may that has yet to step down."""
+        with self._database.write(key) as tx, open_run_evidence(tx, run) as evidence:
+            stored = _stored(tx.connection, evidence.id, metric)
+            if stored and stored != before:
+                return stored
+            _SAVE(tx.connection, [(evidence.id, metric, after)])
+        return after
 
 
 def _stored(connection: Connection, run: int | ScalarSelect[int], metric: int) -> bytes | None:
     own = (_counters.c.run == run, _counters.c.metric == metric)
-    tally: bytes | None = connection.scalar(select(_counters.c.tally).where(*own))
-    return tally
+    stored: bytes | None = connection.scalar(select(_counters.c.tally).where(*own))
+    return stored

@@ -2,15 +2,15 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import msgpack
 
 from rampgate.evidence.look_context import Evidence, Stratum
-from rampgate.providers.prometheus import Series
-from rampgate.providers.scrapes import Sampled
-from rampgate.providers.stage_counts import StageCounts, counters_of
+from rampgate.providers.prometheus import ArmSeries, RawSeries, ScrapeCounts
 from tests.support.decisions import decided
 from tests.support.provider_runs import counters, new_run, run_of
 
@@ -19,7 +19,7 @@ ARMS = ("control", "candidate")
 
 
 class History:
-    """What a Prometheus holds, and a controller that keeps nothing but the stored tally."""
+    """What a Prometheus holds, and a controller that keeps nothing but the stored counts."""
 
     def __init__(self, run=None):
         self.run, self.now, self.stored = run or run_of(counters(), START), START, None
@@ -43,24 +43,25 @@ class History:
         self.scrape(seen, **labels)
 
     def poll(self):
-        while (tally := StageCounts.of(self.stored, self.run)).read < self.now:
-            start, end = tally.window(self.now)
+        while (counts := ScrapeCounts.open(self.stored, self.run)).read < self.now:
+            start, end = counts.next_window(self.now)
             arms = [
-                Sampled(
+                ArmSeries(
                     self._select(arm, {500}, start, end), self._select(arm, {200, 500}, start, end)
                 )
                 for arm in (0, 1)
             ]
-            tally.take(arms, ["stable", "candidate"], end, self.now)
-            self.stored = tally.to_bytes()
-        return counters_of(tally.spans, tally.problem)
+            counts.add_window(arms, ["stable", "candidate"], end)
+            counts.polled = self.now
+            self.stored = counts.to_bytes()
+        return counts.for_look(self.run, counts.problem)
 
     def counts(self):
         return [(each.control, each.candidate) for each in self.poll().strata]
 
     def _select(self, arm, codes, start, end):
         return [
-            Series({"instance": name[2], "rest": str(name)}, within)
+            RawSeries({"instance": name[2], "rest": str(name)}, within)
             for name, samples in self.samples.items()
             if name[0] == arm and name[1] in codes
             if (within := [sample for sample in samples if start < sample[0] <= end])
@@ -139,10 +140,26 @@ def test_a_scrape_that_spans_two_stages_counts_in_neither():
     assert history.counts() == [((0, 90), (0, 10)), ((0, 170), (0, 130))]
 
 
+def test_counts_that_release_0_1_0_stored_open_whole_and_go_on():
+    """The steps before the stored counts are those of fixtures/make_with_0_1_0.py."""
+    stages = [{"canary": {"percent": 10}}, {"canary": {"percent": 50}}]
+    run = new_run({"guardrails": [counters()], "stages": stages}, START)
+    history = History(run.replace(entered_at=START, share=0.1))
+    history.step((90, 1), (10, 2))
+    history.run = history.run.replace(stage=1, entered_at=history.now, share=0.5)
+    history.step((50, 3), (50, 4))
+    history.stored = (Path(__file__).parent / "fixtures/counts-0.1.0.msgpack").read_bytes()
+    reopened = ScrapeCounts.open(history.stored, history.run).to_bytes()
+    assert msgpack.decode(reopened) == msgpack.decode(history.stored)
+    history.step((20, 1), (20, 1))
+    assert history.counts() == [((1, 91), (2, 12)), ((4, 74), (5, 75))]
+
+
 def test_selectors_that_are_swapped_give_no_counts():
-    tally = StageCounts.of(None, run_of(counters(), START))
-    tally.spans[0].counts = [[900, 10], [900, 10]]
-    found = counters_of(tally.spans, None)
+    run = run_of(counters(), START)
+    counts = ScrapeCounts.open(None, run)
+    counts.stages[0].counts = [[900, 10], [900, 10]]
+    found = counts.for_look(run, None)
     assert (found.strata, "more events than its total" in found.problem) == ((), True)
 
 

@@ -1,27 +1,22 @@
-"""Queries as policies write them: PromQL, with placeholders such as {{service}} in its strings."""
+"""Each provider's metric source, with the syntax of its queries and their placeholders."""
 
 import re
 from collections.abc import Iterator, Mapping
 
 from rampgate.spec.backend import Backend
-from rampgate.spec.resources import Key
+from rampgate.spec.base import Name
+from rampgate.spec.sources import ProviderSource
 
 _OF_BACKEND = ("name", "service", "port", "workload")
 PLACEHOLDERS = ("namespace", "rollout", *_OF_BACKEND, *(f"stable.{each}" for each in _OF_BACKEND))
-
-# A string that is never closed matches too, or each quote within it would be scanned from anew.
-_STRING = r""""(?:[^"\\\n]|\\.)*+"?+|'(?:[^'\\\n]|\\.)*+'?+|`[^`]*+`?+"""
-_COMMENT = re.compile(rf"({_STRING})|#.*")
-_QUOTED = re.compile(rf"([=!]~\s*)?({_STRING})")
 _PLACEHOLDER = re.compile(r"\{\{([^{}]*)\}\}")
-_MATCHER = re.compile(rf"\s*(\w++|{_STRING})\s*(?:(=~|!~|!=|=)\s*({_STRING})\s*)?(?:,|$)")
-_SELECTOR = re.compile(r"([A-Za-z_:][\w:]*)?\s*(?:\{(.*)\})?", re.DOTALL)
 
 
-def names_for(key: Key, backend: Backend, stable: Backend) -> dict[str, str]:
+def names_for(key: tuple[str, str], backend: Backend, stable: Backend) -> dict[str, str]:
     """What the placeholders stand for in a query about `backend`."""
+    namespace, rollout = key
     of_stable = {f"stable.{name}": value for name, value in _names_of(stable)}
-    return {"namespace": key.namespace, "rollout": key.name} | dict(_names_of(backend)) | of_stable
+    return {"namespace": namespace, "rollout": rollout} | dict(_names_of(backend)) | of_stable
 
 
 def _names_of(backend: Backend) -> Iterator[tuple[str, str]]:
@@ -30,24 +25,6 @@ def _names_of(backend: Backend) -> Iterator[tuple[str, str]]:
         yield from (("service", backend.service.name), ("port", str(backend.service.port)))
     if backend.workload:
         yield "workload", backend.workload.name
-
-
-def render(query: str, names: Mapping[str, str]) -> str:
-    """The query, with each name escaped for the string or the regular expression that it is in.
-    Raises ValueError with the fix."""
-    query = _without_comments(query)
-    if stray := _PLACEHOLDER.search(_QUOTED.sub("", query)):
-        raise ValueError(f'{stray[0][:40]} must be inside quotes, as in {{job="{{{{service}}}}"}}')
-
-    def filled(quoted: re.Match[str]) -> str:
-        pattern, quote = bool(quoted[1]), quoted[2][0]
-        return _PLACEHOLDER.sub(lambda p: _escaped(_value(p[1], names), pattern, quote), quoted[0])
-
-    return _QUOTED.sub(filled, query)
-
-
-def _without_comments(query: str) -> str:
-    return _COMMENT.sub(lambda found: found[1] or "", query).strip()
 
 
 def _value(placeholder: str, names: Mapping[str, str]) -> str:
@@ -59,6 +36,46 @@ def _value(placeholder: str, names: Mapping[str, str]) -> str:
         field = "workload" if name.endswith("workload") else "service"
         raise ValueError(f"{{{{{name}}}}} needs a backend that has a {field}; use {{{{name}}}}")
     return names[name]
+
+
+# Prometheus
+
+# A string that is never closed matches too, or each quote within it would be scanned from anew.
+_STRING = r""""(?:[^"\\\n]|\\.)*+"?+|'(?:[^'\\\n]|\\.)*+'?+|`[^`]*+`?+"""
+_COMMENT = re.compile(rf"({_STRING})|#.*")
+_QUOTED = re.compile(rf"([=!]~\s*)?({_STRING})")
+_MATCHER = re.compile(rf"\s*(\w++|{_STRING})\s*(?:(=~|!~|!=|=)\s*({_STRING})\s*)?(?:,|$)")
+_SELECTOR = re.compile(r"([A-Za-z_:][\w:]*)?\s*(?:\{(.*)\})?", re.DOTALL)
+
+
+class PrometheusSource(ProviderSource):
+    endpoint_field = "server"
+
+    server: Name = "default"
+    """A Prometheus server named in the controller's configuration."""
+
+    def render(self, query: str, names: Mapping[str, str]) -> str:
+        """Each name is escaped for the string or the regular expression that it is in."""
+        query = _without_comments(query)
+        if stray := _PLACEHOLDER.search(_QUOTED.sub("", query)):
+            example = '{job="{{service}}"}'
+            raise ValueError(f"{stray[0][:40]} must be inside quotes, as in {example}")
+
+        def filled(quoted: re.Match[str]) -> str:
+            is_pattern = bool(quoted[1])
+            quote = quoted[2][0]
+            return _PLACEHOLDER.sub(
+                lambda found: _escaped(_value(found[1], names), is_pattern, quote), quoted[0]
+            )
+
+        return _QUOTED.sub(filled, query)
+
+    def check_counter(self, query: str) -> None:
+        family_of(query)
+
+
+def _without_comments(query: str) -> str:
+    return _COMMENT.sub(lambda found: found[1] or "", query).strip()
 
 
 def _escaped(value: str, pattern: bool, quote: str) -> str:
@@ -75,7 +92,8 @@ def family_of(selector: str) -> str:
     """A selector for the same metric, with any value for the labels that this one asks for.
     Raises ValueError if it is no plain selector."""
     found = _SELECTOR.fullmatch(_without_comments(selector))
-    inside, kept = (found[2] or "").strip() if found else "", []
+    inside = (found[2] or "").strip() if found else ""
+    kept = []
     while inside and (matcher := _MATCHER.match(inside)):
         label, operator, value = matcher.groups()
         if operator is None or label == "__name__":
