@@ -17,7 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from rampgate.evidence import batch as batch_module
+from rampgate.evidence.batch import SHIP_INTERVAL, CohortBatch, Increment, Prediction
 from rampgate.spec.resources import Key
 from rampgate.spec.status import MetricStatus
 from rampgate.store.store import Store
@@ -26,7 +26,7 @@ from tests.support.store import ERRORS, StoredRun, T, key_of, outcome_metric, po
 
 RATE = 30_000
 """Rows a second on the simulated clock."""
-BATCH = int(RATE * batch_module.SHIP_INTERVAL)
+BATCH = int(RATE * SHIP_INTERVAL)
 GUARDRAILS = [
     ERRORS,
     {"name": "latency", "latency": {}, "margin": "15%"},
@@ -39,11 +39,13 @@ RIGHT = {"name": "right", "label": {"jsonPath": "$.class"}, "margin": "2pp"}
 
 class Bench:
     def __init__(self, name, url, server=None):
-        self.name, self.store, self._server = name, Store(url), server
+        self.name = name
+        self.store = Store(url)
+        self._server = server
         self._names = (Key("bench", f"r{number}") for number in itertools.count())
         self.chance = random.Random(1)
 
-    def scene(self, primary):
+    def new_run(self, primary):
         return StoredRun(self.store, next(self._names), primary=primary, guardrails=GUARDRAILS)
 
     def server_cpu(self):
@@ -70,60 +72,57 @@ class Bench:
     def show(self, what, figures):
         print(f"{self.name:10} {what:44} {figures}", flush=True)
 
-    def batch(self, scene, keys, at):
-        values = [0.0, 0.0] * bool(scene.run.plan.primary) + [1.0, 0.0] * len(GUARDRAILS)
-        step = batch_module.SHIP_INTERVAL / len(keys)
+    def batch(self, stored, keys, at):
+        values = [0.0, 0.0] * bool(stored.run.plan.primary) + [1.0, 0.0] * len(GUARDRAILS)
+        step = SHIP_INTERVAL / len(keys)
         increments = [
-            batch_module.Increment(key, key & 1, T + at - step * place, values)
-            for place, key in enumerate(keys)
+            Increment(key, key & 1, T + at - step * place, values) for place, key in enumerate(keys)
         ]
-        latency = len(scene.run.plan.metrics) - 2
+        latency = len(stored.run.plan.metrics) - 2
         histograms = {latency: {arm: dict.fromkeys(range(2400, 2700), 5) for arm in (0, 1)}}
-        tally = batch_module.CohortBatch("canary", increments, histograms=histograms)
-        return scene.batch(at, cohorts=[tally], matched=len(keys))
+        part = CohortBatch("canary", increments, histograms=histograms)
+        return stored.batch(at, cohorts=[part], matched=len(keys))
 
 
 def steps(rows):
     """The simulated time of each batch, and its rows' numbers."""
     for step in range(rows // BATCH):
-        yield (step + 1) * batch_module.SHIP_INTERVAL, range(step * BATCH, (step + 1) * BATCH)
+        yield (step + 1) * SHIP_INTERVAL, range(step * BATCH, (step + 1) * BATCH)
 
 
 def evidence(bench, rows, primary, users=None):
-    scene = bench.scene(primary)
+    stored = bench.new_run(primary)
     for at, numbers in steps(rows):
         drawn = bench.chance.sample(range(users), BATCH) if users else numbers
-        batch = bench.batch(scene, [key_of(user) for user in drawn], at)
-        scene.report(posted("anyone", at))
-        yield BATCH, [lambda batch=batch, at=at: scene.ingest(batch, at)]
+        batch = bench.batch(stored, [key_of(user) for user in drawn], at)
+        stored.post(posted("anyone", at))
+        yield BATCH, [lambda batch=batch, at=at: stored.ingest(batch, at)]
 
 
-def outcomes(bench, rows, ids, size=BATCH):
-    """Prompt reports about 100,000 enrolled units, whose windows are open."""
-    scene = bench.scene(outcome_metric())
+def posts(bench, rows, ids, size=BATCH):
+    """Prompt outcomes about 100,000 enrolled units, whose windows are open."""
+    stored = bench.new_run(outcome_metric())
     for _, numbers in steps(100_000):
-        scene.ingest(bench.batch(scene, [key_of(user) for user in numbers], 0))
+        stored.ingest(bench.batch(stored, [key_of(user) for user in numbers], 0))
     for at, numbers in steps(rows):
-        reports = [
+        outcomes = [
             posted(bench.chance.randrange(100_000), at, id=str(n) if ids else None) for n in numbers
         ]
-        parts = [reports[start : start + size] for start in range(0, BATCH, size)]
-        yield BATCH, [lambda part=part: scene.report(*part) for part in parts]
+        parts = [outcomes[start : start + size] for start in range(0, BATCH, size)]
+        yield BATCH, [lambda part=part: stored.post(*part) for part in parts]
 
 
 def labels(bench, rows):
     """A row is a prediction and its label, stored, joined and scored."""
-    scene = bench.scene(RIGHT)
+    stored = bench.new_run(RIGHT)
     for at, numbers in steps(rows):
         predictions = [
-            batch_module.Prediction(
-                str(n), "canary", key_of(n % 100_000), T + at, 0, {n & 1: n % 3}
-            )
+            Prediction(str(n), "canary", key_of(n % 100_000), T + at, 0, {n & 1: n % 3})
             for n in numbers
         ]
         truths = [posted(None, at, 1.0, "label", request=str(n)) for n in numbers]
-        batch = scene.batch(at, predictions=predictions)
-        yield BATCH, [lambda b=batch, t=truths, at=at: (scene.ingest(b, at), scene.report(*t))]
+        batch = stored.batch(at, predictions=predictions)
+        yield BATCH, [lambda b=batch, t=truths, at=at: (stored.ingest(b, at), stored.post(*t))]
 
 
 def writes(bench, options):
@@ -131,41 +130,43 @@ def writes(bench, options):
     bench.rate("evidence, 100,000 units", evidence(bench, rows, SALES, 100_000))
     bench.rate("evidence, every unit new", evidence(bench, rows, None))
     bench.rate("evidence, every unit new and settled", evidence(bench, rows, SALES))
-    bench.rate("outcomes", outcomes(bench, rows, ids=False))
-    bench.rate("outcomes with ids", outcomes(bench, rows, ids=True))
-    bench.rate("outcomes with ids, 500 a call", outcomes(bench, rows, ids=True, size=500))
+    bench.rate("outcomes", posts(bench, rows, ids=False))
+    bench.rate("outcomes with ids", posts(bench, rows, ids=True))
+    bench.rate("outcomes with ids, 500 a call", posts(bench, rows, ids=True, size=500))
     bench.rate("predictions with their labels", labels(bench, rows // 2))
 
 
 def filled(bench, units):
     """A run whose units have all been settled. They come in key order, which loads faster."""
-    scene, size, spacing = bench.scene(SALES), min(units, 50_000), (2**64 // units - 2) | 1
+    stored = bench.new_run(SALES)
+    size = min(units, 50_000)
+    spacing = (2**64 // units - 2) | 1
     for at, start in enumerate(range(0, units, size), 1):
-        scene.report(posted("anyone", at))
+        stored.post(posted("anyone", at))
         keys = [n * spacing - 2**63 for n in range(start, start + size)]
-        scene.ingest(bench.batch(scene, keys, at), at)
-    scene.report(posted("anyone", 1000))
-    while scene.gather(1000).feeds["sales"].unheard:
+        stored.ingest(bench.batch(stored, keys, at), at)
+    stored.post(posted("anyone", 1000))
+    while stored.gather(1000).feeds["sales"].unheard:
         pass
-    assert scene.totals(1000, arm=0)[0] + scene.totals(1000, arm=1)[0] == units
-    return scene
+    assert stored.totals(1000, arm=0)[0] + stored.totals(1000, arm=1)[0] == units
+    return stored
 
 
-def busy_look(bench, scene, at):
+def busy_look(bench, stored, at):
     """The CPU time of a look at which 100 units fall due."""
     users = [bench.chance.getrandbits(60) for _ in range(100)]
-    scene.report(*(posted(user, at) for user in users[:40]))
-    scene.ingest(bench.batch(scene, [key_of(user) for user in users], at), at)
-    return bench.timed([lambda: scene.gather(at + 5)])[1]
+    stored.post(*(posted(user, at) for user in users[:40]))
+    stored.ingest(bench.batch(stored, [key_of(user) for user in users], at), at)
+    return bench.timed([lambda: stored.gather(at + 5)])[1]
 
 
 def size(bench, options):
-    scenes = [filled(bench, units) for units in (10_000, options.units)]
+    runs = [filled(bench, units) for units in (10_000, options.units)]
     for what, measure in (
         ("look, nothing due", lambda s, _: bench.timed([lambda: s.gather(1000)] * 20)[1] / 20),
         ("look, 100 units due", lambda s, turn: busy_look(bench, s, 1010 + 10 * turn)),
     ):
-        turns = [[measure(scene, turn) for scene in scenes] for turn in range(31)]
+        turns = [[measure(stored, turn) for stored in runs] for turn in range(31)]
         small, large = (1000 * statistics.median(costs) for costs in zip(*turns, strict=True))
         figures = f"{small:.2f} ms CPU at 10,000 units, {large:.2f} at {options.units:,}"
         bench.show(what, f"{figures}: {large / small:.2f}x")
@@ -173,23 +174,23 @@ def size(bench, options):
 
 def fleet(bench, _):
     """One round of looks at 500 rollouts, each with new units and outcomes since its last."""
-    scenes = [bench.scene(SALES) for _ in range(500)]
+    runs = [bench.new_run(SALES) for _ in range(500)]
     shown = [MetricStatus(name=f"m{n}", role="guardrail", verdict="clear") for n in range(4)]
     for at in (5, 10, 15):
-        batches = [bench.batch(s, [key_of((at, n)) for n in range(20)], at) for s in scenes]
-        for scene in scenes:
-            scene.report(posted((at, 0), at))
-        pairs = zip(scenes, batches, strict=True)
+        batches = [bench.batch(s, [key_of((at, n)) for n in range(20)], at) for s in runs]
+        for stored in runs:
+            stored.post(posted((at, 0), at))
+        pairs = zip(runs, batches, strict=True)
         work = {
             "a batch of 20 units": [lambda s=s, b=b, at=at: s.ingest(b, at) for s, b in pairs],
-            "gather": [lambda s=s, at=at: s.gather(at + 3) for s in scenes],
+            "gather": [lambda s=s, at=at: s.gather(at + 3) for s in runs],
             "looks.add": [
-                lambda s=s: s.store.looks.add(s.key, s.run.id, T, 0, shown) for s in scenes
+                lambda s=s: s.store.looks.add(s.key, s.run.id, T, 0, shown) for s in runs
             ],
         }
         costs = {what: bench.timed(calls)[1] for what, calls in work.items()}
     for what, cpu in costs.items():
-        figures = f"{cpu / len(scenes) * 1000:.2f} ms CPU each, {cpu / 5:.0%} of a core every 5 s"
+        figures = f"{cpu / len(runs) * 1000:.2f} ms CPU each, {cpu / 5:.0%} of a core every 5 s"
         bench.show(f"500 rollouts, {what}", figures)
 
 

@@ -17,7 +17,7 @@ from sqlalchemy import text
 
 from rampgate import clock
 from rampgate.errors import UserError
-from rampgate.store import engines
+from rampgate.store import database
 from rampgate.store.database import VERSION_TABLE, StoreUnavailable
 from rampgate.store.store import Store
 from rampgate.store.tables import Row
@@ -81,7 +81,7 @@ def test_no_failure_shows_the_password(url, postgres, connect):
 
 @only_sqlite
 def test_the_files_are_private_and_hold_no_raw_id(store, tmp_path):
-    StoredRun(store, primary=outcome_metric()).report(posted("ann@example.com", 1, id="order-4711"))
+    StoredRun(store, primary=outcome_metric()).post(posted("ann@example.com", 1, id="order-4711"))
     files = list(tmp_path.iterdir())
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
     content = b"".join(file.read_bytes() for file in files)
@@ -104,14 +104,14 @@ def test_a_full_disk_stores_nothing_and_passes(store):
         with store.database.exclusive("test") as connection:
             connection.execute(text(f"PRAGMA max_page_count = {pages}"))
 
-    scene = StoredRun(store)
-    batch = scene.batch(cohorts=[scene.tally(range(2000))])
+    stored = StoredRun(store)
+    batch = stored.batch(cohorts=[stored.requests(range(2000))])
     allow(1)
     with pytest.raises(StoreUnavailable, match="full"):
-        scene.ingest(batch)
+        stored.ingest(batch)
     allow(10**6)
-    scene.ingest(batch)
-    assert scene.totals() == (2000, 2000, 0)
+    stored.ingest(batch)
+    assert stored.totals() == (2000, 2000, 0)
 
 
 WRITER = """
@@ -145,15 +145,15 @@ def fragile():
 
 @only_postgres
 def test_a_crash_of_postgres_is_an_outage_and_no_more(fragile, connect):
-    scene = StoredRun(connect(fragile.database()))
-    scene.expose(["ann"])
-    batch = scene.batch(cohorts=[scene.tally(["bob"])])
+    stored = StoredRun(connect(fragile.database()))
+    stored.expose(["ann"])
+    batch = stored.batch(cohorts=[stored.requests(["bob"])])
     fragile.stop()
     with pytest.raises(StoreUnavailable):
-        scene.ingest(batch)
+        stored.ingest(batch)
     fragile.start()
-    scene.ingest(batch)
-    assert scene.totals() == (2, 2, 0)
+    stored.ingest(batch)
+    assert stored.totals() == (2, 2, 0)
 
 
 @only_postgres
@@ -163,7 +163,7 @@ def test_a_frozen_postgres_hangs_nobody(fragile, connect, monkeypatch):
     fragile.signal(signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
-            patch.setattr(engines, "WAIT_SECONDS", 0)
+            patch.setattr(database, "WAIT_SECONDS", 0)
             store.ping()
     finally:
         fragile.signal(signal.SIGCONT)
@@ -172,13 +172,13 @@ def test_a_frozen_postgres_hangs_nobody(fragile, connect, monkeypatch):
 
 @only_postgres
 def test_a_database_that_comes_back_empty_holds_the_run(url, postgres, store):
-    scene = StoredRun(store)
+    stored = StoredRun(store)
     name = url.rpartition("/")[2]
     postgres.execute(f"DROP DATABASE {name} WITH (FORCE)")
     postgres.execute(f"CREATE DATABASE {name}")
     with pytest.raises(StoreUnavailable):
-        scene.gather()
-    assert scene.gather().coverage.wiped
+        stored.gather()
+    assert stored.gather().coverage.wiped
 
 
 @only_postgres
@@ -196,14 +196,14 @@ def test_connections_to_a_demoted_primary_are_dropped(url, postgres, store, conn
 
 @only_sqlite
 def test_a_backup_taken_in_mid_run_restores_with_its_loss_declared(store, tmp_path, connect):
-    scene = StoredRun(store)
-    scene.expose(range(10), at=1)
+    stored = StoredRun(store)
+    stored.expose(range(10), at=1)
     with contextlib.closing(sqlite3.connect(tmp_path / "rampgate.db")) as live:
         live.execute("VACUUM INTO ?", [str(tmp_path / "backup.db")])
-    scene.expose(range(10, 20), at=2)
-    scene.store = connect(f"sqlite:///{tmp_path}/backup.db")
-    scene.expose(range(20, 30), at=3)
-    assert (scene.totals(3), scene.gather(3).coverage.lost) == ((20, 20, 0), 10)
+    stored.expose(range(10, 20), at=2)
+    stored.store = connect(f"sqlite:///{tmp_path}/backup.db")
+    stored.expose(range(20, 30), at=3)
+    assert (stored.totals(3), stored.gather(3).coverage.lost) == ((20, 20, 0), 10)
 
 
 @only_postgres

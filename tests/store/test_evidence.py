@@ -3,7 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rampgate.evidence import batch as batch_module
+from rampgate.evidence.batch import (
+    SHIP_INTERVAL,
+    BadEvent,
+    CohortBatch,
+    Impression,
+    Increment,
+    Prediction,
+)
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import fold
 from rampgate.store.evidence import Ingested
@@ -11,72 +18,70 @@ from tests.support.store import KEY, OTHER, StoredRun, T, key_of, new_run, outco
 
 
 def test_a_returning_unit_is_one_unit(store):
-    scene = StoredRun(store)
-    scene.expose(["ann", "bob"], failed=1)
-    scene.expose(["ann"])
-    scene.expose(["cy"], arm=0)
-    sums = scene.sums()
+    stored = StoredRun(store)
+    stored.expose(["ann", "bob"], failed=1)
+    stored.expose(["ann"])
+    stored.expose(["cy"], arm=0)
+    sums = stored.sums()
     assert (sums.units, sums.n, sums.y, sums.nn) == (2, 3, 2, 5)
-    assert scene.totals(arm=0) == (1, 1, 0)
+    assert stored.totals(arm=0) == (1, 1, 0)
 
 
 def test_a_resend_counts_once_whichever_replica_gets_it(store, connect):
-    scene = StoredRun(store)
-    batch = scene.batch(cohorts=[scene.tally(range(5))], matched=7, anonymous=2, lost=1, shed=3)
-    assert scene.ingest(batch) is Ingested.STORED
-    assert connect().evidence.ingest(KEY, scene.run, batch, T) is Ingested.REPEATED
-    coverage = scene.gather().coverage
+    stored = StoredRun(store)
+    batch = stored.batch(
+        cohorts=[stored.requests(range(5))], matched=7, anonymous=2, lost=1, shed=3
+    )
+    assert stored.ingest(batch) is Ingested.STORED
+    assert connect().evidence.ingest(KEY, stored.run, batch, T) is Ingested.REPEATED
+    coverage = stored.gather().coverage
     assert (coverage.matched, coverage.anonymous, coverage.lost, coverage.shed) == (7, 2, 1, 3)
-    assert scene.totals() == (5, 5, 0)
+    assert stored.totals() == (5, 5, 0)
 
 
 def test_replicas_that_write_at_once_lose_nothing(connect):
     run = new_run()
 
     def route(boot):
-        scene = StoredRun(connect(), run=run, boot=boot)
+        stored = StoredRun(connect(), run=run, boot=boot)
         for _ in range(10):
-            scene.expose(range(50))
-        return scene
+            stored.expose(range(50))
+        return stored
 
     with ThreadPoolExecutor(4) as pool:
-        scene, *_ = pool.map(route, "abcd")
-    sums = scene.sums()
+        stored, *_ = pool.map(route, "abcd")
+    sums = stored.sums()
     assert (sums.units, sums.n, sums.nn) == (50, 2000, 50 * 40**2)
 
 
 def test_a_batch_for_an_ended_run_is_only_a_heartbeat(store):
-    scene = StoredRun(store)
-    stale = scene.batch(run="earlier", cohorts=[scene.tally([1])], matched=1, problems=["no key"])
-    assert scene.ingest(stale, at=3) is Ingested.HEARTBEAT
-    evidence = scene.gather(3)
+    stored = StoredRun(store)
+    stale = stored.batch(
+        run="earlier", cohorts=[stored.requests([1])], matched=1, problems=["no key"]
+    )
+    assert stored.ingest(stale, at=3) is Ingested.HEARTBEAT
+    evidence = stored.gather(3)
     assert not evidence.cohorts
     assert (evidence.coverage.matched, evidence.coverage.last_batch) == (0, T + 3)
     assert evidence.coverage.problems == ("no key",)
 
 
 def test_a_replica_that_has_yet_to_see_the_run_keeps_its_evidence(store):
-    scene = StoredRun(store)
-    store.evidence.ingest(KEY, None, scene.batch(cohorts=[scene.tally([1])]), T)
-    assert scene.totals() == (1, 1, 0)
+    stored = StoredRun(store)
+    store.evidence.ingest(KEY, None, stored.batch(cohorts=[stored.requests([1])]), T)
+    assert stored.totals() == (1, 1, 0)
 
 
 def test_no_rollout_feeds_another_even_under_its_run_id(store):
-    scene = StoredRun(store)
-    batch = scene.batch(cohorts=[scene.tally([1])])
+    stored = StoredRun(store)
+    batch = stored.batch(cohorts=[stored.requests([1])])
     assert store.evidence.ingest(OTHER, None, batch, T) is Ingested.HEARTBEAT
-    store.evidence.ingest(OTHER, scene.run, scene.batch(cohorts=[scene.tally([1])]), T)
-    assert not scene.gather().cohorts
+    store.evidence.ingest(OTHER, stored.run, stored.batch(cohorts=[stored.requests([1])]), T)
+    assert not stored.gather().cohorts
 
 
 def increment(unit=1, arm=1, time=T, values=(1, 0)):
-    return {
-        "cohorts": [
-            batch_module.CohortBatch(
-                "canary", [batch_module.Increment(unit, arm, time, list(values))]
-            )
-        ]
-    }
+    return {"cohorts": [CohortBatch("canary", [Increment(unit, arm, time, list(values))])]}
 
 
 MALFORMED = {
@@ -84,49 +89,37 @@ MALFORMED = {
     "unknown arm": increment(arm=2),
     "unit past 64 bits": increment(unit=2**63),
     "time is NaN": increment(time=math.nan),
-    "unknown cohort": {"cohorts": [batch_module.CohortBatch("stage-9")]},
-    "unknown metric": {
-        "cohorts": [
-            batch_module.CohortBatch("canary", bad_events=[batch_module.BadEvent(-1, 1, 1, 0.5, T)])
-        ]
-    },
-    "share past 1": {
-        "cohorts": [
-            batch_module.CohortBatch("canary", bad_events=[batch_module.BadEvent(0, 1, 1, 2, T)])
-        ]
-    },
-    "bin past any float": {
-        "cohorts": [batch_module.CohortBatch("canary", histograms={0: {1: {10**9: 1}}})]
-    },
+    "unknown cohort": {"cohorts": [CohortBatch("stage-9")]},
+    "unknown metric": {"cohorts": [CohortBatch("canary", bad_events=[BadEvent(-1, 1, 1, 0.5, T)])]},
+    "share past 1": {"cohorts": [CohortBatch("canary", bad_events=[BadEvent(0, 1, 1, 2, T)])]},
+    "bin past any float": {"cohorts": [CohortBatch("canary", histograms={0: {1: {10**9: 1}}})]},
     "negative count": {"lost": -5},
     "NUL in an id": {"samples": [sample("a\0")]},
     "no such judge": {"samples": [sample("a", judges=[0])]},
-    "no such label": {"predictions": [batch_module.Prediction("r", "canary", 1, T, 0, {1: 1})]},
-    "no interleaving": {"impressions": [batch_module.Impression("r", "canary", 1, T, {})]},
+    "no such label": {"predictions": [Prediction("r", "canary", 1, T, 0, {1: 1})]},
+    "no interleaving": {"impressions": [Impression("r", "canary", 1, T, {})]},
 }
 
 
 def test_a_malformed_batch_is_refused_whole(store):
-    scene = StoredRun(store)
+    stored = StoredRun(store)
     for name, fields in MALFORMED.items():
         with pytest.raises(ValueError, match="The batch"):
-            scene.ship(sequence=1, matched=1, **fields)
-        evidence = scene.gather()
+            stored.ship(sequence=1, matched=1, **fields)
+        evidence = stored.gather()
         assert (evidence.cohorts, evidence.coverage.matched) == ({}, 0), name
-    assert scene.ship(sequence=1) is Ingested.STORED
+    assert stored.ship(sequence=1) is Ingested.STORED
 
 
-def test_the_stored_ledger_is_the_one_that_folding_in_memory_gives(store):
-    scene = StoredRun(store)
-    ledger, units = CohortSums.empty(scene.run.plan), {}
+def test_the_stored_sums_are_those_that_folding_in_memory_gives(store):
+    stored = StoredRun(store)
+    sums, units = CohortSums.empty(stored.run.plan), {}
     for step in range(6):
-        tally = scene.tally(range(step * 7, step * 7 + 20), at=step * 40, failed=step % 2)
-        tally.bad_events = [
-            batch_module.BadEvent(0, key_of(f"x{step % 3}"), -1, 0.5, T + step * 40)
-        ]
-        scene.ship(step * 40, cohorts=[tally])
-        units |= fold(ledger, tally, units)
-    assert scene.gather(240).cohorts["canary"] == ledger
+        part = stored.requests(range(step * 7, step * 7 + 20), at=step * 40, failed=step % 2)
+        part.bad_events = [BadEvent(0, key_of(f"x{step % 3}"), -1, 0.5, T + step * 40)]
+        stored.ship(step * 40, cohorts=[part])
+        units |= fold(sums, part, units)
+    assert stored.gather(240).cohorts["canary"] == sums
 
 
 def test_a_run_that_was_never_opened_is_wiped_for_good(store):
@@ -137,33 +130,33 @@ def test_a_run_that_was_never_opened_is_wiped_for_good(store):
 
 
 def test_a_jump_in_sequence_is_loss_at_the_usual_rate(store):
-    scene = StoredRun(store)
-    scene.ship(10, matched=100)
-    scene.ship(20, matched=100, sequence=22)
-    assert scene.gather(20).coverage.lost == pytest.approx(20 * 100)
+    stored = StoredRun(store)
+    stored.ship(10, matched=100)
+    stored.ship(20, matched=100, sequence=22)
+    assert stored.gather(20).coverage.lost == pytest.approx(20 * 100)
 
 
 def test_batches_from_before_the_run_are_not_its_loss(store):
-    scene = StoredRun(store)
-    scene.ship(0, matched=3, sequence=1_000_000)
-    assert scene.gather().coverage.lost == 3
+    stored = StoredRun(store)
+    stored.ship(0, matched=3, sequence=1_000_000)
+    assert stored.gather().coverage.lost == 3
 
 
 def test_a_silent_router_is_a_gap_until_it_is_heard_again(store):
-    scene = StoredRun(store)
+    stored = StoredRun(store)
     for step in range(8):
-        scene.ship(step * batch_module.SHIP_INTERVAL, matched=50, problems=["no key"])
-    assert scene.gather(3).coverage.lost == 0
-    silent = scene.gather(60).coverage
+        stored.ship(step * SHIP_INTERVAL, matched=50, problems=["no key"])
+    assert stored.gather(3).coverage.lost == 0
+    silent = stored.gather(60).coverage
     assert (silent.lost, silent.problems) == (pytest.approx(100), ())
-    scene.ship(61)
-    assert scene.gather(61).coverage.lost == 0
+    stored.ship(61)
+    assert stored.gather(61).coverage.lost == 0
 
 
 def test_a_router_that_closed_leaves_no_gap(store):
-    scene = StoredRun(store)
-    scene.ship(matched=50, closing=True)
-    assert scene.gather(60).coverage.lost == 0
+    stored = StoredRun(store)
+    stored.ship(matched=50, closing=True)
+    assert stored.gather(60).coverage.lost == 0
 
 
 def test_a_shift_is_confirmed_by_every_live_router(store):
@@ -187,11 +180,11 @@ def test_a_shift_is_confirmed_by_every_live_router(store):
 
 
 def test_a_router_that_was_asked_to_pause_may_have_held_more(store):
-    scene = StoredRun(store)
+    stored = StoredRun(store)
     for step in range(5):
-        scene.ship(step * 6, matched=600)
-    assert scene.gather(36).coverage.lost == 0
-    assert scene.gather(90).coverage.lost == pytest.approx(1200)
+        stored.ship(step * 6, matched=600)
+    assert stored.gather(36).coverage.lost == 0
+    assert stored.gather(90).coverage.lost == pytest.approx(1200)
 
 
 def busy_pair(store):
@@ -199,8 +192,8 @@ def busy_pair(store):
     one = StoredRun(store)
     two = StoredRun(store, run=one.run, boot="two")
     for step in range(41):
-        one.ship(step * batch_module.SHIP_INTERVAL, matched=50)
-        two.ship(step * batch_module.SHIP_INTERVAL, matched=50)
+        one.ship(step * SHIP_INTERVAL, matched=50)
+        two.ship(step * SHIP_INTERVAL, matched=50)
     return one, two
 
 
@@ -246,6 +239,6 @@ def test_a_time_in_which_no_router_served_is_no_outage(store):
 def test_a_late_batch_from_a_bandit_is_taken_though_the_pick_has_fewer_arms(store):
     stages = [{"bandit": {"percent": 20, "duration": "1h"}}, {"canary": {"percent": 50}}]
     picked = new_run(primary=outcome_metric(), stages=stages).replace(entrants=("v2", "v3"))
-    scene = StoredRun(store, run=picked)
-    scene.expose(["ann"], arm=2, cohort="stage-0")
-    assert scene.totals(metric=1, arm=2, cohort="stage-0") == (1, 1, 0)
+    stored = StoredRun(store, run=picked)
+    stored.expose(["ann"], arm=2, cohort="stage-0")
+    assert stored.totals(metric=1, arm=2, cohort="stage-0") == (1, 1, 0)

@@ -25,24 +25,24 @@ def small_chunks(monkeypatch):
 
 
 def busy(store, key=KEY, **options):
-    scene = StoredRun(store, key, primary=outcome_metric(), **options)
-    scene.ship(cohorts=[scene.tally(range(10))], samples=[sample("r")], matched=10)
-    scene.report(*(posted(user, 1) for user in range(10)))
-    store.runs.update(key, scene.run.id, status_of(scene.run, options.get("number", 1)), None)
-    store.looks.add(key, scene.run.id, T, 0, [])
-    return scene
+    stored = StoredRun(store, key, primary=outcome_metric(), **options)
+    stored.ship(cohorts=[stored.requests(range(10))], samples=[sample("r")], matched=10)
+    stored.post(*(posted(user, 1) for user in range(10)))
+    store.runs.update(key, stored.run.id, status_of(stored.run, options.get("number", 1)), None)
+    store.looks.add(key, stored.run.id, T, 0, [])
+    return stored
 
 
 def test_an_ended_run_loses_its_units_and_keeps_its_record(store):
-    scene = busy(store)
-    store.runs.update(KEY, scene.run.id, status_of(None), T + DAY)
+    stored = busy(store)
+    store.runs.update(KEY, stored.run.id, status_of(None), T + DAY)
     store.prune(T + 7 * DAY)
     assert count_rows(store, "units") == 10
     store.prune(T + 8 * DAY)
     assert count_rows(store, "units") == 0
     assert store.runs.get(KEY, 1)
-    assert store.looks.series(KEY, scene.run.id)
-    assert scene.gather().coverage.wiped
+    assert store.looks.series(KEY, stored.run.id)
+    assert stored.gather().coverage.wiped
 
 
 def test_a_run_whose_end_went_unrecorded_is_pruned_after_its_successor_starts(store):
@@ -54,16 +54,16 @@ def test_a_run_whose_end_went_unrecorded_is_pruned_after_its_successor_starts(st
 
 
 def test_a_run_that_is_going_loses_nothing_however_old(store):
-    scene = busy(store)
+    stored = busy(store)
     store.prune(T + 400 * DAY)
-    assert scene.totals(400 * DAY) == (10, 10, 10)
-    assert scene.gather(400 * DAY).coverage.lost > 0
+    assert stored.totals(400 * DAY) == (10, 10, 10)
+    assert stored.gather(400 * DAY).coverage.lost > 0
 
 
-def test_old_reports_go_once_no_run_needs_them(store):
-    scene = busy(store)
-    scene.report(posted("ann", 20 * DAY))
-    store.runs.update(KEY, scene.run.id, status_of(None), T + 1)
+def test_old_outcomes_go_once_no_run_needs_them(store):
+    stored = busy(store)
+    stored.post(posted("ann", 20 * DAY))
+    store.runs.update(KEY, stored.run.id, status_of(None), T + 1)
     store.prune(T + 31 * DAY)
     assert (count_rows(store, "reports"), count_rows(store, "routers")) == (1, 0)
 

@@ -5,7 +5,7 @@ import secrets
 from sqlalchemy import text
 
 from rampgate.attribution.outcomes import Outcome
-from rampgate.evidence import batch as batch_module
+from rampgate.evidence.batch import Batch, CohortBatch, Increment, RedactedExchange
 from rampgate.routing import unit_key
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
@@ -58,9 +58,7 @@ def posted(user, at, value=1.0, event="sale", **fields):
 
 def sample(request, at=0, interest="ordinary", cohort="canary", **fields):
     fields = {"capture": True} | fields
-    return batch_module.RedactedExchange(
-        request, cohort, 1, T + at, "/", "question", [], interest, **fields
-    )
+    return RedactedExchange(request, cohort, 1, T + at, "/", "question", [], interest, **fields)
 
 
 def count_rows(store, table):
@@ -79,7 +77,7 @@ class StoredRun:
     def batch(self, at=0, **fields):
         self.sequence += 1
         usual = {"boot": self.boot, "sequence": self.sequence, "revision": "r", "run": self.run.id}
-        return batch_module.Batch(time=T + at, **usual | fields)
+        return Batch(time=T + at, **usual | fields)
 
     def ingest(self, batch, at=0):
         return self.store.evidence.ingest(self.key, self.run, batch, T + at)
@@ -87,20 +85,18 @@ class StoredRun:
     def ship(self, at=0, **fields):
         return self.ingest(self.batch(at, **fields), at)
 
-    def tally(self, users, at=0, arm=1, cohort="canary", failed=0):
+    def requests(self, users, at=0, arm=1, cohort="canary", failed=0):
         """One request from each user. The last metric is `errors`."""
         values = [0.0, 0.0] * (len(self.run.plan.metrics) - 1) + [1.0, float(failed)]
-        return batch_module.CohortBatch(
-            cohort, [batch_module.Increment(key_of(u), arm, T + at, values) for u in users]
-        )
+        return CohortBatch(cohort, [Increment(key_of(u), arm, T + at, values) for u in users])
 
     def expose(self, users, at=0, now=None, **options):
-        tally = self.tally(users, at, **options)
-        self.ship(at if now is None else now, cohorts=[tally], matched=len(tally.increments))
+        part = self.requests(users, at, **options)
+        self.ship(at if now is None else now, cohorts=[part], matched=len(part.increments))
 
-    def report(self, *reports, now=None):
-        now = max(r.time for r in reports) if now is None else T + now
-        return self.store.outcomes.add(self.key, SECRET, self.run, reports, now)
+    def post(self, *outcomes, now=None):
+        now = max(r.time for r in outcomes) if now is None else T + now
+        return self.store.outcomes.add(self.key, SECRET, self.run, outcomes, now)
 
     def gather(self, at=0):
         return self.store.evidence.gather(self.key, self.run, T + at)

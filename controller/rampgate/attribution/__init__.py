@@ -1,1 +1,1 @@
-"""The attribution package."""
+"""How outcomes, labels and clicks become units' values. `settling` is the way in."""

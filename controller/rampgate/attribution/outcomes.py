@@ -1,11 +1,29 @@
-"""TODO."""
+"""An outcome as an application posts it: its limits, whose it is, and what it says of its feed."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import msgspec
+from msgspec import Struct
+
+from rampgate.responses.json_documents import number
+from rampgate.routing import unit_text
+from rampgate.spec.state import Run
+
+LONGEST_EVENT = 256
+LONGEST_TEXT = 1024
+"""Of an id, a request, an item or a label's class."""
+LARGEST_VALUE = 1e15
+CLOCK_LEAD = 300.0
+"""Seconds by which an application's clock may be ahead of the controller's."""
+CLOCK_LAG = 5.0
+"""Seconds by which it may be behind a router's."""
 
 
-class Outcome(msgspec.Struct, gc=False):
+class Outcome(Struct, gc=False):
+    """An event, a label or a click."""
+
     unit: bytes | None
     """The raw id. Only its keyed hash is stored, as with `id`."""
     event: str
@@ -21,3 +39,85 @@ class Outcome(msgspec.Struct, gc=False):
 class OutcomeCounts:
     stored: int
     duplicate: int
+
+
+class FeedPosition(NamedTuple):
+    """How far the outcomes of one event have come."""
+
+    alive_until: float
+    serial: int
+
+
+def check_outcomes(outcomes: Sequence[Outcome], run: Run | None, now: float) -> None:
+    """Raises ValueError at the first that is past a limit, or that the run could not count."""
+    added_up = {m.outcome.event for m in run.plan.metrics if m.outcome} if run else set()
+    by_unit: set[str] = set()
+    if run and not run.plan.unit.request:
+        sources = [m.label for m in run.plan.metrics] + [s.interleave for s in run.plan.stages]
+        by_unit = added_up - {source.event for source in sources if source}
+    for place, outcome in enumerate(outcomes, 1):
+        event, value = outcome.event, outcome.value
+        try:
+            check_limits(outcome, now)
+            if outcome.unit is None and event in by_unit:
+                raise ValueError(f"unit is needed, since a metric counts {event} by unit")
+            if isinstance(value, str) and event in added_up and number(value) is None:
+                raise ValueError(
+                    f"value must be a number, true or false, since a metric adds up {event}"
+                )
+        except ValueError as error:
+            raise ValueError(f"Outcome {place}: {error}") from None
+
+
+def check_limits(outcome: Outcome, now: float) -> None:
+    if not (0 < len(outcome.event) <= LONGEST_EVENT and outcome.event.isprintable()):
+        raise ValueError(f"event must be 1 to {LONGEST_EVENT} printable characters")
+    if outcome.item and "\0" in outcome.item:
+        raise ValueError(f"item must be text of at most {LONGEST_TEXT} characters")
+    if isinstance(outcome.value, str):
+        if len(outcome.value) > LONGEST_TEXT:
+            raise ValueError(f"value must be at most {LONGEST_TEXT} characters")
+    elif not abs(outcome.value) <= LARGEST_VALUE:  # NaN fails this too.
+        raise ValueError(f"value must lie within ±{LARGEST_VALUE:g}")
+    check_time(outcome.time, now, outcome.time)
+
+
+def check_time(seconds: float, now: float, as_given: float | str) -> None:
+    if not 0 <= seconds <= now + CLOCK_LEAD:
+        raise ValueError(f"time {as_given} is in the future, or before 1970")
+
+
+def checked_id(field: str, value: object) -> str | None:
+    """An outcome's id, request or item, from the JSON value that was posted."""
+    if value is None:
+        return None
+    text = unit_text(value)
+    if text is None or len(text) > LONGEST_TEXT:
+        raise ValueError(f"{field} must be a whole number or a text of 1 to {LONGEST_TEXT} bytes")
+    return text.decode()
+
+
+def unit_of(outcome: Outcome, run: Run | None) -> bytes | None:
+    """Where requests are the units, the request says whose an outcome is. Between runs it stands
+    in for a unit that is not named."""
+    if outcome.request is None:
+        return outcome.unit
+    by_request = run.plan.unit.request is not None if run else outcome.unit is None
+    return outcome.request.encode() if by_request else outcome.unit
+
+
+def advance_feeds(
+    feeds: Mapping[str, FeedPosition], outcomes: Sequence[Outcome], first_serial: int, now: float
+) -> dict[str, FeedPosition]:
+    """A feed is alive up to its outcomes' own times: a backfill says nothing about today."""
+    newest: dict[str, float] = {}
+    serials = {}
+    for serial, outcome in enumerate(outcomes, first_serial):
+        newest[outcome.event] = max(outcome.time, newest.get(outcome.event, -math.inf))
+        serials[outcome.event] = serial
+    advanced = {}
+    for event, time in newest.items():
+        before = feeds[event].alive_until if event in feeds else -math.inf
+        alive_until = max(min(time + CLOCK_LAG, now), before)
+        advanced[event] = FeedPosition(float(alive_until), serials[event])
+    return advanced

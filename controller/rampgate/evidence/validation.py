@@ -4,20 +4,28 @@ import math
 from collections.abc import Iterable
 from itertools import chain
 
-from rampgate.evidence import batch as batch_module
+from rampgate.evidence.batch import (
+    BadEvent,
+    Batch,
+    CohortBatch,
+    Impression,
+    Increment,
+    Prediction,
+    RedactedExchange,
+    bin_of,
+)
 from rampgate.routing import cohorts_of
 from rampgate.spec.state import UNENROLLED, Run
 
 LONGEST_ID = 256
-
 _LARGEST = 2**63 - 1
-
 _LARGEST_COUNT = 2**40
+_LAST_BIN = bin_of(1e299)
 
-_LAST_BIN = batch_module.bin_of(1e299)
+_OfRequest = Prediction | Impression | RedactedExchange
 
 
-def check_envelope(batch: batch_module.Batch, correction: float) -> None:
+def check_envelope(batch: Batch, correction: float) -> None:
     _need(bool(batch.boot), "has no boot id")
     _check_ids((batch.boot, batch.run, batch.revision))
     _need(math.isfinite(batch.time + correction), "has a time that is no number")
@@ -25,58 +33,47 @@ def check_envelope(batch: batch_module.Batch, correction: float) -> None:
     _check_counts((batch.lost, batch.shed))
 
 
-def check_evidence(batch: batch_module.Batch, run: Run) -> None:
+def check_evidence(batch: Batch, run: Run) -> None:
     metrics = run.plan.metrics
-    stages = {name: cohort.stage for name, cohort in cohorts_of(run.plan).items()}
-    requests: list[
-        batch_module.Prediction | batch_module.Impression | batch_module.RedactedExchange
-    ]
-    requests = [*batch.predictions, *batch.impressions, *batch.samples]
-    named = {each.cohort for each in requests} | {tally.cohort for tally in batch.cohorts}
-    _need(named <= stages.keys(), "names a cohort that the plan does not have")
+    cohorts = cohorts_of(run.plan)
+    requests: list[_OfRequest] = [*batch.predictions, *batch.impressions, *batch.samples]
+    named = {each.cohort for each in requests} | {part.cohort for part in batch.cohorts}
+    _need(named <= cohorts.keys(), "names a cohort that the plan does not have")
     _check_ids(each.request for each in requests)
     _check_units(requests)
-    for tally in batch.cohorts:
-        _check_tally(tally, run)
+    for part in batch.cohorts:
+        _check_cohort(part, run)
     _check_arms(run, (arm for each in batch.predictions for arm in each.predicted))
     labels = {index for index, metric in enumerate(metrics) if metric.label}
     _need({p.metric for p in batch.predictions} <= labels, "has a prediction for no label metric")
     judges = {index for index, metric in enumerate(metrics) if metric.judge}
     _need(all(judges.issuperset(s.judges) for s in batch.samples), "has a sample for no judge")
-    merged = {name for name, stage in stages.items() if stage and stage.interleave}
+    merged = {name for name, cohort in cohorts.items() if cohort.stage and cohort.stage.interleave}
     _need({i.cohort for i in batch.impressions} <= merged, "has a list from no interleaving")
 
 
-def _check_tally(tally: batch_module.CohortBatch, run: Run) -> None:
+def _check_cohort(part: CohortBatch, run: Run) -> None:
     metrics = len(run.plan.metrics)
-    widths = {len(increment.values) for increment in tally.increments}
-    widths.add(len(tally.unenrolled) or 2 * metrics)
+    widths = {len(increment.values) for increment in part.increments}
+    widths.add(len(part.unenrolled) or 2 * metrics)
     _need(widths == {2 * metrics}, f"has values that are not a pair for each of {metrics} metrics")
-    _check_units(tally.increments)
-    _check_units(tally.bad_events)
-    named = {s.metric for s in tally.bad_events} | {*tally.histograms, *tally.unreadable}
+    _check_units(part.increments)
+    _check_units(part.bad_events)
+    named = {e.metric for e in part.bad_events} | {*part.histograms, *part.unreadable}
     _need(named <= set(range(metrics)), "names a metric that the plan does not have")
-    _need(all(0 <= strike.share <= 1 for strike in tally.bad_events), "has a share outside 0 to 1")
-    _check_arms(run, chain((i.arm for i in tally.increments), (s.arm for s in tally.bad_events)))
-    _check_arms(run, chain(tally.requests, *tally.histograms.values(), *tally.unreadable.values()))
+    _need(all(0 <= event.share <= 1 for event in part.bad_events), "has a share outside 0 to 1")
+    _check_arms(run, chain((i.arm for i in part.increments), (e.arm for e in part.bad_events)))
+    _check_arms(run, chain(part.requests, *part.histograms.values(), *part.unreadable.values()))
     _check_counts(
-        n for by_arm in (tally.requests, *tally.unreadable.values()) for n in by_arm.values()
+        n for by_arm in (part.requests, *part.unreadable.values()) for n in by_arm.values()
     )
-    histograms = [bins for arms in tally.histograms.values() for bins in arms.values()]
+    histograms = [bins for arms in part.histograms.values() for bins in arms.values()]
     numbered = (abs(key) for bins in histograms for key in bins if isinstance(key, int))
     _need(max(numbered, default=0) <= _LAST_BIN, "has a histogram bin that is out of range")
     _check_counts(count for bins in histograms for count in bins.values())
 
 
-def _check_units(
-    rows: Iterable[
-        batch_module.Increment
-        | batch_module.BadEvent
-        | batch_module.Prediction
-        | batch_module.Impression
-        | batch_module.RedactedExchange
-    ],
-) -> None:
+def _check_units(rows: Iterable[Increment | BadEvent | _OfRequest]) -> None:
     sound = all(-_LARGEST - 1 <= row.unit <= _LARGEST and 0 <= row.time < 1e12 for row in rows)
     _need(sound, "has a unit key or a time that is out of range")
 

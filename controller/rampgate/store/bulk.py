@@ -1,29 +1,15 @@
 """Statements on thousands of rows at once, in the form that each database takes fastest."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import (
-    ARRAY,
-    BigInteger,
-    Boolean,
-    Connection,
-    Dialect,
-    Double,
-    Executable,
-    Integer,
-    Table,
-    TypeDecorator,
-    bindparam,
-    func,
-    make_url,
-    select,
-)
+from sqlalchemy import Connection, Dialect, Executable, Table, bindparam, func, make_url, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import ARRAY, BigInteger, Boolean, Double, Integer, TypeDecorator
 
 from rampgate.store.tables import Row
 
@@ -37,9 +23,7 @@ def table_of(model: type[Row]) -> Table:
     return Row.metadata.tables[str(model.__tablename__)]
 
 
-def fetch_tuples(
-    connection: Connection, query: Executable, parameters: Mapping[str, Any]
-) -> list[Any]:
+def fetch_tuples(connection: Connection, query: Executable, **parameters: Any) -> list[Any]:
     """The driver's own rows. Wrapping thousands of them costs more than fetching them."""
     with connection.execute(query, parameters) as result:
         return list(result.cursor.fetchall())
@@ -49,7 +33,9 @@ class Upsert:
     """Writes tuples of the named columns. A row that exists gets the columns in `replace`."""
 
     def __init__(self, model: type[Row], columns: str, replace: str = "") -> None:
-        self._table, self._names, self._replace = table_of(model), columns.split(), replace.split()
+        self._table = table_of(model)
+        self._names = columns.split()
+        self._replace = replace.split()
         values: dict[str, Any] = {name: bindparam(name) for name in self._names}
         each = self._on_conflict(sqlite.insert(self._table).values(values))
         compiled = each.compile(dialect=sqlite.dialect())

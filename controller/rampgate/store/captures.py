@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import msgpack
 from sqlalchemy import bindparam, delete, func, select
 
-from rampgate.evidence import batch
+from rampgate.evidence.batch import RedactedExchange
 from rampgate.spec.resources import Key
 from rampgate.store.bulk import Upsert, table_of
 from rampgate.store.database import Database
@@ -18,7 +18,8 @@ from rampgate.store.tables import CaptureRow, RunRow, rollout_id_query
 ORDINARY_SHARE = 0.2
 """The part of a full set that failures and disagreements cannot take from ordinary exchanges."""
 
-_captures, _runs = table_of(CaptureRow), table_of(RunRow)
+_captures = table_of(CaptureRow)
+_runs = table_of(RunRow)
 _OF_RUN = _captures.c.run == bindparam("owner")
 _GROUP = (_captures.c.ordinary, _captures.c.cohort)
 _SIZES = select(*_GROUP, func.count()).where(_OF_RUN).group_by(*_GROUP)
@@ -30,12 +31,12 @@ _OLDEST = (
 )
 _EVICT = delete(_captures).where(_OF_RUN, _captures.c.request.in_(_OLDEST))
 _ADD = Upsert(CaptureRow, "run request ordinary cohort time expires sample")
-_SAMPLE = msgpack.Decoder(batch.RedactedExchange)
+_SAMPLE = msgpack.Decoder(RedactedExchange)
 
 
 @dataclass(frozen=True, slots=True)
 class CapturePage:
-    samples: list[batch.RedactedExchange]
+    samples: list[RedactedExchange]
     total: int
 
 
@@ -54,7 +55,7 @@ class CaptureStore:
             samples = [_SAMPLE.decode(sample) for sample in connection.scalars(query)]
             return CapturePage(samples, connection.scalar(select(func.count()).where(*kept)) or 0)
 
-    def get(self, key: Key, request: str, now: float) -> batch.RedactedExchange | None:
+    def get(self, key: Key, request: str, now: float) -> RedactedExchange | None:
         """From any of the rollout's runs."""
         if not request.isprintable():
             return None
@@ -67,21 +68,22 @@ class CaptureStore:
         return _SAMPLE.decode(sample) if sample else None
 
 
-def offer(book: RunEvidence, samples: Sequence[batch.RedactedExchange], now: float) -> None:
-    capture = book.plan.capture
+def offer(evidence: RunEvidence, samples: Sequence[RedactedExchange], now: float) -> None:
+    capture = evidence.run.plan.capture
     if not (samples and capture.samples):
         return
     expires = now + capture.retention
+    run = evidence.id
     rows = [
-        (book.id, s.request, s.interest == "ordinary", s.cohort, s.time, expires, msgpack.encode(s))
+        (run, s.request, s.interest == "ordinary", s.cohort, s.time, expires, msgpack.encode(s))
         for s in samples
     ]
-    _ADD(book.connection, rows)
-    groups = book.connection.execute(_SIZES, {"owner": book.id})
+    _ADD(evidence.connection, rows)
+    groups = evidence.connection.execute(_SIZES, {"owner": run})
     sizes = Counter({(ordinary, cohort): size for ordinary, cohort, size in groups})
     for (ordinary, cohort), count in _excess(sizes, capture.samples).items():
-        group = {"owner": book.id, "ordinary": ordinary, "cohort": cohort, "limit": count}
-        book.connection.execute(_EVICT, group)
+        group = {"owner": run, "ordinary": ordinary, "cohort": cohort, "limit": count}
+        evidence.connection.execute(_EVICT, group)
 
 
 def _excess(sizes: Counter[tuple[bool, str]], room: int) -> Counter[tuple[bool, str]]:
@@ -89,6 +91,8 @@ def _excess(sizes: Counter[tuple[bool, str]], room: int) -> Counter[tuple[bool, 
     push out all of the shadow's pairs."""
     left = sizes.copy()
     for _ in range(sizes.total() - room):
-        ordinary = sum(n for (plain, _), n in left.items() if plain) > int(room * ORDINARY_SHARE)
-        left[max((group for group in left if group[0] == ordinary), key=left.__getitem__)] -= 1
+        ordinary = sum(size for (is_ordinary, _), size in left.items() if is_ordinary)
+        ordinary_gives = ordinary > int(room * ORDINARY_SHARE)
+        givers = (group for group in left if group[0] == ordinary_gives)
+        left[max(givers, key=left.__getitem__)] -= 1
     return sizes - left

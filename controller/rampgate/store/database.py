@@ -1,4 +1,4 @@
-"""Transactions.
+"""Connections to SQLite and PostgreSQL, set up to be durable and never to hang, and transactions.
 
 Every write to a rollout's rows holds that rollout's lock, so code inside one may read, compute
 and write back as if it were alone, with any number of threads and controllers.
@@ -7,38 +7,51 @@ and write back as if it were alone, with any number of threads and controllers.
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psycopg
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import BigInteger, Connection, bindparam, exc, func, insert, select
+from sqlalchemy import BigInteger, bindparam, event, exc, func, insert, select
+from sqlalchemy.engine import URL, Connection, Engine, ExceptionContext, create_engine, make_url
 from sqlmodel import col
 
 from rampgate.clock import Clock
+from rampgate.errors import UserError
 from rampgate.routing import unit_key
 from rampgate.spec.resources import Key
-from rampgate.store.engines import open_engines
 from rampgate.store.tables import RolloutRow
 
+CONNECT_SECONDS = 3
+WAIT_SECONDS = 10
+"""The longest wait for a lock, a free connection or a statement."""
+HOLD_SECONDS = 30
+"""How long a frozen controller can keep a rollout locked."""
+VERSION_TABLE = "rampgate_version"
+
+_EXAMPLES = "write one like sqlite:///rampgate.db or postgresql://user:password@host/database"
+_ALEMBIC = threading.Lock()  # Alembic keeps a migration's context in module globals.
 _LOCK = select(
     func.pg_advisory_xact_lock(bindparam("lock", type_=BigInteger)), func.clock_timestamp()
 )
-
 _ROLLOUT = select(col(RolloutRow.id)).where(
     col(RolloutRow.namespace) == bindparam("namespace"), col(RolloutRow.name) == bindparam("name")
 )
-
 _NEW_ROLLOUT = insert(RolloutRow).returning(col(RolloutRow.id))
 
 
 class StoreUnavailable(Exception):
     """The database is down, full or too slow. The same call may work later."""
+
+
+class UnknownSchema(Exception):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +62,12 @@ class Transaction:
 
 class Database:
     def __init__(self, url: str) -> None:
-        self._writer, self._reader = open_engines(url)
+        self._writer, self._reader = _engines(url)
         self._opening = threading.Lock()
         self._failure: StoreUnavailable | None = None
         self._current = False
-        self._clock, local = Clock(), self._writer.dialect.name == "sqlite"
+        self._clock = Clock()
+        local = self._writer.dialect.name == "sqlite"
         self.file = Path(self._writer.url.database or "") if local else None
         self.clock: Callable[[], float] = time.time if local else self._clock
         """The database's time, which all controllers share."""
@@ -87,7 +101,8 @@ class Database:
     def _locked(self, name: str) -> Iterator[Connection]:
         with self._writer.begin() as connection:
             if connection.dialect.name == "postgresql":  # SQLite's one lock covers every name.
-                asked, lock = self._clock.steady(), unit_key("rampgate", name.encode())
+                lock = unit_key("rampgate", name.encode())
+                asked = self._clock.steady()
                 _, theirs = connection.execute(_LOCK, {"lock": lock}).one()
                 self._clock.compare(theirs.timestamp(), asked)
                 self.knows_time = True
@@ -113,11 +128,12 @@ class Database:
                 raise StoreUnavailable(*self._failure.args)
             try:
                 with self._translated(), self._locked("schema") as connection:
-                    upgrade(connection)
+                    _upgrade(connection)
             except StoreUnavailable as failure:
                 self._failure = failure
                 raise
-            self._current, self._failure = True, None
+            self._current = True
+            self._failure = None
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -142,18 +158,7 @@ class Database:
         return StoreUnavailable(f"The database {place} is unavailable: {text}")
 
 
-# Brings a database to this release's tables.
-
-VERSION_TABLE = "rampgate_version"
-
-_ALEMBIC = threading.Lock()  # Alembic keeps a migration's context in module globals.
-
-
-class UnknownSchema(Exception):
-    pass
-
-
-def upgrade(connection: Connection) -> None:
+def _upgrade(connection: Connection) -> None:
     """Runs within the caller's transaction, so it happens whole or not at all."""
     config = Config(attributes={"connection": connection})
     folder = Path(__file__).with_name("migrations")
@@ -170,3 +175,114 @@ def upgrade(connection: Connection) -> None:
         )
     with _ALEMBIC:
         command.upgrade(config, "head")
+
+
+def _engines(text: str) -> tuple[Engine, Engine]:
+    """One that writes and one that reads. Nothing connects until first use."""
+    try:
+        url = make_url(text.strip())
+    except (exc.ArgumentError, ValueError):
+        raise UserError(f"The database URL cannot be read; {_EXAMPLES}") from None
+    backend = url.get_backend_name()
+    if backend in ("postgres", "postgresql"):
+        if text.count("@") > 1:  # Part of the password would be taken for the host, and shown.
+            raise UserError("The database URL has a second @; write one in a password as %40")
+        engine = _postgres(url)
+        return engine, engine
+    if backend != "sqlite":
+        raise UserError(f"The database URL names {backend}, which is not supported; {_EXAMPLES}")
+    if not url.database or url.database == ":memory:" or url.host:
+        raise UserError(f"The database URL names no file; {_EXAMPLES}")
+    path = Path(url.database).expanduser().absolute()
+    # A pool of one queues writers in turn, where SQLite's own lock would have them poll.
+    return _sqlite(path, "BEGIN IMMEDIATE", 1, 128), _sqlite(path, "BEGIN", 4, 2)
+
+
+def _sqlite(path: Path, begin: str, connections: int, cache_megabytes: int) -> Engine:
+    engine = create_engine(
+        URL.create("sqlite", database=str(path)),
+        connect_args={"timeout": WAIT_SECONDS, "isolation_level": None},
+        pool_size=connections,
+        max_overflow=0,
+        pool_timeout=WAIT_SECONDS,
+        hide_parameters=True,
+    )
+
+    @event.listens_for(engine, "do_connect")
+    def create_privately(*_: object) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Exclusively, since closing a descriptor of an open database would drop SQLite's locks.
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        for setting in (
+            "journal_mode = WAL",
+            "synchronous = FULL",
+            "fullfsync = ON",
+            "secure_delete = ON",
+            f"cache_size = -{cache_megabytes * 1024}",
+            "wal_autocheckpoint = 32768",
+            "journal_size_limit = 268435456",
+        ):
+            connection.execute(f"PRAGMA {setting}")
+
+    @event.listens_for(engine, "begin")
+    def start(connection: Connection) -> None:
+        connection.exec_driver_sql(begin)
+
+    return engine
+
+
+def _postgres(url: URL) -> Engine:
+    defaults = {"connect_timeout": str(CONNECT_SECONDS), "application_name": "rampgate"}
+    engine = create_engine(
+        url.set(drivername="postgresql+psycopg", query=defaults | dict(url.query)),
+        pool_size=10,
+        max_overflow=0,
+        pool_timeout=WAIT_SECONDS,
+        pool_pre_ping=True,
+        pool_use_lifo=True,
+        hide_parameters=True,
+        # Each statement must see what the lock's last holder wrote, whatever the server's default.
+        isolation_level="READ COMMITTED",
+    )
+
+    @event.listens_for(engine, "do_connect")
+    def connect(_: object, __: object, arguments: Any, options: Any) -> Any:
+        connection = _ImpatientConnection.connect(*arguments, **options)
+        # A batch is probed by index even while the statistics still say that the table is empty.
+        connection.execute(
+            f"SET statement_timeout = '{WAIT_SECONDS}s';"
+            f"SET idle_in_transaction_session_timeout = '{HOLD_SECONDS}s';"
+            "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off;"
+            "SET jit = off"
+        )
+        connection.commit()
+        return connection
+
+    @event.listens_for(engine, "handle_error")
+    def follow_failover(context: ExceptionContext) -> None:
+        if isinstance(context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
+            context.is_disconnect = True  # The address may lead to the new primary by now.
+
+    return engine
+
+
+class _ImpatientConnection(psycopg.Connection[Any]):
+    """Gives up on a frozen server or a cut link, neither of which enforces its own timeout."""
+
+    def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
+        return super().wait(self._timed(gen), *arguments, **options)
+
+    def _timed(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        deadline = time.monotonic() + WAIT_SECONDS + 1
+        try:
+            wanted = next(steps)
+            while (ready := (yield wanted)) or time.monotonic() < deadline:
+                wanted = steps.send(ready)
+        except StopIteration as stop:
+            return stop.value
+        self.pgconn.finish()
+        raise psycopg.OperationalError("the server did not answer in time")

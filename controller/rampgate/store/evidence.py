@@ -1,31 +1,43 @@
-"""Takes routers' batches, and gathers what one look may know."""
+"""The transactions that take routers' batches and applications' outcomes, and gather a look."""
 
 import enum
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import msgpack
-from sqlalchemy import select
+from sqlalchemy import Connection, bindparam, select
 
-from rampgate.evidence import batch as batch_module
-from rampgate.evidence import validation
+from rampgate.attribution import settling
+from rampgate.attribution.outcomes import Outcome, OutcomeCounts, check_outcomes
+from rampgate.attribution.storage import RunProgress
+from rampgate.attribution.windows import vote_window
+from rampgate.evidence import heartbeats, validation
+from rampgate.evidence.batch import Batch, correct_times
 from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.heartbeats import Heartbeat, RouterRecord
 from rampgate.evidence.look_context import Coverage, Evidence
 from rampgate.spec.resources import Key
 from rampgate.spec.state import CANDIDATE, CONTROL, Run
-from rampgate.store import captures, judge, labels, routers, settling
-from rampgate.store.bulk import table_of
-from rampgate.store.database import Database
-from rampgate.store.outcome_windows import covariates, outcome_windows
-from rampgate.store.progress import RunProgress
+from rampgate.store import captures, judge
+from rampgate.store.bulk import Upsert, table_of
+from rampgate.store.database import Database, Transaction
+from rampgate.store.outcomes import StoredOutcomes, id_token
 from rampgate.store.run_evidence import RunEvidence, open_run_evidence
 from rampgate.store.runs import run_id_query, unended_run
-from rampgate.store.tables import CohortRow, ProgressRow
-from rampgate.store.votes import vote_window
-from rampgate.store.windows import admit, first_exposures
+from rampgate.store.tables import CohortRow, ProgressRow, RouterRow, rollout_id_query
 
 STEPS_A_LOOK = 10
 """A look settles for at most this many transactions, so that a backlog delays no rollback."""
+
+_cohorts = table_of(CohortRow)
+_progress = table_of(ProgressRow)
+_routers = table_of(RouterRow)
+_ALL_ROUTERS = select(*_routers.c["boot", "heard", "serving", "pulse"])
+_ROUTERS = _ALL_ROUTERS.where(_routers.c.rollout == bindparam("owner"))
+_ROUTER = _ROUTERS.where(_routers.c.boot == bindparam("boot"))
+_PUT_ROUTERS = Upsert(RouterRow, "rollout boot heard serving pulse", replace="heard serving pulse")
+_HEARTBEAT = msgpack.Decoder(Heartbeat)
 
 
 class Ingested(enum.Enum):
@@ -35,116 +47,6 @@ class Ingested(enum.Enum):
     """It was for no run that is going on."""
 
 
-class EvidenceStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
-    def ingest(
-        self,
-        key: Key,
-        run: Run | None,
-        batch: batch_module.Batch,
-        now: float,
-        correction: float = 0.0,
-    ) -> Ingested:
-        """Store a batch whole, or raise ValueError and store none of it. `correction` sets its
-        times right, in place."""
-        validation.check_envelope(batch, correction)
-        if correction:
-            batch_module.correct_times(batch, correction)
-        with self._database.write(key) as tx:
-            hearing = routers.hear(tx, batch, now, delay=now - batch.time - correction)
-            if hearing.repeated:
-                return Ingested.REPEATED
-            if run is None or run.id != batch.run:
-                # A router may see a new run before this replica does.
-                run = unended_run(tx, batch.run) if batch.run else None
-            if run is None:
-                return Ingested.HEARTBEAT
-            validation.check_evidence(batch, run)
-            with open_run_evidence(tx, run) as book:
-                book.progress.lost += hearing.lost(run, now)
-                _take(book, batch, now)
-        return Ingested.STORED
-
-    def gather(self, key: Key, run: Run, now: float) -> Evidence:
-        """Settle what is due, then read the sums. The cost does not depend on how many units
-        they hold."""
-        steps = 0
-        while True:
-            with self._database.write(key) as tx, open_run_evidence(tx, run) as book:
-                step, steps = settling.settle(book, now), steps + 1
-                if not step.behind or steps == STEPS_A_LOOK:
-                    return _summary(book, step, now)
-
-    def confirmed(self, key: Key, revision: str, now: float) -> bool:
-        """Whether traffic has moved. Silence from every router confirms nothing."""
-        with self._database.read() as connection:
-            live = routers.live(connection, key, now)
-        return bool(live) and all(r.revision == revision and not r.draining for r in live)
-
-
-def _take(book: RunEvidence, batch: batch_module.Batch, now: float) -> None:
-    progress = book.progress
-    progress.matched += batch.matched
-    progress.anonymous += batch.anonymous
-    progress.lost += batch.lost
-    progress.shed += batch.shed
-    for tally in batch.cohorts:
-        _take_tally(book, tally, now)
-    labels.predict(book, batch.predictions)
-    impressions = defaultdict(list)
-    for impression in batch.impressions:
-        impressions[impression.cohort].append(impression)
-    for cohort, shown in impressions.items():
-        if window := vote_window(book, book.cohort(cohort)):
-            window.show(shown, now)
-    captures.offer(book, [sample for sample in batch.samples if sample.capture], now)
-    judge.enqueue_for_judge(book, [sample for sample in batch.samples if sample.judges])
-    units = sum(len(tally.increments) for tally in batch.cohorts)
-    settling.keep_up(book, now, units + len(batch.predictions) + len(batch.impressions))
-
-
-def _take_tally(book: RunEvidence, tally: batch_module.CohortBatch, now: float) -> None:
-    cohort, primary = book.cohort(tally.cohort), book.plan.primary
-    known, windows = cohort.touched(tally), outcome_windows(book, cohort)
-    # An interleaving's windows open with its lists, not with its tallies.
-    adjusted = primary and primary.covariate and not primary.outcome and not cohort.paired
-    sightings = ((i.unit, i.arm, i.time) for i in tally.increments if i.arm >= 0)
-    exposed = first_exposures(sightings, known, now) if windows or adjusted else {}
-    firsts = {key: unit.seen for key, unit in exposed.items()} if adjusted else {}
-    cohort.write(cohort.fold(tally, known, covariates(book, cohort, firsts)), exposed)
-    if windows:
-        admit(windows, exposed, known)
-
-
-def _summary(book: RunEvidence, step: settling.SettlingStep, now: float) -> Evidence:
-    progress, fleet = book.progress, routers.fleet(book.tx, book.run, now)
-    coverage = Coverage(
-        matched=progress.matched,
-        anonymous=progress.anonymous,
-        lost=progress.lost + fleet.lost,
-        shed=progress.shed,
-        last_batch=fleet.last_batch,
-        wiped=book.wiped,
-        problems=fleet.problems,
-        backlog=step.behind,
-    )
-    cohorts = book.cohorts()
-    windows = filter(None, (vote_window(book, cohort) for cohort in cohorts))
-    votes = {
-        w.cohort.name: (w.exposures.votes.get(CONTROL, 0), w.exposures.votes.get(CANDIDATE, 0))
-        for w in windows
-    }
-    ledgers = {cohort.name: cohort.ledger for cohort in cohorts}
-    return Evidence(cohorts=ledgers, coverage=coverage, feeds=step.feeds, votes=votes)
-
-
-# A stage's own sums, for people to see. Unlike a look, this settles nothing and writes nothing.
-
-_cohorts, _progress = table_of(CohortRow), table_of(ProgressRow)
-
-
 @dataclass(frozen=True, slots=True)
 class CohortTotals:
     ledger: CohortSums
@@ -152,10 +54,77 @@ class CohortTotals:
     """By arm, in an interleaving."""
 
 
+class EvidenceStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def ingest(
+        self, key: Key, run: Run | None, batch: Batch, now: float, correction: float = 0.0
+    ) -> Ingested:
+        """Store a batch whole, or raise ValueError and store none of it. `correction` sets its
+        times right, in place."""
+        validation.check_envelope(batch, correction)
+        if correction:
+            correct_times(batch, correction)
+        with self._database.write(key) as tx:
+            before, after = _record_heartbeat(tx, batch, now, delay=now - batch.time - correction)
+            if before and before.has_sent(batch):
+                return Ingested.REPEATED
+            if run is None or run.id != batch.run:
+                # A router may see a new run before this replica does.
+                run = unended_run(tx, batch.run) if batch.run else None
+            if run is None:
+                return Ingested.HEARTBEAT
+            validation.check_evidence(batch, run)
+            with open_run_evidence(tx, run) as evidence:
+                evidence.progress.lost += heartbeats.lost_between(before, after, run)
+                settling.add_batch(evidence, batch, now)
+                captures.offer(evidence, [s for s in batch.samples if s.capture], now)
+                judge.enqueue_for_judge(evidence, [s for s in batch.samples if s.judges])
+        return Ingested.STORED
+
+    def gather(self, key: Key, run: Run, now: float) -> Evidence:
+        """Settle what is due, then read the sums. The cost does not depend on how many units
+        they hold."""
+        steps = 0
+        while True:
+            steps += 1
+            with self._database.write(key) as tx, open_run_evidence(tx, run) as evidence:
+                step = settling.settle(evidence, now)
+                if not step.behind or steps == STEPS_A_LOOK:
+                    return _for_look(evidence, step, now)
+
+    def confirmed(self, key: Key, revision: str, now: float) -> bool:
+        """Whether traffic has moved. Silence from every router confirms nothing."""
+        query = _ALL_ROUTERS.where(_routers.c.rollout == rollout_id_query(key))
+        with self._database.read() as connection:
+            live = [r.heartbeat for r in _read_routers(connection, query) if r.is_live(now)]
+        return bool(live) and all(beat.revision == revision and not beat.draining for beat in live)
+
+
+class OutcomeStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(
+        self, key: Key, hash_key: str, run: Run | None, outcomes: Sequence[Outcome], now: float
+    ) -> OutcomeCounts:
+        """Store all of the outcomes, or raise ValueError and store none."""
+        check_outcomes(outcomes, run, now)
+        with_tokens = [(o, None if o.id is None else id_token(hash_key, o.id)) for o in outcomes]
+        with self._database.write(key) as tx:
+            stored = StoredOutcomes(tx).append(hash_key, run, with_tokens, now)
+            if run and stored >= settling.BUSY:
+                with open_run_evidence(tx, run) as evidence:
+                    settling.settle(evidence, now, stored)
+        return OutcomeCounts(stored, duplicate=len(outcomes) - stored)
+
+
 def read_cohort_totals(
     database: Database, key: Key, run_id: str, cohort: str
 ) -> CohortTotals | None:
-    """None before the cohort's first evidence, and once the run has been pruned."""
+    """A stage's own sums, for people to see: unlike a look, this settles and writes nothing.
+    None before the cohort's first evidence, and once the run has been pruned."""
     query = (
         select(_cohorts.c.ledger, _progress.c.progress)
         .join(_progress, _progress.c.run == _cohorts.c.run)
@@ -166,3 +135,51 @@ def read_cohort_totals(
             return None
     exposures = msgpack.decode(row.progress, type=RunProgress).exposures.get(cohort)
     return CohortTotals(CohortSums.from_bytes(row.ledger), exposures.votes if exposures else {})
+
+
+def _for_look(evidence: RunEvidence, step: settling.SettlingStep, now: float) -> Evidence:
+    progress = evidence.progress
+    routers = _read_routers(evidence.connection, _ROUTERS, owner=evidence.tx.rollout)
+    problems = {problem for r in routers if r.is_live(now) for problem in r.heartbeat.problems}
+    coverage = Coverage(
+        matched=progress.matched,
+        anonymous=progress.anonymous,
+        lost=progress.lost + heartbeats.lost_in_silence(routers, evidence.run, now),
+        shed=progress.shed,
+        last_batch=max((router.heard for router in routers), default=None),
+        wiped=evidence.wiped,
+        problems=tuple(sorted(problems)),
+        backlog=step.behind,
+    )
+    sums = {}
+    votes = {}
+    for cohort in evidence.opened_cohorts():
+        sums[cohort.name] = evidence.sums(cohort.name)
+        if window := vote_window(evidence, cohort):
+            by_arm = window.exposures.votes
+            votes[cohort.name] = (by_arm.get(CONTROL, 0), by_arm.get(CANDIDATE, 0))
+    return Evidence(cohorts=sums, coverage=coverage, feeds=step.feeds, votes=votes)
+
+
+def _record_heartbeat(
+    tx: Transaction, batch: Batch, now: float, delay: float
+) -> tuple[RouterRecord | None, RouterRecord]:
+    """Gives the batch's router as it was, and as it is."""
+    found = _read_routers(tx.connection, _ROUTER, owner=tx.rollout, boot=batch.boot)
+    before = found[0] if found else None
+    if heartbeats.was_held_up(before, batch, delay):
+        routers = _read_routers(tx.connection, _ROUTERS, owner=tx.rollout)
+        _write_routers(tx, heartbeats.mark_outage(routers, before.heard if before else now, now))
+    after = heartbeats.after_batch(before, batch, now, delay)
+    _write_routers(tx, [after])
+    return before, after
+
+
+def _read_routers(connection: Connection, query: Any, **wanted: Any) -> list[RouterRecord]:
+    rows = connection.execute(query, wanted).all()
+    return [RouterRecord(r.boot, r.heard, r.serving, _HEARTBEAT.decode(r.pulse)) for r in rows]
+
+
+def _write_routers(tx: Transaction, routers: Sequence[RouterRecord]) -> None:
+    rows = [(tx.rollout, r.boot, r.heard, r.serving, msgpack.encode(r.heartbeat)) for r in routers]
+    _PUT_ROUTERS(tx.connection, rows)

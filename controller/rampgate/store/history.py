@@ -1,10 +1,10 @@
-"""Every decision, kept for as long as its rollout exists."""
+"""Every decision, and each metric's estimate over time, kept for as long as the rollout exists."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 from sqlalchemy import bindparam, delete, func, insert, select
 
 from rampgate.spec.resources import Key
@@ -16,9 +16,27 @@ from rampgate.store.outbox import Notice, enqueue
 from rampgate.store.runs import run_id_query, run_row_id
 from rampgate.store.tables import HistoryRow, LookRow, rollout_id_query
 
-_history = table_of(HistoryRow)
+LOOKS_KEPT = 2048
+"""At most about this many looks of a run are stored, and at least half as many."""
 
-_ADD = Upsert(HistoryRow, "rollout id serial number entry")
+_history = table_of(HistoryRow)
+_ADD_ENTRIES = Upsert(HistoryRow, "rollout id serial number entry")
+
+_looks = table_of(LookRow)
+_OF_RUN = _looks.c.run == bindparam("owner")
+_LAST = select(func.max(_looks.c.number)).where(_OF_RUN)
+_ADD_LOOK = insert(_looks)
+_DROP = delete(_looks).where(_OF_RUN, _looks.c.number == bindparam("dropped"))
+_THIN = delete(_looks).where(_OF_RUN, _looks.c.number % bindparam("stride") != 0)
+_NUMBERED = select(_looks).where(_OF_RUN, among(_looks.c.number, "numbers"))
+_METRICS = TypeAdapter(tuple[MetricStatus, ...], config=ConfigDict(defer_build=True))
+
+
+@dataclass(frozen=True, slots=True)
+class LookRecord:
+    time: float
+    stage: int
+    metrics: tuple[MetricStatus, ...]
 
 
 class HistoryStore:
@@ -36,7 +54,7 @@ class HistoryStore:
                 (tx.rollout, entry.id, serial, entry.run, entry.model_dump_json())
                 for serial, entry in enumerate(entries, first)
             ]
-            _ADD(tx.connection, rows)
+            _ADD_ENTRIES(tx.connection, rows)
             enqueue(tx, key, notices)
 
     def read(self, key: Key, run: int | None = None, limit: int = 1000) -> list[HistoryEntry]:
@@ -49,44 +67,17 @@ class HistoryStore:
         return [HistoryEntry.model_validate_json(text) for text in reversed(texts)]
 
 
-# Each metric's estimate over time, for charts.
-#
-# Looks are numbered within a run, and thinned as they come to the multiples of a power of two,
-# so a chart reads a few hundred rows by key however long the run is.
-
-LOOKS_KEPT = 2048
-"""At most about this many looks of a run are stored, and at least half as many."""
-
-_looks = table_of(LookRow)
-
-_OF_RUN = _looks.c.run == bindparam("owner")
-
-_LAST = select(func.max(_looks.c.number)).where(_OF_RUN)
-
-_ADD_LOOK = insert(_looks)
-
-_DROP = delete(_looks).where(_OF_RUN, _looks.c.number == bindparam("dropped"))
-
-_THIN = delete(_looks).where(_OF_RUN, _looks.c.number % bindparam("stride") != 0)
-
-_NUMBERED = select(_looks).where(_OF_RUN, among(_looks.c.number, "numbers"))
-
-
-@dataclass(frozen=True, slots=True)
-class LookRecord:
-    time: float
-    stage: int
-    metrics: tuple[MetricStatus, ...]
-
-
 class LookStore:
+    """Looks are numbered within a run, and thinned as they come to the multiples of a power of
+    two, so a chart reads a few hundred rows by key however long the run is."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def add(
         self, key: Key, run_id: str, time: float, stage: int, metrics: Sequence[MetricStatus]
     ) -> None:
-        encoded = _codec().dump_json(tuple(metrics), exclude_none=True)
+        encoded = _METRICS.dump_json(tuple(metrics), exclude_none=True)
         with self._database.write(key) as tx:
             if (run := run_row_id(tx, run_id)) is None:
                 return
@@ -107,18 +98,11 @@ class LookStore:
             if (last := connection.scalar(_LAST, {"owner": run})) is None:
                 return []
             kept = _stride(last)
-            step = kept * max(1, -(-last // (kept * max(points - 1, 1))))
+            step = kept * max(1, math.ceil(last / (kept * max(points - 1, 1))))
             wanted = {"owner": run, "numbers": [*range(0, last, step), last]}
             rows = connection.execute(_NUMBERED.order_by(_looks.c.number), wanted).all()
-        return [
-            LookRecord(row.time, row.stage, _codec().validate_json(row.metrics)) for row in rows
-        ]
+        return [LookRecord(r.time, r.stage, _METRICS.validate_json(r.metrics)) for r in rows]
 
 
 def _stride(last: int) -> int:
     return 1 << (max(last, 0) // LOOKS_KEPT).bit_length()
-
-
-@cache
-def _codec() -> TypeAdapter[tuple[MetricStatus, ...]]:
-    return TypeAdapter(tuple[MetricStatus, ...])

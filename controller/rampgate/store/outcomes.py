@@ -1,105 +1,135 @@
-"""Finding what applications have reported."""
+"""The rows of a rollout's outcomes, labels and clicks, and of each event's feed."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from hashlib import blake2b
+from typing import Any
 
-from msgspec import Struct
+import msgspec
 from sqlalchemy import bindparam, func, select
 
+from rampgate.attribution.outcomes import FeedPosition, Outcome, advance_feeds, unit_of
+from rampgate.attribution.storage import Amounts, NewOutcomes, OutcomeReader, RequestOutcome
+from rampgate.responses.interleave import item_id
+from rampgate.responses.json_documents import number
 from rampgate.routing import unit_key
-from rampgate.store.bulk import among, fetch_tuples, table_of
+from rampgate.spec.state import Run
+from rampgate.store.bulk import Upsert, among, fetch_tuples, table_of
 from rampgate.store.database import Transaction
 from rampgate.store.tables import FeedRow, OutcomeRow
 
-SKEW = 5.0
-"""Seconds by which an application's clock may lag a router's."""
-
-_reports, _feeds = table_of(OutcomeRow), table_of(FeedRow)
-# The addition keeps a planner from walking all of the rollout's reports by primary key.
-OWN = _reports.c.rollout + 0 == bindparam("owner")
-_OF_EVENT = (OWN, _reports.c.event == bindparam("event"))
-_BY_UNIT = select(_reports.c.unit, _reports.c.time, _reports.c.amount).where(
-    among(_reports.c.unit, "keys"),
+_outcomes = table_of(OutcomeRow)
+_feeds = table_of(FeedRow)
+# The addition keeps a planner from walking all of the rollout's outcomes by primary key.
+_OWN = _outcomes.c.rollout + 0 == bindparam("owner")
+_OF_EVENT = (_OWN, _outcomes.c.event == bindparam("event"))
+_TOKENS = select(*_outcomes.c["token", "proof"]).where(among(_outcomes.c.token, "keys"), _OWN)
+_BY_UNIT = select(*_outcomes.c["unit", "time", "amount"]).where(
+    among(_outcomes.c.unit, "keys"),
     *_OF_EVENT,
-    _reports.c.time <= bindparam("until"),
-    _reports.c.amount.is_not(None),
+    _outcomes.c.time <= bindparam("until"),
+    _outcomes.c.amount.is_not(None),
 )
-_BY_REQUEST = select(
-    *(_reports.c[name] for name in ("serial", "request", "time", "amount", "truth", "item"))
-).where(among(_reports.c.request, "keys"), *_OF_EVENT)
-_ARRIVALS = select(_reports.c.event, _reports.c.time, _reports.c.unit, _reports.c.request).where(
-    _reports.c.rollout == bindparam("owner"),
-    _reports.c.serial > bindparam("after"),
-    _reports.c.serial <= bindparam("until"),
+_BY_REQUEST = select(*_outcomes.c["serial", "request", "time", "amount", "truth", "item"]).where(
+    among(_outcomes.c.request, "keys"), *_OF_EVENT
+)
+_ARRIVED = select(*_outcomes.c["event", "time", "unit", "request"]).where(
+    _outcomes.c.rollout == bindparam("owner"),
+    _outcomes.c.serial > bindparam("after"),
+    _outcomes.c.serial <= bindparam("until"),
+)
+_ADD = Upsert(
+    OutcomeRow, "rollout serial event time received amount truth unit request item token proof"
 )
 _OWN_FEEDS = _feeds.c.rollout == bindparam("owner")
 _LAST_SERIAL = select(func.max(_feeds.c.serial)).where(_OWN_FEEDS)
-_FEEDS = select(_feeds.c.event, _feeds.c.time, _feeds.c.serial).where(
+_FEEDS = select(*_feeds.c["event", "time", "serial"]).where(
     _OWN_FEEDS, _feeds.c.event.in_(bindparam("events", expanding=True))
 )
+_PUT_FEEDS = Upsert(FeedRow, "rollout event time serial", replace="time serial")
 
-
-class FeedPosition(NamedTuple):
-    """The newest of one event's reports."""
-
-    time: float
-    serial: int
-
-
-class NewOutcome(Struct, gc=False):
-    time: float
-    unit: int | None
-    request: int | None
-
-
-class RequestOutcome(Struct, gc=False):
-    """A report about one request: a label or a click."""
-
-    serial: int
-    request: int
-    time: float
-    amount: float | None
-    truth: bytes
-    item: str | None
+Token = tuple[int, int]
+WithTokens = Sequence[tuple[Outcome, Token | None]]
 
 
 def request_key(tx: Transaction, request: str) -> int:
     return unit_key(str(tx.rollout), request.encode())
 
 
-def last_serial(tx: Transaction) -> int:
-    return tx.connection.scalar(_LAST_SERIAL, {"owner": tx.rollout}) or 0
+def id_token(hash_key: str, id: str) -> Token:
+    """128 bits, of which half are indexed: with 64, one of a few billion ids would be dropped."""
+    digest = blake2b(id.encode(), key=hash_key.encode(), digest_size=16).digest()
+    return int.from_bytes(digest[:8], signed=True), int.from_bytes(digest[8:], signed=True)
 
 
-def latest(tx: Transaction, events: Collection[str]) -> dict[str, FeedPosition]:
-    rows = tx.connection.execute(_FEEDS, {"owner": tx.rollout, "events": list(events)})
-    return {event: FeedPosition(time, serial) for event, time, serial in rows.all()}
+class StoredOutcomes(OutcomeReader):
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
 
+    def append(self, hash_key: str, run: Run | None, outcomes: WithTokens, now: float) -> int:
+        """Store those whose ids are new, and return how many."""
+        tx = self._tx
+        fresh = self._unrepeated(outcomes)
+        first = self.last_serial() + 1
+        rows = [
+            (tx.rollout, serial, outcome.event, float(outcome.time), float(now))
+            + self._amount_to_item(hash_key, run, outcome)
+            + (token or (None, None))
+            for serial, (outcome, token) in enumerate(fresh, first)
+        ]
+        _ADD(tx.connection, rows)
+        stored = [outcome for outcome, _ in fresh]
+        feeds = advance_feeds(self.feeds({each.event for each in stored}), stored, first, now)
+        _PUT_FEEDS(tx.connection, [(tx.rollout, event, *feed) for event, feed in feeds.items()])
+        return len(rows)
 
-def by_unit(
-    tx: Transaction, event: str, units: Collection[int], until: float
-) -> dict[int, list[tuple[float, float]]]:
-    """Each unit's times and amounts."""
-    wanted = {"owner": tx.rollout, "event": event, "keys": sorted(units), "until": until}
-    found = defaultdict(list)
-    for unit, time, amount in fetch_tuples(tx.connection, _BY_UNIT, wanted):
-        found[unit].append((time, amount))
-    return found
+    def last_serial(self) -> int:
+        return self._fetch(_LAST_SERIAL)[0][0] or 0
 
+    def request_key(self, request: str) -> int:
+        return request_key(self._tx, request)
 
-def by_request(tx: Transaction, event: str, requests: Collection[int]) -> list[RequestOutcome]:
-    """In order of arrival."""
-    wanted = {"owner": tx.rollout, "event": event, "keys": sorted(requests)}
-    return [
-        RequestOutcome(*row) for row in sorted(fetch_tuples(tx.connection, _BY_REQUEST, wanted))
-    ]
+    def feeds(self, events: Collection[str]) -> dict[str, FeedPosition]:
+        rows = self._fetch(_FEEDS, events=list(events))
+        return {event: FeedPosition(time, serial) for event, time, serial in rows}
 
+    def by_unit(self, event: str, units: Collection[int], until: float) -> dict[int, Amounts]:
+        rows = self._fetch(_BY_UNIT, event=event, keys=sorted(units), until=until)
+        found = defaultdict(list)
+        for unit, time, amount in rows:
+            found[unit].append((time, amount))
+        return found
 
-def arrivals(tx: Transaction, after: int, until: int) -> dict[str, list[NewOutcome]]:
-    """By event: the reports in a range of serials."""
-    wanted = {"owner": tx.rollout, "after": after, "until": until}
-    found = defaultdict(list)
-    for event, time, unit, request in fetch_tuples(tx.connection, _ARRIVALS, wanted):
-        found[event].append(NewOutcome(time, unit, request))
-    return found
+    def by_request(self, event: str, requests: Collection[int]) -> list[RequestOutcome]:
+        rows = self._fetch(_BY_REQUEST, event=event, keys=sorted(requests))
+        return [RequestOutcome(*row[1:]) for row in sorted(rows)]
+
+    def arrived(self, after: int, until: int) -> NewOutcomes:
+        found = defaultdict(list)
+        for row in self._fetch(_ARRIVED, after=after, until=until):
+            found[row[0]].append(row[1:])
+        return found
+
+    def _unrepeated(self, outcomes: WithTokens) -> WithTokens:
+        keys = sorted(token[0] for _, token in outcomes if token)
+        seen = set(self._fetch(_TOKENS, keys=keys) if keys else ())
+        fresh = []
+        for outcome, token in outcomes:
+            if token not in seen:
+                fresh.append((outcome, token))
+            if token:
+                seen.add(token)
+        return fresh
+
+    def _amount_to_item(self, hash_key: str, run: Run | None, outcome: Outcome) -> tuple[Any, ...]:
+        """The columns `amount`, `truth`, `unit`, `request` and `item`."""
+        unit = unit_of(outcome, run)
+        hashed = None if unit is None else unit_key(hash_key, unit)
+        truth = request = None
+        if outcome.request is not None:
+            truth = msgspec.json.encode(outcome.value)
+            request = request_key(self._tx, outcome.request)
+        return number(outcome.value), truth, hashed, request, outcome.item and item_id(outcome.item)
+
+    def _fetch(self, query: Any, **wanted: Any) -> list[Any]:
+        return fetch_tuples(self._tx.connection, query, owner=self._tx.rollout, **wanted)

@@ -5,19 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Delete,
-    Select,
-    Table,
-    Update,
-    delete,
-    exists,
-    func,
-    select,
-    tuple_,
-    update,
-)
+from sqlalchemy import ColumnElement, Select, Table, delete, exists, func, select, tuple_, update
+from sqlalchemy.sql import Delete, Update
 
 from rampgate.store import tables
 from rampgate.store.bulk import table_of
@@ -27,16 +16,20 @@ from rampgate.store.preflight import AttemptRow
 DAY = 86_400.0
 UNITS_KEPT = 7 * DAY
 """After a run ends."""
-REPORTS_KEPT = 30 * DAY
+OUTCOMES_KEPT = 30 * DAY
 """Counted back from now, or from the start of a run that is still going."""
 ROUTERS_KEPT = DAY
 CHUNK = 2000
 BUDGET_SECONDS = 5.0
 
-_rollouts, _runs = table_of(tables.RolloutRow), table_of(tables.RunRow)
-_cohorts, _progress = table_of(tables.CohortRow), table_of(tables.ProgressRow)
-_reports, _feeds = table_of(tables.OutcomeRow), table_of(tables.FeedRow)
-_captures, _routers = table_of(tables.CaptureRow), table_of(tables.RouterRow)
+_rollouts = table_of(tables.RolloutRow)
+_runs = table_of(tables.RunRow)
+_cohorts = table_of(tables.CohortRow)
+_progress = table_of(tables.ProgressRow)
+_outcomes = table_of(tables.OutcomeRow)
+_feeds = table_of(tables.FeedRow)
+_captures = table_of(tables.CaptureRow)
+_routers = table_of(tables.RouterRow)
 _outbox = table_of(tables.NoticeRow)
 _RECORD = {_cohorts, _progress, _captures, table_of(tables.LookRow), table_of(AttemptRow)}
 """What an ended run keeps."""
@@ -52,7 +45,8 @@ class Pruned:
 
 
 def prune(database: Database, now: float) -> Pruned:
-    deadline, rows = time.monotonic() + BUDGET_SECONDS, 0
+    deadline = time.monotonic() + BUDGET_SECONDS
+    rows = 0
     for change in _Pruning(database, now).changes():
         count = CHUNK
         while count >= CHUNK:
@@ -69,7 +63,8 @@ class _Pruning:
     asked for. An owner goes after its rows, so pruning can stop anywhere."""
 
     def __init__(self, database: Database, now: float) -> None:
-        self._database, self._now = database, now
+        self._database = database
+        self._now = now
 
     def changes(self) -> Iterator[Change]:
         yield _chunk(_captures, _captures.c.expires <= self._now)
@@ -79,7 +74,7 @@ class _Pruning:
         for (run,) in self._read(old):
             yield from self._of_run(run, keep=_RECORD)
             yield update(_runs).where(_runs.c.id == run).values(pruned=True)
-        yield from self._reports()
+        yield from self._outcomes()
         serving = (_runs.c.rollout == _routers.c.rollout, _runs.c.name == _routers.c.serving)
         needed = exists().where(*serving, ~_ended_by(self._now))
         yield _chunk(_routers, _routers.c.heard < self._now - ROUTERS_KEPT, ~needed)
@@ -97,11 +92,11 @@ class _Pruning:
             yield from _owned("cohort", cohort, keep)
         yield from _owned("run", run, keep)
 
-    def _reports(self) -> Iterator[Change]:
+    def _outcomes(self) -> Iterator[Change]:
         oldest = (
-            select(_reports.c.received)
-            .where(_reports.c.rollout == _rollouts.c.id)
-            .order_by(_reports.c.serial)
+            select(_outcomes.c.received)
+            .where(_outcomes.c.rollout == _rollouts.c.id)
+            .order_by(_outcomes.c.serial)
             .limit(1)
             .scalar_subquery()
         )
@@ -111,20 +106,20 @@ class _Pruning:
             .where(_runs.c.rollout == _rollouts.c.id, ~_ended_by(self._now))
             .scalar_subquery()
         )
-        stale = select(_rollouts.c.id, began).where(oldest < self._now - REPORTS_KEPT)
+        stale = select(_rollouts.c.id, began).where(oldest < self._now - OUTCOMES_KEPT)
         for rollout, start in self._read(stale):
-            yield from _old_reports(rollout, min(self._now, start or self._now) - REPORTS_KEPT)
+            yield from _old_outcomes(rollout, min(self._now, start or self._now) - OUTCOMES_KEPT)
 
     def _read(self, query: Select[Any]) -> list[Any]:
         with self._database.read() as connection:
             return list(connection.execute(query))
 
 
-def _old_reports(rollout: int, before: float) -> Iterator[Change]:
-    own = _reports.c.rollout == rollout
-    first = select(func.min(_reports.c.serial)).where(own).correlate(None).scalar_subquery()
-    yield delete(_reports).where(
-        own, _reports.c.serial < first + CHUNK, _reports.c.received < before
+def _old_outcomes(rollout: int, before: float) -> Iterator[Change]:
+    own = _outcomes.c.rollout == rollout
+    first = select(func.min(_outcomes.c.serial)).where(own).correlate(None).scalar_subquery()
+    yield delete(_outcomes).where(
+        own, _outcomes.c.serial < first + CHUNK, _outcomes.c.received < before
     )
     feed = _feeds.c.rollout == rollout
     newest = select(func.max(_feeds.c.serial)).where(feed).correlate(None).scalar_subquery()

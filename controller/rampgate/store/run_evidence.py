@@ -1,90 +1,235 @@
-"""One run's evidence, open for change within a transaction."""
+"""One run's sums, units, predictions and impressions, open for change within a transaction."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from msgspec import msgpack
-from sqlalchemy import bindparam, insert, select
+from sqlalchemy import bindparam, delete, func, insert, select, update
 
-from rampgate.evidence import batch
+from rampgate.attribution import storage
+from rampgate.attribution.storage import RunProgress, StoredPrediction, StoredUnit, Units
+from rampgate.evidence.batch import CohortBatch, Impression, Prediction
 from rampgate.evidence.cohort_sums import CohortSums
-from rampgate.routing import cohorts_of
+from rampgate.evidence.fold import UnitOutcome, fold, settle
+from rampgate.routing import Cohort, cohorts_of
 from rampgate.spec.state import Run
-from rampgate.store.bulk import Upsert, table_of
-from rampgate.store.cohorts import StoredCohort
+from rampgate.store import tables
+from rampgate.store.bulk import Upsert, among, fetch_tuples, table_of
 from rampgate.store.database import Transaction
-from rampgate.store.outcomes import last_serial
-from rampgate.store.progress import RunProgress
+from rampgate.store.outcomes import StoredOutcomes, request_key
 from rampgate.store.runs import add_run
-from rampgate.store.tables import CohortRow, ProgressRow, RunRow
 
-_runs, _progress, _cohorts = table_of(RunRow), table_of(ProgressRow), table_of(CohortRow)
+_runs = table_of(tables.RunRow)
+_progress = table_of(tables.ProgressRow)
 _OPEN = (
     select(_runs.c.id, _runs.c.wiped | _runs.c.pruned, _progress.c.progress)
     .outerjoin(_progress, _progress.c.run == _runs.c.id)
     .where(_runs.c.rollout == bindparam("owner"), _runs.c.name == bindparam("name"))
 )
-_COHORTS = select(_cohorts.c.id, _cohorts.c.name, _cohorts.c.ledger).where(
-    _cohorts.c.run == bindparam("owner")
-)
-_COHORT = _COHORTS.where(_cohorts.c.name == bindparam("name"))
-_NEW_COHORT = insert(_cohorts).returning(_cohorts.c.id)
-_SAVE = Upsert(ProgressRow, "run progress", replace="progress")
+_SAVE_PROGRESS = Upsert(tables.ProgressRow, "run progress", replace="progress")
 _PROGRESS = msgpack.Decoder(RunProgress)
 
+_cohorts = table_of(tables.CohortRow)
+_COHORTS = select(*_cohorts.c["name", "id", "ledger"]).where(_cohorts.c.run == bindparam("owner"))
+_COHORT = _COHORTS.where(_cohorts.c.name == bindparam("name"))
+_NEW_COHORT = insert(_cohorts).returning(_cohorts.c.id)
+_SAVE_SUMS = update(_cohorts).where(_cohorts.c.id == bindparam("owner"))
 
-class RunEvidence:
-    def __init__(self, tx: Transaction, run: Run) -> None:
-        self.tx, self.connection, self.run, self.plan = tx, tx.connection, run, run.plan
-        row = tx.connection.execute(_OPEN, {"owner": tx.rollout, "name": run.id}).first()
-        found = row or (add_run(tx, run, number=None), True, None)
-        self.id: int = found[0]
-        self.wiped = bool(found[1])
-        self._stored: bytes | None = found[2]
-        self.progress = (
-            _PROGRESS.decode(self._stored) if self._stored else RunProgress(swept=last_serial(tx))
-        )
-        self._stages = {name: cohort.stage for name, cohort in cohorts_of(run.plan).items()}
-        self._cohorts: dict[str, StoredCohort] = {}
-        self._listed = False
+_units = table_of(tables.UnitRow)
+_UNITS = select(*_units.c["unit", "state", "seen", "arm", "vote"]).where(
+    _units.c.cohort == bindparam("owner")
+)
+_UNITS_BY_KEY = _UNITS.where(among(_units.c.unit, "keys"))
+_EXPOSED = _UNITS.where(
+    _units.c.seen > bindparam("after"), _units.c.seen <= bindparam("until")
+).order_by(_units.c.seen)
+_FIRST_EXPOSED = _EXPOSED.limit(bindparam("limit"))
+_EXPOSURE_TIMES = _EXPOSED.with_only_columns(_units.c.seen).subquery()
+_COUNT_EXPOSED = select(func.count(), func.max(_EXPOSURE_TIMES.c.seen))
+_PUT_STATES = Upsert(tables.UnitRow, "cohort unit state", replace="state")
+_PUT_EXPOSED = Upsert(tables.UnitRow, "cohort unit state seen arm", replace="state seen arm")
+_PUT_VOTES = Upsert(tables.UnitRow, "cohort unit vote", replace="vote")
 
-    def cohort(self, name: str) -> StoredCohort:
-        if name not in self._cohorts:
-            row = self.connection.execute(_COHORT, {"owner": self.id, "name": name}).first()
-            self._remember(*(row or self._create(name)))
-        return self._cohorts[name]
+_shown = table_of(tables.ImpressionRow)
+_ADD_IMPRESSIONS = Upsert(tables.ImpressionRow, "cohort request unit teams")
+# The addition keeps a planner from walking the whole cohort by primary key.
+_IMPRESSIONS = select(*_shown.c["request", "unit", "teams"]).where(
+    among(_shown.c.unit, "keys"), _shown.c.cohort + 0 == bindparam("owner")
+)
+_UNITS_SHOWN = select(_shown.c.unit).where(
+    _shown.c.cohort == bindparam("owner"), among(_shown.c.request, "keys")
+)
 
-    def cohorts(self) -> list[StoredCohort]:
-        if not self._listed:
-            for id, name, stored in self.connection.execute(_COHORTS, {"owner": self.id}).all():
-                if name not in self._cohorts:
-                    self._remember(id, name, stored)
-            self._listed = True
-        return list(self._cohorts.values())
-
-    def fold(self, tally: batch.CohortBatch) -> None:
-        """Add values that became known after their requests, such as a judge's verdicts."""
-        cohort = self.cohort(tally.cohort)
-        cohort.write(cohort.fold(tally, cohort.touched(tally)), {})
-
-    def save(self) -> None:
-        for cohort in self._cohorts.values():
-            cohort.save()
-        if (encoded := msgpack.encode(self.progress)) != self._stored:
-            _SAVE(self.connection, [(self.id, encoded)])
-
-    def _create(self, name: str) -> tuple[int, str, bytes]:
-        empty = CohortSums.empty(self.plan).to_bytes()
-        row = {"run": self.id, "name": name, "ledger": empty}
-        return self.connection.execute(_NEW_COHORT, row).scalar_one(), name, empty
-
-    def _remember(self, id: int, name: str, stored: bytes) -> None:
-        self._cohorts[name] = StoredCohort(self.connection, id, name, self._stages[name], stored)
+_predictions = table_of(tables.PredictionRow)
+_OF_RUN = _predictions.c.run == bindparam("owner")
+_NAMED = (among(_predictions.c.request, "keys"), _predictions.c.metric == bindparam("index"))
+_PREDICTIONS = select(*_predictions.c["request", "prediction", "truth", "due"]).where(_OF_RUN)
+_NAMED_PREDICTIONS = _PREDICTIONS.where(*_NAMED)
+_DUE_PREDICTIONS = (
+    _PREDICTIONS.where(_predictions.c.due <= bindparam("now"))
+    .order_by(_predictions.c.due)
+    .limit(bindparam("limit"))
+)
+_PUT_PREDICTIONS = Upsert(
+    tables.PredictionRow, "run request metric prediction truth due", replace="prediction truth due"
+)
+_DROP_PREDICTIONS = delete(_predictions).where(_OF_RUN, *_NAMED)
+_PREDICTION = msgpack.Decoder(Prediction)
 
 
 @contextmanager
-def open_run_evidence(tx: Transaction, run: Run) -> Iterator[RunEvidence]:
+def open_run_evidence(tx: Transaction, run: Run) -> Iterator["RunEvidence"]:
     """A run that was never opened is entered as one whose evidence is lost."""
-    book = RunEvidence(tx, run)
-    yield book
-    book.save()
+    evidence = RunEvidence(tx, run)
+    yield evidence
+    evidence.save()
+
+
+class RunEvidence(storage.RunStorage):
+    def __init__(self, tx: Transaction, run: Run) -> None:
+        self.tx = tx
+        self.connection = tx.connection
+        self.run = run
+        self.outcomes = outcomes = StoredOutcomes(tx)
+        row = tx.connection.execute(_OPEN, {"owner": tx.rollout, "name": run.id}).first()
+        run_id, wiped, progress = row or (add_run(tx, run, number=None), True, None)
+        self.id: int = run_id
+        self.wiped = bool(wiped)
+        self._stored_progress = progress
+        self.progress = (
+            _PROGRESS.decode(progress) if progress else RunProgress(swept=outcomes.last_serial())
+        )
+        self._cohorts = cohorts_of(run.plan)
+        self._cohort_ids: dict[str, int] = {}
+        self._stored_sums: dict[str, bytes] = {}
+        self._changed_sums: dict[str, CohortSums] = {}
+        self._listed = False
+
+    def save(self) -> None:
+        for name, sums in self._changed_sums.items():
+            row = {"owner": self._cohort_ids[name], "ledger": sums.to_bytes()}
+            self.connection.execute(_SAVE_SUMS, row)
+        progress = msgpack.encode(self.progress)
+        if progress != self._stored_progress:
+            _SAVE_PROGRESS(self.connection, [(self.id, progress)])
+
+    def open_cohort(self, name: str) -> Cohort:
+        if name not in self._cohort_ids and not self._load_cohorts(_COHORT, name=name):
+            empty = self._stored_sums[name] = CohortSums.empty(self.run.plan).to_bytes()
+            row = {"run": self.id, "name": name, "ledger": empty}
+            self._cohort_ids[name] = self.connection.execute(_NEW_COHORT, row).scalar_one()
+        return self._cohorts[name]
+
+    def opened_cohorts(self) -> list[Cohort]:
+        if not self._listed:
+            self._load_cohorts(_COHORTS)
+            self._listed = True
+        return [self._cohorts[name] for name in self._cohort_ids]
+
+    def sums(self, name: str) -> CohortSums:
+        return self._changed_sums.get(name) or CohortSums.from_bytes(self._stored_sums[name])
+
+    def units_of(self, batch: CohortBatch) -> Units:
+        keys = {i.unit for i in batch.increments} | {event.unit for event in batch.bad_events}
+        return self.units(self.open_cohort(batch.cohort), keys)
+
+    def add_requests(
+        self, batch: CohortBatch, known: Units, exposed: Units, covariates: Mapping[int, float]
+    ) -> None:
+        sums = self._changed_sums[batch.cohort] = self.sums(batch.cohort)
+        states = fold(sums, batch, _states(known.values()), covariates)
+        self._write_units(batch.cohort, states, exposed)
+
+    def fold(self, batch: CohortBatch) -> None:
+        self.add_requests(batch, self.units_of(batch), exposed={}, covariates={})
+
+    def set_values(
+        self, cohort: Cohort, metric: int, values: list[UnitOutcome], units: Sequence[StoredUnit]
+    ) -> None:
+        sums = self._changed_sums[cohort.name] = self.sums(cohort.name)
+        self._write_units(cohort.name, settle(sums, metric, values, _states(units)), exposed={})
+
+    def units(self, cohort: Cohort, keys: Collection[int]) -> dict[int, StoredUnit]:
+        rows = self._fetch(cohort, _UNITS_BY_KEY, keys=sorted(keys)) if keys else []
+        return {row[0]: StoredUnit(*row) for row in rows}
+
+    def exposed_between(
+        self, cohort: Cohort, after: float, until: float, limit: int | None = None
+    ) -> list[StoredUnit]:
+        query = _EXPOSED if limit is None else _FIRST_EXPOSED
+        rows = self._fetch(cohort, query, after=after, until=until, limit=limit)
+        return [StoredUnit(*row) for row in rows]
+
+    def count_exposed(self, cohort: Cohort, after: float, until: float) -> tuple[int, float]:
+        [(count, last)] = self._fetch(cohort, _COUNT_EXPOSED, after=after, until=until)
+        return count, last
+
+    def add_impressions(self, cohort: Cohort, shown: list[Impression], exposed: Units) -> None:
+        owner = self._cohort_ids[cohort.name]
+        rows = [
+            (owner, request_key(self.tx, i.request), i.unit, msgpack.encode(i.teams)) for i in shown
+        ]
+        _ADD_IMPRESSIONS(self.connection, rows)
+        self._write_units(cohort.name, {}, exposed)
+
+    def impressions(self, cohort: Cohort, units: Collection[int]) -> dict[int, tuple[int, bytes]]:
+        rows = self._fetch(cohort, _IMPRESSIONS, keys=sorted(units))
+        return {request: (unit, teams) for request, unit, teams in rows}
+
+    def units_shown(self, cohort: Cohort, requests: list[int]) -> set[int]:
+        return {unit for (unit,) in self._fetch(cohort, _UNITS_SHOWN, keys=requests)}
+
+    def set_votes(self, cohort: Cohort, votes: Mapping[int, int | None]) -> None:
+        owner = self._cohort_ids[cohort.name]
+        _PUT_VOTES(self.connection, [(owner, unit, vote) for unit, vote in votes.items()])
+
+    def predictions(self, metric: int, requests: Collection[int]) -> list[StoredPrediction]:
+        return self._read_predictions(_NAMED_PREDICTIONS, index=metric, keys=sorted(requests))
+
+    def due_predictions(self, now: float, limit: int) -> list[StoredPrediction]:
+        return self._read_predictions(_DUE_PREDICTIONS, now=now, limit=limit)
+
+    def put_predictions(self, predictions: list[StoredPrediction]) -> None:
+        rows = [
+            (self.id, p.request, p.prediction.metric, msgpack.encode(p.prediction), p.truth, p.due)
+            for p in predictions
+        ]
+        _PUT_PREDICTIONS(self.connection, rows)
+
+    def drop_predictions(self, metric: int, requests: list[int]) -> None:
+        named = {"owner": self.id, "index": metric, "keys": requests}
+        self.connection.execute(_DROP_PREDICTIONS, named)
+
+    def _load_cohorts(self, query: Any, **wanted: str) -> bool:
+        """Whether there were any."""
+        rows = fetch_tuples(self.connection, query, owner=self.id, **wanted)
+        for name, id, sums in rows:
+            self._cohort_ids[name] = id
+            self._stored_sums[name] = sums
+        return bool(rows)
+
+    def _write_units(self, cohort: str, states: Mapping[int, bytes], exposed: Units) -> None:
+        """In key order, so that neighbouring rows share their pages."""
+        owner = self._cohort_ids[cohort]
+        returning = [(owner, key, states[key]) for key in sorted(states) if key not in exposed]
+        _PUT_STATES(self.connection, returning)
+        first = [
+            (owner, unit.key, states.get(unit.key, unit.state), unit.exposed_at, unit.arm)
+            for unit in map(exposed.__getitem__, sorted(exposed))
+        ]
+        _PUT_EXPOSED(self.connection, first)
+
+    def _read_predictions(self, query: Any, **wanted: Any) -> list[StoredPrediction]:
+        rows = fetch_tuples(self.connection, query, owner=self.id, **wanted)
+        return [
+            StoredPrediction(request, _PREDICTION.decode(encoded), truth, due)
+            for request, encoded, truth, due in rows
+        ]
+
+    def _fetch(self, cohort: Cohort, query: Any, **wanted: Any) -> list[Any]:
+        return fetch_tuples(self.connection, query, owner=self._cohort_ids[cohort.name], **wanted)
+
+
+def _states(units: Iterable[StoredUnit]) -> dict[int, bytes]:
+    return {unit.key: unit.state for unit in units if unit.state is not None}

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import ScalarSelect, Select, bindparam, func, insert, select, update
-from sqlmodel import col
 
 from rampgate.spec.resources import Key
 from rampgate.spec.state import Run
@@ -49,7 +48,8 @@ class RunStore:
         public = status.replace(state=None).model_dump_json(exclude_none=True)
         values: dict[str, Any] = {"status": public}
         if status.state and status.state.run and status.state.run.id == run_id:
-            values |= {"run": _text(status.state.run), "number": status.run}
+            values["run"] = status.state.run.model_dump_json(exclude_none=True)
+            values["number"] = status.run
         change = _UPDATE
         if ended_at is not None:
             change = change.values(
@@ -78,16 +78,16 @@ class RunStore:
 
 def add_run(tx: Transaction, run: Run, number: int | None) -> int:
     """With no number, the run began before this database knew of it."""
-    row = insert(RunRow).values(
+    row = insert(_runs).values(
         rollout=tx.rollout,
         name=run.id,
         number=number,
-        run=_text(run),
+        run=run.model_dump_json(exclude_none=True),
         started_at=run.started_at,
         wiped=number is None,
         pruned=False,
     )
-    return tx.connection.execute(row.returning(col(RunRow.id))).scalar_one()
+    return int(tx.connection.execute(row.returning(_runs.c.id)).scalar_one())
 
 
 def unended_run(tx: Transaction, run_id: str) -> Run | None:
@@ -117,10 +117,6 @@ def _numbered(key: Key) -> Select[Any]:
         .where(_runs.c.rollout == rollout_id_query(key), _runs.c.number.is_not(None))
         .order_by(_runs.c.number.desc(), _runs.c.status.is_(None), _runs.c.id.desc())
     )
-
-
-def _text(run: Run) -> str:
-    return run.model_dump_json(exclude_none=True)
 
 
 def _record(row: Any) -> RunRecord:

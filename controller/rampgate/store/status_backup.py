@@ -13,6 +13,9 @@ from rampgate.spec.status import Status
 from rampgate.store.database import Database, Transaction
 from rampgate.store.tables import RolloutRow, rollout_id_query
 
+_FILE_BYTES = 2**20
+_FILE_CONTENT = TypeAdapter(tuple[Key, Status])
+
 
 class StatusStore:
     def __init__(self, database: Database) -> None:
@@ -53,15 +56,9 @@ def _set(tx: Transaction, **values: str | None) -> None:
     tx.connection.execute(update(RolloutRow).where(col(RolloutRow.id) == tx.rollout).values(values))
 
 
-# Room for one status beside a SQLite file, set aside while the disk still has some.
-
-_SIZE = 2**20
-
-_CONTENT = TypeAdapter(tuple[Key, Status])
-
-
 class StatusBackupFile:
-    """It is empty unless it holds a later status than the database does."""
+    """Room for one status beside a SQLite file, set aside while the disk still has some. It is
+    empty unless it holds a later status than the database does."""
 
     def __init__(self, database: Path | None) -> None:
         self._path = database and database.with_name(f"{database.name}-status")
@@ -70,16 +67,16 @@ class StatusBackupFile:
     def load(self, key: Key) -> Status | None:
         with suppress(OSError, ValidationError):
             text = self._path.read_bytes().partition(b"\0")[0] if self._path else b""
-            owner, status = _CONTENT.validate_json(text)
+            owner, status = _FILE_CONTENT.validate_json(text)
             return status if owner == key else None
         return None
 
     def save(self, key: Key, status: Status) -> None:
         self._empty = False
-        self._overwrite(_CONTENT.dump_json((key, status), exclude_none=True) + b"\0")
+        self._overwrite(_FILE_CONTENT.dump_json((key, status), exclude_none=True) + b"\0")
 
     def clear(self) -> None:
-        self._empty = self._empty or self._overwrite(bytes(_SIZE))
+        self._empty = self._empty or self._overwrite(bytes(_FILE_BYTES))
 
     def _overwrite(self, data: bytes) -> bool:
         """In place, which needs no free block."""

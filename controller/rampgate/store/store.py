@@ -9,11 +9,10 @@ from sqlalchemy import select
 from rampgate.store import retention
 from rampgate.store.captures import CaptureStore
 from rampgate.store.database import Database
-from rampgate.store.evidence import EvidenceStore
+from rampgate.store.evidence import EvidenceStore, OutcomeStore
 from rampgate.store.history import HistoryStore, LookStore
 from rampgate.store.judge import JudgeStore
 from rampgate.store.outbox import OutboxStore
-from rampgate.store.outcome_intake import OutcomeStore
 from rampgate.store.preflight import PreflightStore
 from rampgate.store.provider_counts import ProviderCountStore
 from rampgate.store.runs import RunStore

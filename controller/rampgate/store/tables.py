@@ -87,10 +87,11 @@ class CohortRow(Row, table=True):
     run: int
     name: str
     ledger: bytes
+    """Its `CohortSums`."""
 
 
 class UnitRow(Row, table=True):
-    """What a ledger remembers of one unit."""
+    """What a cohort's sums remember of one unit."""
 
     __tablename__ = "units"
     __table_args__ = (sparse_index("units_by_exposure", "cohort", "seen"), CLUSTERED)
@@ -125,13 +126,13 @@ class OutcomeRow(Row, table=True):
     amount: float | None = double()
     """None where the value is no number."""
     truth: bytes | None
-    """The value as it was reported, where it may be a label."""
+    """The value as it was posted, where it may be a label."""
     unit: int | None = bigint()
     request: int | None = bigint()
     item: str | None
     token: int | None = bigint()
     proof: int | None = bigint()
-    """With `token`, a keyed hash of the report's id."""
+    """With `token`, a keyed hash of the outcome's id."""
 
 
 class FeedRow(Row, table=True):
@@ -183,6 +184,7 @@ class RouterRow(Row, table=True):
     serving: str | None
     """The id of the run that it last had evidence for. None once it has closed."""
     pulse: bytes
+    """Its `Heartbeat`."""
 
 
 class CaptureRow(Row, table=True):

@@ -1,21 +1,19 @@
-"""The outcomes that applications post: one object, an array, or JSON Lines."""
+"""Reads the outcomes that an application posts: one object, an array, or JSON Lines."""
 
 import codecs
-import math
 import unicodedata
 from datetime import datetime
 
 import msgspec
 
+from rampgate.attribution import outcomes
 from rampgate.attribution.outcomes import Outcome
 from rampgate.errors import UserError
 from rampgate.routing import unit_text
 
 MAX_BYTES = 32 * 2**20
-MAX_REPORTS = 200_000
-MAX_TEXT = 1024
-MAX_VALUE = 1e15
-CLOCK_SKEW = 300.0
+MAX_OUTCOMES = 200_000
+"""Of one request. The limits on an outcome itself are in `attribution.outcomes`."""
 _EPOCH_MILLISECONDS = 1e11
 """As seconds this is the year 5138, and as milliseconds 1973."""
 
@@ -49,55 +47,44 @@ def parse_outcomes(body: bytes, now: float) -> list[Outcome]:
     posted = [p for d in documents for p in (d if isinstance(d, list) else (d,))]
     if not documents:
         raise UserError("The body is empty.")
-    if len(posted) > MAX_REPORTS:
-        raise UserError(f"One request takes at most {MAX_REPORTS:,} outcomes; send several.")
-    reports = []
+    if len(posted) > MAX_OUTCOMES:
+        raise UserError(f"One request takes at most {MAX_OUTCOMES:,} outcomes; send several.")
+    parsed = []
     for number, item in enumerate(posted, 1):
         try:
-            reports.append(_report(item, now))
+            parsed.append(_outcome(item, now))
         except ValueError as error:
             raise UserError(f"Outcome {number}: {error}. Nothing was stored.") from None
-    return reports
+    return parsed
 
 
-def _report(posted: PostedOutcome, now: float) -> Outcome:
+def _outcome(posted: PostedOutcome, now: float) -> Outcome:
     unit = unit_text(posted.unit)
     if unit is None and not posted.request:
         raise ValueError("unit must be a text or a whole number, unless a request is named")
-    if not 0 < len(posted.event) <= MAX_TEXT:
-        raise ValueError(f"event must have 1 to {MAX_TEXT} characters")
-    return Outcome(
+    outcome = Outcome(
         unit=unit,
         event=unicodedata.normalize("NFC", posted.event),
         value=_value(posted),
         time=now if posted.time is None else _time(posted.time, now),
-        id=_text("id", posted.id),
-        request=_text("request", posted.request),
-        item=_text("item", posted.item),
+        id=outcomes.checked_id("id", posted.id),
+        request=outcomes.checked_id("request", posted.request),
+        item=outcomes.checked_id("item", posted.item),
     )
-
-
-def _text(field: str, value: Id) -> str | None:
-    if value is None:
-        return None
-    text = unit_text(value)
-    if text is None or len(text) > MAX_TEXT:
-        raise ValueError(f"{field} must be a whole number or a text of 1 to {MAX_TEXT} bytes")
-    return text.decode()
+    outcomes.check_limits(outcome, now)
+    return outcome
 
 
 def _value(posted: PostedOutcome) -> bool | float | str:
     value = posted.value
-    if isinstance(value, str):
-        if posted.request and len(value) <= MAX_TEXT:
-            return value  # A label's class.
-        try:
-            value = float(value)
-        except ValueError:
-            raise ValueError(f"value {posted.value!r:.40} is no number, true or false") from None
-    if not (math.isfinite(value) and abs(value) <= MAX_VALUE):
-        raise ValueError(f"value must lie within ±{MAX_VALUE:g}")
-    return value
+    if not isinstance(value, str):
+        return value
+    if posted.request and len(value) <= outcomes.LONGEST_TEXT:
+        return value  # A label's class.
+    try:
+        return float(value)
+    except ValueError:
+        raise ValueError(f"value {value!r:.40} is no number, true or false") from None
 
 
 def _time(given: float | str, now: float) -> float:
@@ -108,6 +95,5 @@ def _time(given: float | str, now: float) -> float:
         seconds = moment.timestamp()
     else:
         seconds = given / 1000 if given > _EPOCH_MILLISECONDS else given
-    if not 0 <= seconds <= now + CLOCK_SKEW:
-        raise ValueError(f"time {given} is in the future, or before 1970")
+    outcomes.check_time(seconds, now, given)
     return seconds

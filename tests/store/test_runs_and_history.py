@@ -30,18 +30,18 @@ def test_a_status_comes_back_as_it_was_saved(store, connect):
 
 
 def test_a_later_rollout_of_the_same_name_starts_blank(store):
-    scene = StoredRun(store)
-    scene.ship(cohorts=[scene.tally([1])], samples=[sample("r")])
-    scene.report(posted("ann", 0, id="once"))
-    store.statuses.save(KEY, status_of(scene.run))
+    stored = StoredRun(store)
+    stored.ship(cohorts=[stored.requests([1])], samples=[sample("r")])
+    stored.post(posted("ann", 0, id="once"))
+    store.statuses.save(KEY, status_of(stored.run))
     store.history.record(KEY, [entry("a")])
-    store.looks.add(KEY, scene.run.id, T, 0, [])
+    store.looks.add(KEY, stored.run.id, T, 0, [])
     store.statuses.forget(KEY)
     assert store.statuses.load(KEY) is store.captures.get(KEY, "r", T) is None
     assert store.runs.list(KEY) == store.history.read(KEY) == []
-    assert store.looks.series(KEY, scene.run.id) == []
-    assert not scene.gather().cohorts
-    assert scene.report(posted("ann", 0, id="once")).stored == 1
+    assert store.looks.series(KEY, stored.run.id) == []
+    assert not stored.gather().cohorts
+    assert stored.post(posted("ann", 0, id="once")).stored == 1
 
 
 def test_a_run_keeps_its_last_state_and_its_public_status(store):

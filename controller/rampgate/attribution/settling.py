@@ -1,0 +1,123 @@
+"""Brings a run's sums up to date with routers' batches, the clock and the outcomes that have come.
+
+Storing an outcome only appends it. A unit that falls due reads all of its outcomes, and a sweep
+through the outcomes in order of arrival revises what was settled before they came.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rampgate.attribution import labels, windows
+from rampgate.attribution.storage import Exposures, RunStorage
+from rampgate.evidence.batch import Batch, CohortBatch
+from rampgate.evidence.look_context import OutcomeFeed
+from rampgate.routing import BASELINE, allocation_of
+from rampgate.spec.policy import PolicySpec
+
+STEP = 5000
+"""The units, labels or outcomes that one transaction takes on, where the caller brought fewer."""
+BUSY = 100
+"""A write of this many rows also settles, so that a busy run leaves no backlog for its looks."""
+
+
+@dataclass(frozen=True, slots=True)
+class SettlingStep:
+    feeds: dict[str, OutcomeFeed]
+    behind: bool
+    """More was due than the step could take."""
+
+
+def add_batch(storage: RunStorage, batch: Batch, now: float) -> None:
+    progress = storage.progress
+    progress.matched += batch.matched
+    progress.anonymous += batch.anonymous
+    progress.lost += batch.lost
+    progress.shed += batch.shed
+    for part in batch.cohorts:
+        _add_requests(storage, part, now)
+    labels.add_predictions(storage, batch.predictions)
+    impressions = defaultdict(list)
+    for impression in batch.impressions:
+        impressions[impression.cohort].append(impression)
+    for name, shown in impressions.items():
+        if window := windows.vote_window(storage, storage.open_cohort(name)):
+            window.add_impressions(shown, now)
+    rows = sum(len(part.increments) for part in batch.cohorts)
+    rows += len(batch.predictions) + len(batch.impressions)
+    if rows >= BUSY:
+        settle(storage, now, rows)
+
+
+def settle(storage: RunStorage, now: float, brought: int = 0) -> SettlingStep:
+    """One step. It is longer for a caller that has just `brought` many rows."""
+    events = _events(storage.run.plan)
+    if not events:
+        return SettlingStep({}, behind=False)
+    limit = min(max(STEP, 2 * brought), 20 * STEP)
+    positions = storage.outcomes.feeds(events)
+    alive_until = {event: position.alive_until for event, position in positions.items()}
+    last_serial = max((position.serial for position in positions.values()), default=0)
+    open_windows: list[windows.AttributionWindow] = []
+    for cohort in storage.opened_cohorts():
+        votes = windows.vote_window(storage, cohort)
+        open_windows += [votes] if votes else windows.outcome_windows(storage, cohort)
+    _sweep(storage, open_windows, min(last_serial, storage.progress.swept + limit))
+    taken = [labels.score_due(storage, now, limit)]
+    taken += (window.advance(now, alive_until.get(window.event), limit) for window in open_windows)
+    behind = last_serial > storage.progress.swept or max(taken) >= limit
+    return SettlingStep(_feeds(storage, alive_until), behind)
+
+
+def _add_requests(storage: RunStorage, part: CohortBatch, now: float) -> None:
+    cohort = storage.open_cohort(part.cohort)
+    primary = storage.run.plan.primary
+    known = storage.units_of(part)
+    outcome_windows = windows.outcome_windows(storage, cohort)
+    # An interleaving's windows open with its lists, not with its increments.
+    adjusted = primary and primary.covariate and not primary.outcome and not cohort.paired
+    exposures = ((i.unit, i.arm, i.time) for i in part.increments if i.arm >= 0)
+    exposed = windows.first_exposures(exposures, known, now) if outcome_windows or adjusted else {}
+    exposed_at = {key: unit.exposed_at for key, unit in exposed.items()} if adjusted else {}
+    storage.add_requests(part, known, exposed, windows.covariates(storage, cohort, exposed_at))
+    windows.admit(outcome_windows, exposed, known)
+
+
+def _events(plan: PolicySpec) -> set[str]:
+    sources = [m.outcome or m.label for m in plan.metrics] + [s.interleave for s in plan.stages]
+    events = {source.event for source in sources if source}
+    if plan.primary and plan.primary.outcome and plan.primary.covariate:
+        events.add(plan.primary.covariate)
+    return events
+
+
+def _sweep(storage: RunStorage, open_windows: list[windows.AttributionWindow], until: int) -> None:
+    progress = storage.progress
+    if until <= progress.swept:
+        return
+    if any(window.cursor.settled for window in open_windows) or any(progress.unscored.values()):
+        arrived = storage.outcomes.arrived(progress.swept, until)
+        labels.attach_labels(storage, arrived)
+        for window in open_windows:
+            window.revise(window.affected(arrived))
+    progress.swept = until
+
+
+def _feeds(storage: RunStorage, alive_until: Mapping[str, float]) -> dict[str, OutcomeFeed]:
+    """Units are counted in the cohort that the current stage is judged on."""
+    allocation = allocation_of(storage.run)
+    cohort = allocation.cohort if allocation and allocation.mode == "split" else BASELINE
+    exposures = storage.progress.exposures.get(cohort) or Exposures()
+    feeds = {}
+    for index, metric in enumerate(storage.run.plan.metrics):
+        if metric.outcome:
+            cursor = exposures.cursor(index)
+            waiting = exposures.units - cursor.closed
+            unheard = cursor.closed - cursor.settled
+            feeds[metric.name] = OutcomeFeed(
+                alive_until.get(metric.outcome.event), waiting, unheard
+            )
+        elif metric.label:
+            waiting = storage.progress.unscored.get(index, 0)
+            feeds[metric.name] = OutcomeFeed(alive_until.get(metric.label.event), waiting)
+    return feeds
