@@ -52,9 +52,10 @@ def official_client(exchange):
     return read
 
 
-def report(name, plan, *exchanges, peer=None):
-    scorer, scene = Scorer(plan), scene_of(*exchanges)
-    ours = microseconds(lambda: scorer.score(scene))
+def report(name, plan, *responses, peer=None):
+    scorer = Scorer(plan)
+    exchange = scene_of(*responses)
+    ours = microseconds(lambda: scorer.score(exchange))
     beside = f"{ours / microseconds(peer):.3f}x the openai client" if peer else ""
     print(f"{name:<58}{ours:>9,.0f} µs  {beside}")
 

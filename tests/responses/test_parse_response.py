@@ -75,14 +75,14 @@ def test_the_vendors_own_samples_are_read_however_they_are_cut_and_compressed(sh
         wanted.pop("ends_with_blank_line", None)
         for coding in [*CODINGS] * 5:
             exchange = cut_up((folder / name).read_bytes(), chance, coding)
-            reading = parse_response(PARSERS[name.split("/")[0]], exchange)
-            assert reading.problem is None, name
-            assert as_expected(name, reading.answer.document) == wanted, name
-            messages = reading.answer.messages
+            parsed = parse_response(PARSERS[name.split("/")[0]], exchange)
+            assert parsed.problem is None, name
+            assert as_expected(name, parsed.answer.document) == wanted, name
+            messages = parsed.answer.messages
             assert (messages[0].refusal is not None) == ("refusal" in name)
             assert messages[0].truncated == ("length" in name or "incomplete" in name)
             assert bool(messages[0].tool_calls) == ("tool" in name or "incomplete" in name)
-            assert reading.answer.usage.input > 0
+            assert parsed.answer.usage.input > 0
 
 
 def test_a_stream_and_a_whole_answer_say_the_same():
@@ -174,9 +174,9 @@ ANTHROPIC_EVENTS = (
 
 
 def test_anthropic_counts_are_cumulative_and_include_the_cache():
-    reading = parse_response(ANTHROPIC, streamed(*ANTHROPIC_EVENTS))
-    assert (reading.answer.messages, reading.answer.usage) == ((Message("Hi"),), Usage(10, 2))
-    assert reading.first_token == 40
+    parsed = parse_response(ANTHROPIC, streamed(*ANTHROPIC_EVENTS))
+    assert (parsed.answer.messages, parsed.answer.usage) == ((Message("Hi"),), Usage(10, 2))
+    assert parsed.first_token == 40
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_model_servers_predictions_are_found(body, prediction):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "exchange"),
+    ("protocol", "exchange"),
     [
         (OPENAI, streamed(delta(content="a"), {"error": {"type": "server_error"}}, "[DONE]")),
         (OPENAI, streamed(delta(content="a"), delta("error"), "[DONE]")),
@@ -217,10 +217,10 @@ def test_model_servers_predictions_are_found(body, prediction):
         (ANTHROPIC, whole(completion("another protocol"))),
     ],
 )
-def test_a_failure_inside_a_200_is_seen(dialect, exchange):
-    reading = parse_response(dialect, exchange)
-    assert reading.flaw
-    assert reading.problem
+def test_a_failure_inside_a_200_is_seen(protocol, exchange):
+    parsed = parse_response(protocol, exchange)
+    assert parsed.flaw
+    assert parsed.problem
 
 
 def test_the_first_token_is_not_the_role():
@@ -234,10 +234,10 @@ def test_the_first_token_is_timed_in_a_compressed_stream(together):
         flushed = packer.compress(sse(event)) + packer.flush(zlib.Z_SYNC_FLUSH)
         body += flushed if together else gzip.compress(sse(event))
         arrivals.append((len(body), 100.0 * n))
-    reading = parse_response(
+    parsed = parse_response(
         OPENAI, RawResponse(200, "text/event-stream", "gzip", body, 300, arrivals)
     )
-    assert (reading.first_token, reading.problem) == (100, None)
+    assert (parsed.first_token, parsed.problem) == (100, None)
 
 
 @pytest.mark.parametrize("coding", ["gzip", "br", "zstd"])
@@ -250,10 +250,10 @@ def test_a_compression_bomb_is_refused_within_bounded_memory(coding):
         else CODINGS[coding](zeros) * 32
     )
     tracemalloc.start()
-    reading = parse_response(KSERVE, whole(body, content_encoding=coding))
+    parsed = parse_response(KSERVE, whole(body, content_encoding=coding))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert reading.problem == "it inflates to more than 32 MiB"
+    assert parsed.problem == "it inflates to more than 32 MiB"
     assert peak < 200 * 2**20
 
 

@@ -118,7 +118,7 @@ def test_a_flatterer_is_only_warned_about_held_by_a_veto_and_stopped_by_a_calibr
     assert (status["phase"], "It feels off" in status["message"]) == ("Holding", True)
     assert any("only warns" in warning for warning in status["warnings"])
 
-    # A verdict that came between the two listings below would change their order.
+    # A grade that came between the two listings below would change their order.
     eventually(lambda: units(run, "honest") == units(run, "errors"))
     items = json.loads(run.cli("review", "--limit", "20", "-o", "json").stdout)
     assert not any(word in json.dumps(items) for word in ("v2", "candidate", "verdict"))

@@ -1,1 +1,1 @@
-"""The judge package."""
+"""A model that grades responses: calling it, calibrating it, and counting its grades."""

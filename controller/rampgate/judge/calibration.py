@@ -1,4 +1,4 @@
-"""How well a judge agrees with people, on verdicts that were drawn at random."""
+"""How well a judge agrees with people, on grades that were drawn at random."""
 
 import math
 import random
@@ -25,32 +25,30 @@ class ConfusionMatrix(NamedTuple):
     no_no: float = 0
 
 
-def agreement(table: ConfusionMatrix, source: JudgeSource) -> Agreement:
+def agreement(matrix: ConfusionMatrix, source: JudgeSource) -> Agreement:
     """With 95% intervals."""
-    labels = int(sum(table))
+    labels = int(sum(matrix))
     if not labels:
         return Agreement()
-    share = (table.yes_yes + table.no_no) / labels
-    point, interval = kappa(table), _kappa_interval(table)
+    share = (matrix.yes_yes + matrix.no_no) / labels
+    point = kappa(matrix)
+    low, high = _kappa_interval(matrix)
+    agrees_enough = labels >= source.min_labels and share >= source.min_agreement
     return Agreement(
         labels=labels,
         agreement=share,
         agreement_interval=_wilson(share, labels),
         kappa=point,
-        kappa_interval=None
-        if point is None
-        else (min(interval[0], point), max(interval[1], point)),
-        calibrated=labels >= source.min_labels
-        and share >= source.min_agreement
-        and interval[1] >= LEAST_KAPPA,
+        kappa_interval=None if point is None else (min(low, point), max(high, point)),
+        calibrated=agrees_enough and high >= LEAST_KAPPA,
     )
 
 
-def kappa(table: ConfusionMatrix) -> float | None:
+def kappa(matrix: ConfusionMatrix) -> float | None:
     """Cohen's. None if judge and people gave one and the same answer throughout."""
-    a, b, c, d = table
-    room = (a + b) * (b + d) + (a + c) * (c + d)
-    return 2 * (a * d - b * c) / room if room else None
+    yes_yes, yes_no, no_yes, no_no = matrix
+    room = (yes_yes + yes_no) * (yes_no + no_no) + (yes_yes + no_yes) * (no_yes + no_no)
+    return 2 * (yes_yes * no_no - yes_no * no_yes) / room if room else None
 
 
 def _wilson(share: float, count: int) -> tuple[float, float]:
@@ -61,12 +59,12 @@ def _wilson(share: float, count: int) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=1024)
-def _kappa_interval(table: ConfusionMatrix) -> tuple[float, float]:
+def _kappa_interval(matrix: ConfusionMatrix) -> tuple[float, float]:
     """From the Jeffreys posterior of the four cells. The usual standard error is zero when a row
     or both kinds of disagreement are empty, which with few labels is common."""
     chance = random.Random(0)
     draws = sorted(
-        kappa(ConfusionMatrix(*(chance.gammavariate(count + 0.5, 1) for count in table))) or 0.0
+        kappa(ConfusionMatrix(*(chance.gammavariate(count + 0.5, 1) for count in matrix))) or 0.0
         for _ in range(_DRAWS)
     )
     return draws[_DRAWS // 40], draws[-_DRAWS // 40]

@@ -2,19 +2,18 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import httpx
 
 from rampgate.evidence.batch import RawResponse, RedactedResponse
 from rampgate.judge import prompt
-from rampgate.judge.prompt import Grade
 from rampgate.responses.answer import Answer, Usage
 from rampgate.responses.json_documents import dump_json
 from rampgate.responses.parse import PARSERS, parse_response
 from rampgate.responses.rewrite import merge_patch
 from rampgate.spec.config import JudgeConfig
+from rampgate.store.judge import Grade
 
 _PRECISE = {"temperature": 0, "max_tokens": 120, "logprobs": True, "top_logprobs": 5}
 _PLAIN = {"max_completion_tokens": 4096}
@@ -24,10 +23,10 @@ _LARGEST_ANSWER = 4 * 2**20
 
 
 class JudgeUnavailable(Exception):
-    """No verdict now. The text says why, and holds neither the key nor the judge's own words."""
+    """No grade now. The text says why, and holds neither the key nor the judge's own words."""
 
-    def __init__(self, message: str, wait: float = 0.0) -> None:
-        super().__init__(message)
+    def __init__(self, judge: str, problem: str, wait: float = 0.0) -> None:
+        super().__init__(f"judge {judge} {problem}")
         self.wait = wait
         """The seconds for which the judge asked to be left alone."""
 
@@ -36,95 +35,85 @@ class BudgetExhausted(JudgeUnavailable):
     """The day's limit is reached."""
 
 
-class JudgeBudget(Protocol):
-    async def charge(self, calls: int, cost: float) -> bool:
-        """Add to the day's totals. False, and nothing added, if a new call is over a limit."""
-
-
-@dataclass
-class MemoryBudget:
-    """For a command, whose day is its own life."""
-
-    config: JudgeConfig
-    calls: int = 0
-    cost: float = 0.0
-
-    async def charge(self, calls: int, cost: float) -> bool:
-        if calls > 0 and not affordable(self.config, self.calls, self.cost):
-            return False
-        self.calls, self.cost = self.calls + calls, self.cost + cost
-        return True
-
-
-def affordable(config: JudgeConfig, calls: int, cost: float) -> bool:
-    """Whether one more call may begin, after these."""
-    return calls < config.calls_per_day and cost < (config.spend_per_day or float("inf"))
-
-
 class JudgeClient:
-    def __init__(self, name: str, config: JudgeConfig, budget: JudgeBudget) -> None:
-        self.name, self.config, self._budget = name, config, budget
-        self._slots = asyncio.Semaphore(config.concurrency)
+    def __init__(self, name: str, config: JudgeConfig) -> None:
+        self.name = name
+        self.config = config
+        self._in_flight = asyncio.Semaphore(config.concurrency)
         self._precise = True
         self._client: httpx.AsyncClient | None = None
+        self._calls = 0
+        self._spent = 0.0
 
-    async def ask(self, question: str, request: str, reply: RedactedResponse) -> Grade:
-        """Raises Outage. An exchange that the judge will not take gets an unsure verdict."""
-        messages = prompt.conversation(question, request, reply)
-        async with self._slots:
-            verdict = await self._verdict(messages, _PRECISE) if self._precise else None
-            if verdict is None:
-                verdict = await self._verdict(messages, _PLAIN)
-                self._precise &= verdict is None or verdict.basis == "none"
-        return verdict or prompt.undecided("The judge would not take the exchange.")
+    async def ask(self, question: str, request: str, response: RedactedResponse) -> Grade:
+        """Raises JudgeUnavailable. An exchange that the judge will not take is graded unsure."""
+        messages = prompt.conversation(question, request, response)
+        async with self._in_flight:
+            grade = await self._grade(messages, _PRECISE) if self._precise else None
+            if grade is None:
+                grade = await self._grade(messages, _PLAIN)
+                self._precise &= grade is None or grade.basis == "none"
+        return grade or prompt.undecided("The judge would not take the exchange.")
+
+    def can_afford(self, calls: int, cost: float) -> bool:
+        """Whether one more call may begin, after these."""
+        most_spent = self.config.spend_per_day or float("inf")
+        return calls < self.config.calls_per_day and cost < most_spent
+
+    async def charge(self, calls: int, cost: float) -> bool:
+        """Add to the day's totals. False, and nothing added, if a new call is over a limit.
+        These totals are a command's, whose day is its own life."""
+        if calls > 0 and not self.can_afford(self._calls, self._spent):
+            return False
+        self._calls += calls
+        self._spent += cost
+        return True
 
     async def close(self) -> None:
         if client := self._client:
             self._client = None
             await client.aclose()
 
-    async def _verdict(self, messages: object, settings: dict[str, Any]) -> Grade | None:
+    async def _grade(self, messages: object, settings: dict[str, Any]) -> Grade | None:
         """None if the judge refuses these settings, or has no room to answer under them."""
         body = {"model": self.config.model, "messages": messages} | settings
         answer = await self._call(dump_json(merge_patch(body, self.config.body)).encode())
         if answer is None or not answer.messages:
             return None
-        text, choice = answer.messages[0].text, answer.document.get("choices", [{}])[0]
+        text = answer.messages[0].text
         if not text.strip() or text.count("<think>") > text.count("</think>"):
             return None
-        return prompt.parse_grade(text, choice.get("logprobs"))
+        return prompt.parse_grade(text, answer.document.get("choices", [{}])[0].get("logprobs"))
 
     async def _call(self, body: bytes) -> Answer | None:
         """None if the judge refuses this request."""
         headers = {"content-type": "application/json"} | self._authorization()
-        if not await self._budget.charge(1, 0):
-            raise BudgetExhausted(f"judge {self.name} has reached its limit for the day")
+        if not await self.charge(1, 0):
+            raise BudgetExhausted(self.name, "has reached its limit for the day")
         guess = Usage(len(body) // 3, 0)
         try:
             async with asyncio.timeout(self.config.timeout):
-                exchange, wait = await self._post(body, headers)
+                raw, wait = await self._post(body, headers)
         except TimeoutError:
-            await self._budget.charge(0, self._cost(guess))  # It may be billed all the same.
-            raise JudgeUnavailable(
-                f"judge {self.name} gave no answer in {self.config.timeout:g}s"
-            ) from None
+            await self.charge(0, self._cost(guess))  # It may be billed all the same.
+            problem = f"gave no answer in {self.config.timeout:g}s"
+            raise JudgeUnavailable(self.name, problem) from None
         except httpx.HTTPError as error:
-            await self._budget.charge(-1, 0)
-            raise JudgeUnavailable(
-                f"judge {self.name} cannot be reached ({type(error).__name__})"
-            ) from None
-        if exchange.status != 200:
-            await self._budget.charge(-1, 0)
-            if exchange.status in _REFUSALS:
+            await self.charge(-1, 0)
+            problem = f"cannot be reached ({type(error).__name__})"
+            raise JudgeUnavailable(self.name, problem) from None
+        if raw.status != 200:
+            await self.charge(-1, 0)
+            if raw.status in _REFUSALS:
                 return None
-            raise JudgeUnavailable(f"judge {self.name} answers with status {exchange.status}", wait)
-        reading = parse_response(PARSERS["openai"], exchange)
+            raise JudgeUnavailable(self.name, f"answers with status {raw.status}", wait)
+        parsed = parse_response(PARSERS["openai"], raw)
         if self.config.prices:
-            usage = reading.answer and reading.answer.usage
-            await self._budget.charge(0, self._cost(usage or guess))
-        if reading.problem:
-            raise JudgeUnavailable(f"judge {self.name} gave an answer of no use: {reading.problem}")
-        return reading.answer
+            usage = parsed.answer and parsed.answer.usage
+            await self.charge(0, self._cost(usage or guess))
+        if parsed.problem:
+            raise JudgeUnavailable(self.name, f"gave an answer of no use: {parsed.problem}")
+        return parsed.answer
 
     async def _post(self, body: bytes, headers: dict[str, str]) -> tuple[RawResponse, float]:
         self._client = self._client or httpx.AsyncClient(
@@ -144,9 +133,7 @@ class JudgeClient:
             return {}
         key = self.config.key.read()
         if not (key and key.isascii() and key.isprintable()):
-            raise JudgeUnavailable(
-                f"judge {self.name} has no usable key in {self.config.key.chosen}"
-            )
+            raise JudgeUnavailable(self.name, f"has no usable key in {self.config.key.chosen}")
         return {"authorization": f"Bearer {key}"}
 
 

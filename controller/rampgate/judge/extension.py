@@ -1,98 +1,80 @@
-"""Puts sampled answers to judges, and tells each look how far the judges can be trusted."""
+"""Puts sampled exchanges to judges, and tells each look how far the judges can be trusted."""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from rampgate.control.extension import Extension, ExtensionContext
-from rampgate.evidence import look_context
 from rampgate.evidence.batch import Batch, PreflightCall
+from rampgate.evidence.look_context import Evidence, JudgeState
 from rampgate.judge import calibration, grading, prompt
-from rampgate.judge.client import (
-    BudgetExhausted,
-    JudgeClient,
-    JudgeUnavailable,
-    affordable,
-    unknown_judge,
-)
-from rampgate.spec import sources
+from rampgate.judge.client import JudgeClient, JudgeUnavailable, unknown_judge
 from rampgate.spec.config import JudgeConfig
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.sources import JudgeSource
 from rampgate.spec.state import Run
 from rampgate.store.database import StoreUnavailable
-from rampgate.store.judge import GradedJob, JudgeJob, JudgeStore
+from rampgate.store.judge import GradedJob
 from rampgate.store.store import Store
 
 POLL = 1.0
 """Seconds between glances at the queue, which other replicas fill too."""
 LONGEST_PAUSE = 30.0
-MOST_ATTEMPTS = 10
-"""After these, an exchange on which the judge keeps failing goes to a person."""
 
 Clock = Callable[[], float]
+Judges = Mapping[str, JudgeClient]
 
 
-@dataclass(frozen=True, slots=True)
-class _StoredBudget:
-    """In the database, so that a restart does not grant the day's limit again."""
+class _StoredBudgetClient(JudgeClient):
+    """Its totals are in the database, so that a restart does not grant the day's limit again."""
 
-    name: str
-    config: JudgeConfig
-    store: JudgeStore
-    clock: Clock
+    def __init__(self, name: str, config: JudgeConfig, store: Store, clock: Clock) -> None:
+        super().__init__(name, config)
+        self._charge = partial(store.judging.charge, name, self.can_afford)
+        self._clock = clock
 
     async def charge(self, calls: int, cost: float) -> bool:
-        allows = partial(affordable, self.config)
-        return await asyncio.to_thread(
-            self.store.charge, self.name, self.clock(), calls, cost, allows
-        )
+        return await asyncio.to_thread(self._charge, self._clock(), calls, cost)
 
 
-def judge_clients(
-    configs: Mapping[str, JudgeConfig], store: Store, clock: Clock = time.time
-) -> dict[str, JudgeClient]:
+def judge_clients(configs: Mapping[str, JudgeConfig], store: Store, clock: Clock) -> Judges:
     """One client for each judge, so that metrics and preflights share its limits."""
-    return {
-        name: JudgeClient(name, config, _StoredBudget(name, config, store.judging, clock))
-        for name, config in configs.items()
-    }
+    return {name: _StoredBudgetClient(name, configs[name], store, clock) for name in configs}
 
 
-def open_to(key: Key, judges: Mapping[str, JudgeClient]) -> dict[str, JudgeClient]:
-    return {name: judge for name, judge in judges.items() if judge.config.serves(key.namespace)}
+def missing_judge(name: str, key: Key, judges: Judges) -> str | None:
+    """Why the rollout cannot use that judge. Another team's counts as an unknown one."""
+    allowed = [judge.name for judge in judges.values() if judge.config.serves(key.namespace)]
+    return unknown_judge(name, allowed)
 
 
 class JudgeExtension(Extension):
-    def __init__(
-        self, judges: Mapping[str, JudgeClient], store: Store, clock: Clock = time.time
-    ) -> None:
-        self._judges, self._store, self._clock = judges, store.judging, clock
+    def __init__(self, judges: Judges, store: Store, clock: Clock) -> None:
+        self._judges = judges
+        self._store = store.judging
+        self._clock = clock
         self._arrived = {name: asyncio.Event() for name in judges}
         self._outages: dict[str, JudgeUnavailable] = {}
 
     def refusal(self, key: Key, rollout: RolloutSpec, policy: PolicySpec) -> str | None:
-        judges = open_to(key, self._judges)
         for path, metric in policy.metric_paths():
-            if metric.judge and (problem := unknown_judge(metric.judge.endpoint, judges)):
+            if metric.judge and (
+                problem := missing_judge(metric.judge.endpoint, key, self._judges)
+            ):
                 return f"spec.{path}.judge.endpoint: {problem}"
         return None
 
-    async def receive(
-        self, key: Key, run: Run, batch: Batch, now: float
-    ) -> Sequence[PreflightCall]:
+    async def receive(self, key: Key, run: Run, batch: Batch, now: float) -> list[PreflightCall]:
         if any(sample.judges for sample in batch.samples):
             for event in self._arrived.values():
                 event.set()
-        return ()
+        return []
 
-    async def gather(
-        self, key: Key, run: Run, evidence: look_context.Evidence, now: float
-    ) -> look_context.Evidence:
+    async def gather(self, key: Key, run: Run, evidence: Evidence, now: float) -> Evidence:
         judges = {m.name: await self._state(key, run, m.judge) for m in run.plan.metrics if m.judge}
         return replace(evidence, judges=judges) if judges else evidence
 
@@ -106,16 +88,14 @@ class JudgeExtension(Extension):
             for judge in self._judges.values():
                 await judge.close()
 
-    async def _state(
-        self, key: Key, run: Run, source: sources.JudgeSource
-    ) -> look_context.JudgeState:
-        if problem := unknown_judge(source.endpoint, open_to(key, self._judges)):
-            return look_context.JudgeState(problem=problem)
+    async def _state(self, key: Key, run: Run, source: JudgeSource) -> JudgeState:
+        if problem := missing_judge(source.endpoint, key, self._judges):
+            return JudgeState(problem=problem)
         identity = prompt.identity(source.question, self._judges[source.endpoint].config)
-        table, unsure = await asyncio.to_thread(self._store.standing, key, identity)
+        counts, unsure = await asyncio.to_thread(self._store.count_labels, key, identity)
+        agreement = calibration.agreement(calibration.ConfusionMatrix(*counts), source)
         outage = self._outages.get(source.endpoint)
-        problem = str(outage) if outage else None
-        return look_context.JudgeState(calibration.agreement(table, source), unsure, problem)
+        return JudgeState(agreement, unsure, str(outage) if outage else None)
 
     async def _expire(self) -> None:
         while True:
@@ -125,7 +105,8 @@ class JudgeExtension(Extension):
 
     async def _serve(self, judge: JudgeClient, context: ExtensionContext) -> None:
         """Each metric gets a turn in each round, so that a busy rollout starves no other."""
-        arrived, pause = self._arrived[judge.name], 0.0
+        arrived = self._arrived[judge.name]
+        pause = 0.0
         while True:
             arrived.clear()
             turns = [
@@ -152,35 +133,21 @@ class JudgeExtension(Extension):
         jobs = await asyncio.to_thread(self._store.due, key, run, metric, self._clock(), limit)
         if not jobs:
             return False
-        results = await asyncio.gather(*(_rule(judge, run.plan, job) for job in jobs))
-        ruled = [result for result in results if isinstance(result, GradedJob)]
+        results = await asyncio.gather(*(grading.grade_job(judge, run.plan, job) for job in jobs))
+        graded = [result for result in results if isinstance(result, GradedJob)]
         outages = [result for result in results if isinstance(result, JudgeUnavailable)]
-        if ruled:
+        # A job that only met the day's limit has not used up an attempt.
+        failed = [j for j, r in zip(jobs, results, strict=True) if type(r) is JudgeUnavailable]
+        now = self._clock()
+        if graded:
             identity = prompt.identity(run.plan.metrics[metric].chosen.question, judge.config)
-            await asyncio.to_thread(self._store.rule, key, run, identity, ruled, self._clock())
-        if failed := [j for j, r in zip(jobs, results, strict=True) if type(r) is JudgeUnavailable]:
-            await asyncio.to_thread(self._store.postpone, key, run, failed, self._clock())
-        if any(r.verdicts and r.job.attempts < MOST_ATTEMPTS for r in ruled):
+            count = partial(grading.tallies, run.plan)
+            await asyncio.to_thread(self._store.finish, key, run, identity, graded, count, now)
+        if failed:
+            await asyncio.to_thread(self._store.postpone, key, run, failed, now)
+        if any(each.records and each.job.attempts < grading.MOST_ATTEMPTS for each in graded):
             self._outages.pop(judge.name, None)
         elif outages:
             self._outages[judge.name] = outages[0]
         context.wake(key)
         return True
-
-
-async def _rule(
-    judge: JudgeClient, plan: PolicySpec, job: JudgeJob
-) -> GradedJob | JudgeUnavailable:
-    """Two arms that said the same share one verdict, so the judge's noise cannot part them."""
-    answers = [reply for reply in job.sample.replies if grading.is_answer(plan, reply)]
-    failed = [reply.arm for reply in answers if grading.fails_a_check(plan, reply)]
-    asked = [reply for reply in answers if reply.arm not in failed]
-    question, said = plan.metrics[job.metric].chosen.question, {}
-    for wording, reply in {grading.wording(reply): reply for reply in asked}.items():
-        try:
-            said[wording] = await judge.ask(question, job.sample.body, reply)
-        except JudgeUnavailable as outage:
-            if isinstance(outage, BudgetExhausted) or job.attempts < MOST_ATTEMPTS:
-                return outage
-            said[wording] = prompt.undecided(f"No verdict: {outage}.")
-    return GradedJob(job, {reply.arm: said[grading.wording(reply)] for reply in asked}, failed)

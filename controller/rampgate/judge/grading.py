@@ -1,60 +1,68 @@
-"""From a judge's verdicts on a sample to evidence."""
+"""Which responses of a sampled exchange are put to the judge, and how their grades count."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 
-from rampgate.evidence.batch import (
-    BadEvent,
-    CohortBatch,
-    Increment,
-    RedactedExchange,
-    RedactedResponse,
-)
+from msgspec.structs import replace
+
+from rampgate.evidence.batch import CohortBatch, RedactedExchange, RedactedResponse
+from rampgate.evidence.builder import BatchBuilder
+from rampgate.judge import prompt
+from rampgate.judge.client import BudgetExhausted, JudgeClient, JudgeUnavailable
 from rampgate.responses.json_documents import dump_json
-from rampgate.routing import cohorts_of
 from rampgate.spec.policy import PolicySpec
+from rampgate.store.judge import GradedJob, GradeRecord, JudgeJob, Passes
 
-Passes = Mapping[int, bool | None]
-"""By arm: whether its reply passed. None, for an unsure verdict, counts as unreadable, or a
-candidate could pass on the few answers of which the judge was sure."""
-
-
-def is_answer(plan: PolicySpec, reply: RedactedResponse) -> bool:
-    """A failed request is the errors metric's business, not the judge's."""
-    errors = {metric.name for metric in plan.metrics if metric.errors}
-    return 0 < reply.status < 400 and errors.isdisjoint(reply.faults)
+MOST_ATTEMPTS = 10
+"""After these, an exchange on which the judge keeps failing goes to a person."""
 
 
-def fails_a_check(plan: PolicySpec, reply: RedactedResponse) -> bool:
-    """Code goes first: such a reply fails with no call. A check that only warns fails nothing."""
-    return any(
-        metric.check and metric.name in reply.faults and getattr(metric, "action", None) != "warn"
-        for metric in plan.metrics
-    )
-
-
-def wording(reply: RedactedResponse) -> str:
-    """All that the judge sees of a reply."""
-    return dump_json([reply.text, reply.tool_calls])
+async def grade_job(
+    judge: JudgeClient, plan: PolicySpec, job: JudgeJob
+) -> GradedJob | JudgeUnavailable:
+    """Two arms that said the same share one grade, so the judge's noise cannot part them."""
+    question = plan.metrics[job.metric].chosen.question
+    graded = GradedJob(job, {}, [])
+    by_wording: dict[str, list[RedactedResponse]] = defaultdict(list)
+    for response in _answers(plan, job.sample):
+        if _fails_a_check(plan, response):
+            graded.passes[response.arm] = False
+        else:
+            by_wording[dump_json([response.text, response.tool_calls])].append(response)
+    for alike in by_wording.values():
+        try:
+            grade = await judge.ask(question, job.sample.body, alike[0])
+        except JudgeUnavailable as outage:
+            if isinstance(outage, BudgetExhausted) or job.attempts < MOST_ATTEMPTS:
+                return outage
+            grade = prompt.undecided(f"No verdict: {outage}.")
+        graded.passes.update({response.arm: grade.passed for response in alike})
+        exchange = replace(job.sample, replies=alike)
+        graded.records.append(GradeRecord(job.metric, question, exchange, grade))
+    return graded
 
 
 def tallies(
-    plan: PolicySpec, rulings: Iterable[tuple[int, RedactedExchange, Passes]]
+    plan: PolicySpec, graded: Iterable[tuple[int, RedactedExchange, Passes]]
 ) -> list[CohortBatch]:
-    """Each ruling is a judge metric, the sample that it drew, and how the replies fared."""
-    by_cohort: dict[str, CohortBatch] = {}
-    for metric, sample, passes in rulings:
-        tally = by_cohort.setdefault(sample.cohort, CohortBatch(sample.cohort))
-        sure = {arm: passed for arm, passed in passes.items() if passed is not None}
-        for arm, passed in sure.items():
-            values = [0.0] * (2 * len(plan.metrics))
-            values[2 * metric : 2 * metric + 2] = 1.0, float(passed)
-            tally.increments.append(Increment(sample.unit, arm, sample.time, values))
+    """From each judge metric, the exchange that it drew, and how the arms fared. An unsure grade
+    counts as unreadable, or a candidate could pass on the few of which the judge was sure."""
+    builder = BatchBuilder(plan, keep_times=True)
+    for metric, exchange, passes in graded:
+        cohort = builder[exchange.cohort]
+        sure = {arm: float(passed) for arm, passed in passes.items() if passed is not None}
+        cohort.add(metric, exchange.unit, exchange.time, sure)
         for arm in passes.keys() - sure.keys():
-            unsure = tally.unreadable.setdefault(metric, {})
-            unsure[arm] = unsure.get(arm, 0) + 1
-        bad = [arm for arm, passed in sure.items() if plan.metrics[metric].is_bad(passed)]
-        # In shadow only a pair that was judged whole, and differently, is a strike.
-        if len(bad) == 1 and len(sure) == len(sample.replies):
-            share = cohorts_of(plan)[sample.cohort].enrolled_share
-            tally.bad_events.append(BadEvent(metric, sample.unit, bad[0], share, sample.time))
-    return list(by_cohort.values())
+            cohort.unreadable[metric][arm] += 1
+    return builder.build()
+
+
+def _answers(plan: PolicySpec, exchange: RedactedExchange) -> list[RedactedResponse]:
+    """A failed request is the errors metric's business, not the judge's."""
+    errors = {metric.name for metric in plan.metrics if metric.errors}
+    return [r for r in exchange.replies if 0 < r.status < 400 and errors.isdisjoint(r.faults)]
+
+
+def _fails_a_check(plan: PolicySpec, response: RedactedResponse) -> bool:
+    """Code goes first: such a response fails with no call. A check that warns fails nothing."""
+    return any(m.check and m.name in response.faults and not m.only_warns for m in plan.metrics)

@@ -1,18 +1,14 @@
-"""What a judge is asked, and what its answer means."""
+"""What a judge is asked, and how its answer is read as a grade."""
 
 import math
 import re
-from typing import Any, Literal
-
-from msgspec import Struct
+from typing import Any
 
 from rampgate.evidence.batch import RedactedResponse
 from rampgate.responses.json_documents import dump_json, embedded, printable
 from rampgate.spec.base import digest
 from rampgate.spec.config import JudgeConfig
-
-UNSURE = (0.3, 0.7)
-"""A probability of yes in this range, its ends included, decides nothing."""
+from rampgate.store.judge import Grade
 
 INSTRUCTIONS = """\
 You grade one answer that a model gave. You get a JSON object with the `request` that the model \
@@ -28,21 +24,8 @@ _CONFIDENCE = re.compile(
     r"(?:(\d{1,3}(?:\.\d+)?) ?%|(0\.\d+|1\.0+)\b)",
     re.IGNORECASE,
 )
-_TELLING_FIELDS = ("model", "stream", "stream_options")
+_REVEALING_FIELDS = ("model", "stream", "stream_options")
 _LONGEST_REASON = 400
-
-
-class Grade(Struct, frozen=True):
-    probability: float
-    """That the answer to the question is yes."""
-    reason: str = ""
-    basis: Literal["logprobs", "stated", "none"] = "none"
-
-    @property
-    def passed(self) -> bool | None:
-        """None if the judge is unsure."""
-        low, high = UNSURE
-        return None if low <= round(self.probability, 9) <= high else self.probability > high
 
 
 def undecided(reason: str) -> Grade:
@@ -59,19 +42,14 @@ def without_model_name(request: str) -> Any:
     body = embedded(request)
     if not isinstance(body, dict):
         return body
-    return {name: value for name, value in body.items() if name not in _TELLING_FIELDS}
+    return {name: value for name, value in body.items() if name not in _REVEALING_FIELDS}
 
 
-def conversation(question: str, request: str, reply: RedactedResponse) -> list[dict[str, str]]:
+def conversation(question: str, request: str, response: RedactedResponse) -> list[dict[str, str]]:
     """The exchange goes as one line of JSON, which nothing in it can end. Neither the arm, the
     backend nor the model is named."""
-    data = dump_json(
-        {
-            "request": without_model_name(request),
-            "answer": reply.text,
-            "tool_calls": reply.tool_calls,
-        }
-    )
+    answer = {"answer": response.text, "tool_calls": response.tool_calls}
+    data = dump_json({"request": without_model_name(request)} | answer)
     return [
         {"role": "system", "content": INSTRUCTIONS},
         {"role": "user", "content": f"{data}\n\nQuestion: {question}\nBegin with Yes or No."},
@@ -82,7 +60,8 @@ def parse_grade(text: str, logprobs: Any) -> Grade:
     """From the text of the judge's answer and its `logprobs` object, if it has one."""
     _, thought, said = text.rpartition("</think>")
     reason = printable(said.strip()[:_LONGEST_REASON])
-    if not thought and (probability := _from_logprobs(logprobs)) is not None:
+    probability = None if thought else _from_logprobs(logprobs)
+    if probability is not None:
         return Grade(probability, reason, "logprobs")
     word = _WORD.match(reason)
     if not word:
@@ -101,7 +80,8 @@ def _from_logprobs(logprobs: Any) -> float | None:
     try:
         first = next(token for token in logprobs["content"] if _letters(token["token"]))
         for option in first.get("top_logprobs") or ():
-            if (word := _letters(option["token"])) in chances:
+            word = _letters(option["token"])
+            if word in chances:
                 chances[word] += math.exp(min(option["logprob"], 0))
     except (StopIteration, LookupError, TypeError, AttributeError):
         return None

@@ -1,1 +1,1 @@
-"""Tells people what was decided. Each notifier is one file that turns a message into a post."""
+"""Tells people what was decided. A notifier is one file that makes a post of a notification."""

@@ -1,11 +1,10 @@
-"""One attempt to deliver one message, and what came of it."""
+"""One attempt to deliver one notification, and what came of it."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import httpx
 
@@ -15,7 +14,7 @@ from rampgate.spec.config import NotifierConfig
 
 LONGEST_RETRY_AFTER = 3600.0
 
-_POSTS: dict[str, Callable[[Any, Notification, float], Post | None]] = {
+NOTIFIERS: dict[str, Callable[[Any, Notification, float], Post | None]] = {
     "slack": slack.post,
     "pagerDuty": pagerduty.post,
     "webhook": webhook.post,
@@ -24,12 +23,11 @@ _BAD_MESSAGE = (400, 413, 422)
 """Sending these again cannot help, and would keep every later message waiting. A 401, 403 or 404
 is tried again: it ends when someone mends the secret."""
 
-Result = Literal["delivered", "skipped", "failed", "refused"]
+DeliveryResult = Literal["delivered", "skipped", "failed", "refused"]
 
 
-@dataclass(frozen=True, slots=True)
-class DeliveryAttempt:
-    result: Result
+class DeliveryAttempt(NamedTuple):
+    result: DeliveryResult
     """Only `failed` is tried again."""
     cause: str = ""
     """Never a library's or the receiver's own words, which may quote the URL or the key."""
@@ -37,17 +35,18 @@ class DeliveryAttempt:
     """The seconds for which the receiver asked to be left alone."""
 
 
-async def attempt(
-    client: httpx.AsyncClient, config: NotifierConfig, message: Notification, now: float
+async def deliver(
+    client: httpx.AsyncClient, config: NotifierConfig, notification: Notification, now: float
 ) -> DeliveryAttempt:
     try:
-        if (post := _POSTS[config.kind](config.chosen, message, now)) is None:
+        post = NOTIFIERS[config.kind](config.chosen, notification, now)
+        if post is None:
             return DeliveryAttempt("skipped")
         async with (
             asyncio.timeout(config.timeout),
             client.stream("POST", post.url, content=post.body, headers=post.headers) as answer,
         ):
-            return _outcome(answer, now)
+            return _attempt_from(answer, now)
     except Unsendable as error:
         return DeliveryAttempt("failed", str(error))
     except TimeoutError:
@@ -58,7 +57,7 @@ async def attempt(
         return DeliveryAttempt("failed", type(error).__name__)
 
 
-def _outcome(answer: httpx.Response, now: float) -> DeliveryAttempt:
+def _attempt_from(answer: httpx.Response, now: float) -> DeliveryAttempt:
     if answer.is_success:
         return DeliveryAttempt("delivered")
     cause = f"HTTP {answer.status_code}"

@@ -11,11 +11,12 @@ import httpx
 
 from rampgate.control.extension import Extension, ExtensionContext
 from rampgate.lifecycle.snapshot import Snapshot
-from rampgate.notify.delivery import DeliveryAttempt, Result, attempt
-from rampgate.notify.notification import LONG_HOLD, Notification, notification_of
+from rampgate.notify.delivery import DeliveryAttempt, DeliveryResult, deliver
+from rampgate.notify.notification import Notification, notification_of
 from rampgate.spec.config import NotifierConfig
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import roughly
+from rampgate.spec.reasons import Reason, Urgency
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import HistoryEntry
@@ -30,8 +31,6 @@ POLL_SECONDS = 0.5
 
 LONGEST_PAUSE = 300.0
 
-_ON_A_PERSON = ("AwaitingApproval", "Paused", "Vetoed")
-
 
 class NotifyExtension(Extension):
     def __init__(
@@ -41,19 +40,21 @@ class NotifyExtension(Extension):
         dashboard: str | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._notifiers, self._store = notifiers, store
-        self._dashboard, self._clock = dashboard, clock
-        self._holds = HoldTimer()
+        self._notifiers = notifiers
+        self._store = store
+        self._dashboard = dashboard
+        self._clock = clock
+        self._progressing_at: dict[Key, float] = {}
+        """The history outlives a restart, but has no line for a hold that ends by itself."""
         self._overdue: dict[tuple[Key, str], Notice] = {}
         """Alerts of long holds that are on their way to the outbox."""
         self._alerted: dict[tuple[Key, str], str] = {}
         self._quiet_until: dict[str, float] = {}
         self._more = asyncio.Event()
-        self.attempts: Counter[tuple[str, Result]] = Counter(
-            {(config.kind, "failed"): 0 for config in notifiers.values()}
-            | {(config.kind, "refused"): 0 for config in notifiers.values()}
-        )
+        self.attempts: Counter[tuple[str, DeliveryResult]] = Counter()
         """By kind of notifier and result. Failures start at 0, so that a rate shows the first."""
+        for config in notifiers.values():
+            self.attempts[config.kind, "failed"] = self.attempts[config.kind, "refused"] = 0
 
     def refusal(self, key: Key, rollout: RolloutSpec, policy: PolicySpec) -> str | None:
         """Another team's notifier is refused as an unknown one is, so its name is not told."""
@@ -68,7 +69,7 @@ class NotifyExtension(Extension):
         return None
 
     def notices(self, snapshot: Snapshot, status: Status, entry: HistoryEntry) -> Sequence[Notice]:
-        awaited = entry.kind == "hold" and entry.reason in _ON_A_PERSON
+        awaited = entry.kind == "hold" and entry.reason.urgency == Urgency.PERSON
         if not (entry.kind == "transition" or entry.alert or awaited):
             return ()
         return [
@@ -78,16 +79,22 @@ class NotifyExtension(Extension):
         ]
 
     def observe(self, snapshot: Snapshot, status: Status) -> None:
-        key, now = snapshot.key, self._clock()
-        if not (held := self._holds.seconds(key, status, now)) or not (began := hold_entry(status)):
+        key = snapshot.key
+        now = self._clock()
+        began = hold_entry(status)
+        if began is None:
+            self._progressing_at.pop(key, None)
+            if status.phase == "Progressing":
+                self._progressing_at[key] = now
             return
+        held = now - max(began.time, self._progressing_at.get(key, 0.0))
         id = f"{began.id}-long"
         for name, config in self._chosen(snapshot).items():
             if 0 < config.long_hold <= held and self._alerted.get((key, name)) != id:
                 text = f"Held for {roughly(held)}. {status.message}"
                 entry = HistoryEntry(
                     id=id, time=now, run=status.run, kind="hold", phase="Holding",
-                    reason=LONG_HOLD, message=text, alert=True,
+                    reason=Reason.LONG_HOLD, message=text, alert=True,
                 )  # fmt: skip
                 self._overdue[key, name] = self._notice(name, key, status, entry)
                 self._alerted[key, name] = id
@@ -102,7 +109,7 @@ class NotifyExtension(Extension):
             while True:
                 self._more.clear()
                 with contextlib.suppress(StoreUnavailable):
-                    await self._post_overdue()
+                    await self._enqueue_overdue()
                     for due in await asyncio.to_thread(self._store.outbox.due, self._clock()):
                         sending.create_task(self._deliver(client, due))
                 with contextlib.suppress(TimeoutError):
@@ -115,7 +122,8 @@ class NotifyExtension(Extension):
     def _chosen(self, snapshot: Snapshot) -> dict[str, NotifierConfig]:
         """A run outlives a mistake in its spec, and someone must still hear of its rollback: the
         default notifiers stand in for a choice that cannot be honoured."""
-        allowed, wanted = self._allowed(snapshot.key), snapshot.rollout and snapshot.rollout.notify
+        allowed = self._allowed(snapshot.key)
+        wanted = snapshot.rollout.notify if snapshot.rollout else None
         honoured = wanted is not None and allowed.keys() >= set(wanted)
         return {
             name: config
@@ -126,51 +134,49 @@ class NotifyExtension(Extension):
     def _notice(self, name: str, key: Key, status: Status, entry: HistoryEntry) -> Notice:
         return Notice(entry.id, name, notification_of(key, status, entry, self._dashboard).dump())
 
-    async def _post_overdue(self) -> None:
-        for place, notice in list(self._overdue.items()):
-            await asyncio.to_thread(self._store.history.record, place[0], [], [notice])
-            if self._overdue[place] is notice:
-                del self._overdue[place]
+    async def _enqueue_overdue(self) -> None:
+        for (key, name), notice in list(self._overdue.items()):
+            await asyncio.to_thread(self._store.history.record, key, [], [notice])
+            if self._overdue[key, name] is notice:
+                del self._overdue[key, name]
 
     async def _deliver(self, client: httpx.AsyncClient, due: Delivery) -> None:
         """If the database is away afterwards, the claim lapses and the message goes again."""
         outbox = self._store.outbox
         with contextlib.suppress(StoreUnavailable):
             try:
-                outcome = await self._attempt(client, due)
+                attempt = await self._attempt(client, due)
             except asyncio.CancelledError:
                 with contextlib.suppress(StoreUnavailable):
                     await asyncio.to_thread(outbox.retry, due.id, 0.0, "the controller stopped")
                 raise
-            if outcome.result == "failed":
-                pause = max(min(2.0 ** min(due.attempts, 16), LONGEST_PAUSE), outcome.wait)
-                await asyncio.to_thread(outbox.retry, due.id, self._clock() + pause, outcome.cause)
+            if attempt.result == "failed":
+                pause = max(min(2.0 ** min(due.attempts, 16), LONGEST_PAUSE), attempt.wait)
+                await asyncio.to_thread(outbox.retry, due.id, self._clock() + pause, attempt.cause)
             else:
                 await asyncio.to_thread(outbox.done, due.id)
                 self._more.set()
 
     async def _attempt(self, client: httpx.AsyncClient, due: Delivery) -> DeliveryAttempt:
-        name, now = due.notifier, self._clock()
-        if (config := self._allowed(due.key).get(name)) is None:
+        name = due.notifier
+        now = self._clock()
+        config = self._allowed(due.key).get(name)
+        if config is None:
             # Another replica may already have a newer configuration.
             return DeliveryAttempt("failed", "it is not in the configuration", LONGEST_PAUSE)
-        if (quiet := self._quiet_until.get(name, 0.0) - now) > 0:
+        quiet = self._quiet_until.get(name, 0.0) - now
+        if quiet > 0:
             return DeliveryAttempt("failed", "it asked for a pause", quiet)
-        outcome = await attempt(client, config, Notification.model_validate(due.payload), now)
-        self.attempts[config.kind, outcome.result] += 1
-        if outcome.wait:
-            self._quiet_until[name] = self._clock() + outcome.wait
+        attempt = await deliver(client, config, Notification.model_validate(due.payload), now)
+        self.attempts[config.kind, attempt.result] += 1
+        if attempt.wait:
+            self._quiet_until[name] = self._clock() + attempt.wait
         facts = {"rollout": str(due.key), "notifier": name}
-        if outcome.result == "failed":
-            log.warning("A notification will be sent again: %s", outcome.cause, extra=facts)
-        elif outcome.result == "refused":
-            log.error("A notification was refused for good: %s", outcome.cause, extra=facts)
-        return outcome
-
-
-# How long each rollout has been holding.
-
-_RELEASES = ("Resume", "LiftVeto")
+        if attempt.result == "failed":
+            log.warning("A notification will be sent again: %s", attempt.cause, extra=facts)
+        elif attempt.result == "refused":
+            log.error("A notification was refused for good: %s", attempt.cause, extra=facts)
+        return attempt
 
 
 def hold_entry(status: Status) -> HistoryEntry | None:
@@ -178,27 +184,9 @@ def hold_entry(status: Status) -> HistoryEntry | None:
     first = None
     if status.phase == "Holding" and status.state:
         for entry in reversed(status.state.journal):
-            if entry.phase != "Holding" or entry.reason in _RELEASES:
+            if entry.phase != "Holding" or entry.reason in (Reason.RESUME, Reason.LIFT_VETO):
                 break
             first = entry
             if entry.kind == "transition":
                 break
     return first
-
-
-class HoldTimer:
-    """The history outlives a restart, but has no line for a hold that ends by itself. So the time
-    at which a run was last seen to progress is remembered too."""
-
-    def __init__(self) -> None:
-        self._free_at: dict[Key, float] = {}
-
-    def seconds(self, key: Key, status: Status, now: float) -> float:
-        """0 if it is not holding. To be called at each look."""
-        if (entry := hold_entry(status)) is not None:
-            return max(now - max(entry.time, self._free_at.get(key, 0.0)), 0.0)
-        if status.phase == "Progressing":
-            self._free_at[key] = now
-        else:
-            self._free_at.pop(key, None)
-        return 0.0

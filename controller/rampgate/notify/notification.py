@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 from rampgate.messages import tables
 from rampgate.spec.base import digest
 from rampgate.spec.config import KeySource
+from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry, Record
 from rampgate.spec.status import MetricStatus, Status
-
-LONG_HOLD = "LongHold"
 
 
 class Notification(Record):
@@ -20,7 +19,7 @@ class Notification(Record):
     rollout: str
     entry: HistoryEntry
     incident: str
-    """The same for all messages of one run, and for no other's."""
+    """The same for all notifications of one run, and for no other's."""
     serving: str | None = None
     candidate: str | None = None
     plan_hash: str | None = None
@@ -49,29 +48,27 @@ class Notification(Record):
     @property
     def remedy(self) -> str | None:
         """How to stop it, where there is still something to stop."""
-        if self.entry.phase == "Holding" and self.entry.reason != "ScalingUp":
+        if self.entry.phase == "Holding" and self.entry.reason != Reason.SCALING_UP:
             return f"kubectl rampgate rollback {self.rollout} -n {self.namespace}"
         return None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False)
 class Post:
     """One attempt. Any part of it may be a secret."""
 
-    url: str = field(repr=False)
-    body: bytes = field(repr=False)
-    headers: dict[str, str] = field(repr=False)
+    url: str
+    body: bytes
+    headers: dict[str, str] = field(default_factory=lambda: {"content-type": "application/json"})
 
 
 class Unsendable(Exception):
     """The notifier's settings must be mended first. The text holds no secret."""
 
 
-JSON = {"content-type": "application/json"}
-
-
 def secret_of(source: KeySource) -> str:
-    if not (secret := source.read()):
+    secret = source.read()
+    if not secret:
         raise Unsendable(f"there is no secret in {source.chosen}")
     return secret
 
@@ -82,16 +79,18 @@ def notification_of(
     """The status may have moved on since the entry, and then its numbers are not the entry's."""
     journal = status.state.journal if status.state else ()
     moved_on = any(later.kind == "transition" and later.id > entry.id for later in journal)
-    message = Notification(
+    same_run = entry.run == status.run
+    return Notification(
         namespace=key.namespace,
         rollout=key.name,
         entry=entry,
         incident=f"rampgate-{digest([status.state and status.state.key, str(key)])}-{entry.run}",
+        serving=None if moved_on else status.serving,
+        candidate=status.candidate if same_run else None,
+        plan_hash=status.plan_hash if same_run else None,
+        metrics=() if moved_on else status.metrics,
         link=dashboard and f"{dashboard}/rollouts/{key}",
     )
-    if entry.run == status.run:
-        message = message.replace(candidate=status.candidate, plan_hash=status.plan_hash)
-    return message if moved_on else message.replace(serving=status.serving, metrics=status.metrics)
 
 
 def _line(metric: MetricStatus) -> str:

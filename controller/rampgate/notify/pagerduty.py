@@ -3,50 +3,50 @@
 import json
 from typing import Any
 
-from rampgate.notify.notification import JSON, LONG_HOLD, Notification, Post, secret_of
+from rampgate.notify.notification import Notification, Post, secret_of
 from rampgate.spec.config import PagerDutyConfig
+from rampgate.spec.reasons import Reason
 
 SUMMARY_LENGTH = 1024
-_KNOWN_TO_SOMEONE = (LONG_HOLD, "ManualRollback")
+_KNOWN_TO_SOMEONE = (Reason.LONG_HOLD, Reason.MANUAL_ROLLBACK)
 
 
-def post(settings: PagerDutyConfig, message: Notification, now: float) -> Post | None:
+def post(settings: PagerDutyConfig, notification: Notification, now: float) -> Post | None:
     """None for what neither opens nor closes an incident. A person closes a rollback's."""
-    entry = message.entry
+    entry = notification.entry
+    moves_on = entry.kind == "transition" and entry.reason != Reason.RUN_STARTED
     if entry.alert:
-        event = _trigger(message)
-    elif (
-        entry.kind == "transition" and entry.phase != "RolledBack" and entry.reason != "RunStarted"
-    ):
+        event = _trigger(notification)
+    elif moves_on and entry.phase != "RolledBack":
         event = {"event_action": "resolve"}
     else:
         return None
-    event |= {"routing_key": secret_of(settings.routing_key), "dedup_key": message.incident}
-    return Post(settings.url, json.dumps(event).encode(), JSON)
+    event |= {"routing_key": secret_of(settings.routing_key), "dedup_key": notification.incident}
+    return Post(settings.url, json.dumps(event).encode())
 
 
-def _trigger(message: Notification) -> dict[str, Any]:
-    entry = message.entry
+def _trigger(notification: Notification) -> dict[str, Any]:
+    entry = notification.entry
     details = {
-        "message": message.text,
+        "message": notification.text,
         "run": entry.run,
-        "serving": message.serving,
-        "candidate": message.candidate,
-        "metrics": message.numbers,
-        "to stop it": message.remedy,
+        "serving": notification.serving,
+        "candidate": notification.candidate,
+        "metrics": notification.numbers,
+        "to stop it": notification.remedy,
     }
-    summary = " ".join(f"{message.subject}: {message.text}".split())
+    summary = " ".join(f"{notification.subject}: {notification.text}".split())
     return {
         "event_action": "trigger",
         "client": "Rampgate",
-        "links": [{"href": message.link, "text": "Dashboard"}] if message.link else [],
+        "links": [{"href": notification.link, "text": "Dashboard"}] if notification.link else [],
         "payload": {
             "summary": summary.encode()[:SUMMARY_LENGTH].decode(errors="ignore"),
-            "source": message.subject,
+            "source": notification.subject,
             "severity": "warning" if entry.reason in _KNOWN_TO_SOMEONE else "error",
-            "timestamp": message.time,
-            "component": message.rollout,
-            "group": message.namespace,
+            "timestamp": notification.time,
+            "component": notification.rollout,
+            "group": notification.namespace,
             "class": entry.reason,
             "custom_details": {name: value for name, value in details.items() if value},
         },

@@ -4,8 +4,9 @@ import html
 import json
 from typing import Any
 
-from rampgate.notify.notification import JSON, LONG_HOLD, Notification, Post, secret_of
+from rampgate.notify.notification import Notification, Post, secret_of
 from rampgate.spec.config import SlackConfig
+from rampgate.spec.reasons import Reason
 
 SECTION_LENGTH = 3000
 HEADER_LENGTH = 150
@@ -20,34 +21,34 @@ _TITLES = {
 }
 
 
-def post(settings: SlackConfig, message: Notification, now: float) -> Post:
-    entry = message.entry
-    phase = "🟠 Still holding" if entry.reason == LONG_HOLD else _TITLES.get(entry.phase, "")
-    title = f"{phase}: {message.subject}"
-    numbers = "\n".join(f"• {name} is {line}" for name, line in message.numbers.items())
-    remedy = message.remedy and f"To stop it: {message.remedy}"
+def post(settings: SlackConfig, notification: Notification, now: float) -> Post:
+    long_hold = notification.entry.reason == Reason.LONG_HOLD
+    phase = "🟠 Still holding" if long_hold else _TITLES.get(notification.entry.phase, "")
+    title = f"{phase}: {notification.subject}"
+    numbers = "\n".join(f"• {name} is {line}" for name, line in notification.numbers.items())
+    remedy = notification.remedy and f"To stop it: {notification.remedy}"
     blocks: list[dict[str, Any]] = [{"type": "header", "text": _plain(title, HEADER_LENGTH)}]
     blocks += [
         {"type": "section", "text": _plain(text, SECTION_LENGTH)}
-        for text in filter(None, (message.text, numbers, remedy))
+        for text in filter(None, (notification.text, numbers, remedy))
     ]
-    blocks.append({"type": "context", "elements": _footer(message)})
+    blocks.append({"type": "context", "elements": _footer(notification)})
     body = {
-        "text": _escaped(f"{title}. {message.text}", SECTION_LENGTH),
+        "text": _escaped(f"{title}. {notification.text}", SECTION_LENGTH),
         "mrkdwn": False,
         "parse": "none",
         "unfurl_links": False,
         "unfurl_media": False,
         "blocks": blocks,
     }
-    return Post(secret_of(settings.url), json.dumps(body).encode(), JSON)
+    return Post(secret_of(settings.url), json.dumps(body).encode())
 
 
-def _footer(message: Notification) -> list[dict[str, Any]]:
-    facts = [f"Run {message.entry.run}", message.serving and f"{message.serving} serves"]
-    footer = [_plain(" · ".join(filter(None, facts)), SECTION_LENGTH)]
-    if message.link:
-        link = f"<{_escaped(message.link, SECTION_LENGTH)}|Open the dashboard>"
+def _footer(notification: Notification) -> list[dict[str, Any]]:
+    serving = f" · {notification.serving} serves" if notification.serving else ""
+    footer = [_plain(f"Run {notification.entry.run}{serving}", SECTION_LENGTH)]
+    if notification.link:
+        link = f"<{_escaped(notification.link, SECTION_LENGTH)}|Open the dashboard>"
         footer.append({"type": "mrkdwn", "text": link, "verbatim": True})
     return footer
 

@@ -10,20 +10,22 @@ from rampgate.spec.config import WebhookConfig
 _PREFIX = "whsec_"
 
 
-def post(settings: WebhookConfig, message: Notification, now: float) -> Post:
+def post(settings: WebhookConfig, notification: Notification, now: float) -> Post:
     """The id is the same at each attempt. The timestamp, and so the signature, is new."""
-    entry, data = message.entry, message.dump()
+    entry = notification.entry
+    data = notification.dump()
     event = {
         "specversion": "1.0",
         "id": entry.id,
-        "source": f"/rampgate/rollouts/{message.subject}",
+        "source": f"/rampgate/rollouts/{notification.subject}",
         "type": f"dev.rampgate.rollout.{entry.phase.lower()}",
         "subject": f"runs/{entry.run}",
-        "time": message.time,
+        "time": notification.time,
         "datacontenttype": "application/json",
         "data": data.pop("entry") | data,
     }
-    body, timestamp = json.dumps(event).encode(), str(int(now))
+    body = json.dumps(event).encode()
+    timestamp = str(int(now))
     signed = hmac.digest(_key(settings), f"{entry.id}.{timestamp}.".encode() + body, "sha256")
     headers = {
         "content-type": "application/cloudevents+json; charset=utf-8",

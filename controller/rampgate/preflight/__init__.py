@@ -1,1 +1,1 @@
-"""The preflight package."""
+"""Fixed cases, put to stable and the candidate before any user meets the candidate."""

@@ -1,31 +1,30 @@
-"""A preflight's tries: which to make next, and what they come to."""
+"""A preflight stage's attempts: which to make next, and what they come to.
+
+An attempt is one of the times that a case is put to one arm. Users read of it as a try.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from rampgate.evidence.batch import RedactedResponse
 from rampgate.evidence.look_context import PreflightProgress
 from rampgate.judge.client import JudgeClient, JudgeUnavailable
-from rampgate.preflight.cases import AttemptResult, rubric_grade
-from rampgate.preflight.results import CaseArmResult, CaseArmState, CaseResult, CaseState
+from rampgate.preflight.cases import AttemptResult, check_rubric
+from rampgate.preflight.results import CaseArmResult, CaseResult, CaseState
 from rampgate.spec.stages import PreflightStage
 from rampgate.spec.state import CANDIDATE, CONTROL
 
 IN_FLIGHT = 8
-
-CALLS_PER_TRY = 3
-"""How often a call may fail before that counts."""
-
+MOST_MISSES = 3
+"""How often an attempt's call may fail before that counts."""
 LONGEST_PAUSE = 60.0
-
 LEASE = 15.0
-"""Seconds for which a router may be silent before its tries go to another."""
+"""Seconds for which a router may be silent before its attempts go to another."""
 
 
 class AttemptKey(NamedTuple):
@@ -35,7 +34,7 @@ class AttemptKey(NamedTuple):
 
 
 class AttemptLease(Struct, frozen=True):
-    """A try that a router is making."""
+    """Says which router is making an attempt."""
 
     call: str
     boot: str
@@ -45,136 +44,133 @@ class AttemptLease(Struct, frozen=True):
 
 class CaseAttempt(Struct, frozen=True, omit_defaults=True):
     due: float = 0.0
-    """It is not made, or made again, before this. A loan lapses then unless it is renewed."""
-    loan: AttemptLease | None = None
+    """It is not made, or made again, before this. A lease lapses then unless it is renewed."""
+    lease: AttemptLease | None = field(default=None, name="loan")
     misses: int = 0
-    grade: AttemptResult | None = None
-
-    def graded(self, grade: AttemptResult, now: float) -> "CaseAttempt":
-        misses = self.misses + (not grade.answered)
-        return CaseAttempt(
-            now + min(2.0 ** min(misses - 1, 16), LONGEST_PAUSE), None, misses, grade
-        )
+    result: AttemptResult | None = field(default=None, name="grade")
 
 
-@dataclass(frozen=True, slots=True)
-class StageAttempts:
-    stage: PreflightStage
-    tries: Mapping[AttemptKey, CaseAttempt]
+def encoded(attempts: Mapping[AttemptKey, CaseAttempt]) -> dict[tuple[int, ...], bytes]:
+    return {key: msgpack.encode(attempt) for key, attempt in attempts.items()}
+
+
+class StageAttempts(dict[AttemptKey, CaseAttempt]):
+    def __init__(self, stage: PreflightStage, stored: Mapping[tuple[int, ...], bytes]) -> None:
+        self.stage = stage
+        for key, state in stored.items():
+            self[AttemptKey(*key)] = msgpack.decode(state, type=CaseAttempt)
+
+    def __missing__(self, key: AttemptKey) -> CaseAttempt:
+        return CaseAttempt()
 
     def due(self, now: float) -> list[AttemptKey]:
         """The candidate gets a case once stable has answered it, so that an outage which hits
         both is never taken for a regression."""
-        room = IN_FLIGHT - sum(1 for t in self.tries.values() if t.loan and t.due > now)
+        room = IN_FLIGHT - sum(1 for each in self.values() if each.lease and each.due > now)
         waiting = []
         for case in range(len(self.stage.cases)):
-            slots = self._open(case, CONTROL) or self._open(case, CANDIDATE)
-            waiting += [slot for slot in slots if self.at(slot).due <= now]
-        return sorted(waiting, key=lambda slot: self.at(slot).misses)[: max(room, 0)]
+            keys = self._open(case, CONTROL) or self._open(case, CANDIDATE)
+            waiting += [key for key in keys if self[key].due <= now]
+        return sorted(waiting, key=lambda key: self[key].misses)[: max(room, 0)]
 
-    def lend(self, boot: str, now: float, patience: float) -> dict[AttemptKey, CaseAttempt]:
-        """What a router should be doing: its own loans renewed, and new ones. It hears of each
-        until it answers, and knows a call that it has had by the id."""
-        held = {
-            slot: replace(attempt, due=now + LEASE)
-            for slot, attempt in self.tries.items()
-            if attempt.loan and attempt.loan.boot == boot and now < attempt.loan.ends
-        }
-        for slot in self.changed(held).due(now):
-            loan = AttemptLease(
-                ".".join(map(str, (*slot, round(now * 1000)))), boot, now + patience + LEASE
-            )
-            held[slot] = replace(self.at(slot), due=now + LEASE, loan=loan)
-        return held
+    def lease_to(self, boot: str, now: float, timeout: float) -> None:
+        """Renew a router's leases, and give it new ones. It hears of each until it answers, and
+        knows a call that it has had by the id."""
+        for key, attempt in self.items():
+            if attempt.lease and attempt.lease.boot == boot and now < attempt.lease.ends:
+                self[key] = replace(attempt, due=now + LEASE)
+        for key in self.due(now):
+            call = ".".join(map(str, (*key, round(now * 1000))))
+            lease = AttemptLease(call, boot, now + timeout + LEASE)
+            self[key] = replace(self[key], due=now + LEASE, lease=lease)
 
-    def calls(self) -> dict[str, AttemptKey]:
-        """The tries that are out, by the id of their call."""
-        return {attempt.loan.call: slot for slot, attempt in self.tries.items() if attempt.loan}
+    def leased(self) -> dict[str, AttemptKey]:
+        """The attempts that are out, by the id of their call."""
+        return {attempt.lease.call: key for key, attempt in self.items() if attempt.lease}
 
-    def changed(self, tries: Mapping[AttemptKey, CaseAttempt]) -> "StageAttempts":
-        return StageAttempts(self.stage, {**self.tries, **tries})
+    def record(self, key: AttemptKey, result: AttemptResult, now: float) -> None:
+        misses = self[key].misses + (not result.answered)
+        pause = min(2.0 ** min(misses - 1, 16), LONGEST_PAUSE)
+        self[key] = CaseAttempt(now + pause, None, misses, result)
 
     def unjudged(self) -> dict[AttemptKey, tuple[str, RedactedResponse]]:
-        grades = {slot: attempt.grade for slot, attempt in self.tries.items()}
-        return {slot: grade.unjudged for slot, grade in grades.items() if grade and grade.unjudged}
+        return {key: a.result.unjudged for key, a in self.items() if a.result and a.result.unjudged}
 
-    async def judged(self, judge: JudgeClient) -> tuple[dict[AttemptKey, CaseAttempt], str | None]:
-        """The tries whose rubrics the judge has now answered, and why it answered no more."""
+    async def ask(self, judge: JudgeClient) -> tuple[dict[AttemptKey, CaseAttempt], str | None]:
+        """The attempts whose rubrics the judge has now answered, and why it answered no more."""
         waiting = deque(self.unjudged().items())
-        tries: dict[AttemptKey, CaseAttempt] = {}
+        judged: dict[AttemptKey, CaseAttempt] = {}
         problems: list[str] = []
 
         async def work() -> None:
             while waiting and not problems:
-                slot, (request, reply) = waiting.popleft()
-                rubric = self.stage.cases[slot.case].rubric
+                key, (request, response) = waiting.popleft()
+                case = self.stage.cases[key.case]
                 try:
-                    verdicts = {asked: await judge.ask(asked, request, reply) for asked in rubric}
-                    tries[slot] = CaseAttempt(grade=rubric_grade(verdicts))
+                    result = await check_rubric(judge, case, request, response)
+                    judged[key] = CaseAttempt(result=result)
                 except JudgeUnavailable as outage:
                     problems.append(str(outage))
 
         await asyncio.gather(*(work() for _ in range(judge.config.concurrency)))
-        return tries, next(iter(problems), None)
+        return judged, next(iter(problems), None)
 
     def results(self) -> list[CaseResult]:
-        return [self._result(index) for index in range(len(self.stage.cases))]
+        return [self._case_result(index) for index in range(len(self.stage.cases))]
 
-    def gate(self, judge_problem: str | None = None) -> PreflightProgress:
+    def progress(self, judge_problem: str | None) -> PreflightProgress:
         results = self.results()
-        problem = next((result.problem for result in results if result.problem), None)
         return PreflightProgress(
             done=sum(result.finding != "pending" for result in results),
             total=len(results),
             regressions=tuple(r.summary for r in results if r.finding == "regression"),
             remarks=tuple(remark for result in results for remark in _remarks(result)),
-            problem=problem or judge_problem,
+            problem=next((result.problem for result in results if result.problem), judge_problem),
         )
 
-    def at(self, slot: AttemptKey) -> CaseAttempt:
-        return self.tries.get(slot) or CaseAttempt()
-
-    def _slots(self, case: int, arm: int) -> list[AttemptKey]:
+    def _keys(self, case: int, arm: int) -> list[AttemptKey]:
         return [AttemptKey(case, arm, repeat) for repeat in range(self.stage.repeats)]
 
     def _open(self, case: int, arm: int) -> list[AttemptKey]:
-        return [slot for slot in self._slots(case, arm) if not self._is_final(slot)]
+        return [key for key in self._keys(case, arm) if not self._is_final(key)]
 
-    def _is_final(self, slot: AttemptKey) -> bool:
+    def _is_final(self, key: AttemptKey) -> bool:
         """Stable is asked until it answers: without that, no regression could show."""
-        attempt = self.at(slot)
-        may_give_up = slot.arm != CONTROL or self.stage.cases[slot.case].capability
-        return attempt.grade is not None and (
-            attempt.grade.answered or (may_give_up and attempt.misses >= CALLS_PER_TRY)
+        attempt = self[key]
+        may_give_up = key.arm != CONTROL or self.stage.cases[key.case].capability
+        return attempt.result is not None and (
+            attempt.result.answered or (may_give_up and attempt.misses >= MOST_MISSES)
         )
 
-    def _arm(self, case: int, arm: int) -> CaseArmResult:
-        final = [self.at(slot).grade for slot in self._slots(case, arm) if self._is_final(slot)]
-        grades = [grade for grade in final if grade and not grade.unjudged]
-        passed, tries = sum(not grade.failures for grade in grades), self.stage.repeats
-        standing: CaseArmState = "pass" if passed == tries else "flaky" if passed else "fail"
-        return CaseArmResult(
-            standing if len(grades) == tries else "pending",
-            passed,
-            tries,
-            list(dict.fromkeys(found for grade in grades for found in grade.failures)),
-            list(dict.fromkeys(doubt for grade in grades for doubt in grade.doubts)),
-        )
+    def _arm_result(self, case: int, arm: int) -> CaseArmResult:
+        final = [self[key].result for key in self._keys(case, arm) if self._is_final(key)]
+        results = [result for result in final if result and not result.unjudged]
+        passed = sum(not result.failures for result in results)
+        state: CaseState = "flaky" if passed else "fail"
+        if len(results) < self.stage.repeats:
+            state = "pending"
+        elif passed == self.stage.repeats:
+            state = "pass"
+        failures = dict.fromkeys(failure for result in results for failure in result.failures)
+        doubts = dict.fromkeys(doubt for result in results for doubt in result.doubts)
+        return CaseArmResult(state, passed, self.stage.repeats, [*failures], [*doubts])
 
-    def _result(self, index: int) -> CaseResult:
+    def _case_result(self, index: int) -> CaseResult:
         case = self.stage.cases[index]
-        stable, candidate = self._arm(index, CONTROL), self._arm(index, CANDIDATE)
-        finding: CaseState = "pending" if stable.standing == "pending" else candidate.standing
-        if finding in ("flaky", "fail") and stable.standing == "pass" and not case.capability:
-            finding = "regression"
+        stable = self._arm_result(index, CONTROL)
+        candidate = self._arm_result(index, CANDIDATE)
+        state = "pending" if stable.standing == "pending" else candidate.standing
+        if state in ("flaky", "fail") and stable.standing == "pass" and not case.capability:
+            state = "regression"
+        problem = self._stuck(index)
         return CaseResult(
-            case.name, case.guards, case.capability, finding, stable, candidate, self._stuck(index)
+            case.name, case.guards, case.capability, state, stable, candidate, problem
         )
 
     def _stuck(self, case: int) -> str | None:
-        for attempt in map(self.at, self._open(case, CONTROL)):
-            if attempt.grade and attempt.misses >= CALLS_PER_TRY:
-                return f"on case {self.stage.cases[case].name}, stable {attempt.grade.failures[0]}"
+        for attempt in (self[key] for key in self._open(case, CONTROL)):
+            if attempt.result and attempt.misses >= MOST_MISSES:
+                return f"on case {self.stage.cases[case].name}, stable {attempt.result.failures[0]}"
         return None
 
 

@@ -1,13 +1,13 @@
-"""One preflight case: its request, and the grade of one answer to it."""
+"""One preflight case: its request, what one response to it shows, and making one from a capture."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
 from rampgate.evidence.batch import RawResponse, RedactedExchange, RedactedResponse
-from rampgate.judge.prompt import Grade
-from rampgate.metrics.checks import faults as faults_module
+from rampgate.judge.client import JudgeClient
+from rampgate.metrics.checks.faults import fault, messages_for
 from rampgate.metrics.exchange import ArmResponse, ResponseReader
 from rampgate.responses.answer import Message
 from rampgate.responses.json_documents import Unreadable, embedded, printable
@@ -22,15 +22,13 @@ from rampgate.spec.stages import PreflightStage
 
 
 class AttemptResult(Struct, omit_defaults=True):
-    """Of one try."""
-
     answered: bool = True
     """False if the call itself failed, which says nothing yet about the model."""
     failures: list[str] = []
     doubts: list[str] = []
     """Rubric questions on which the judge was unsure. They fail nothing."""
     unjudged: tuple[str, RedactedResponse] | None = None
-    """The request and the reply, while the rubric waits for the judge."""
+    """The request and the response, while the rubric waits for the judge."""
 
 
 def case_path(plan: PolicySpec, stage: PreflightStage, case: Case) -> str:
@@ -39,40 +37,47 @@ def case_path(plan: PolicySpec, stage: PreflightStage, case: Case) -> str:
 
 
 def case_body(plan: PolicySpec, stage: PreflightStage, case: Case) -> dict[str, Any]:
-    body: dict[str, Any] = (
-        merge_patch(stage.request, case.request) if stage.request else dict(case.request)
-    )
+    request = merge_patch(stage.request, case.request) if stage.request else case.request
+    body: dict[str, Any] = PARSERS[plan.protocol].required_fields | request
     if case.messages:
         body[_conversation_field(case_path(plan, stage, case))] = list(case.messages)
-    return {"max_tokens": 1024} | body if plan.protocol == "anthropic" else body
+    return body
 
 
 def check_response(
-    plan: PolicySpec, stage: PreflightStage, case: Case, exchange: RawResponse
+    plan: PolicySpec, stage: PreflightStage, case: Case, raw: RawResponse
 ) -> AttemptResult:
     """By code alone. The rubric is put only to an answer that passes that."""
-    dialect, body = PARSERS[plan.protocol], case_body(plan, stage, case)
-    take = ResponseReader(ArmResponse(0, "", exchange), dialect, plan.failing_statuses)
-    if not take.succeeded:
-        return AttemptResult(False, [f"gives no answer: {_cause(take)}"])
-    failures = [found for check in _checks(case) for found in _faults(check, take, body)]
+    parser = PARSERS[plan.protocol]
+    body = case_body(plan, stage, case)
+    reader = ResponseReader(ArmResponse(0, "", raw), parser, plan.failing_statuses)
+    if not reader.succeeded:
+        cause = raw.failure
+        if not cause and 200 <= raw.status < 300:
+            cause = reader.parsed.problem
+        return AttemptResult(False, [f"gives no answer: {cause or f'status {raw.status}'}"])
+    failures = [found for check in _checks(case) for found in _faults(check, reader, body)]
     if failures or not case.rubric:
         return AttemptResult(failures=[printable(found) for found in failures])
-    request, (reply,) = redacted_exchange(plan, dialect, body, [take], "")
-    return AttemptResult(unjudged=(request, reply))
+    request, (response,) = redacted_exchange(plan, parser, body, [reader], "")
+    return AttemptResult(unjudged=(request, response))
 
 
 def has_rubric(stage: PreflightStage) -> bool:
     return any(case.rubric for case in stage.cases)
 
 
-def rubric_grade(verdicts: Mapping[str, Grade]) -> AttemptResult:
-    """From the verdict on each question."""
-    pairs = verdicts.items()
-    return AttemptResult(
-        failures=[f'fails "{q}": {v.reason}' for q, v in pairs if v.passed is False],
-        doubts=[f'the judge is unsure of "{q}": {v.reason}' for q, v in pairs if v.passed is None],
-    )
+async def check_rubric(
+    judge: JudgeClient, case: Case, request: str, response: RedactedResponse
+) -> AttemptResult:
+    result = AttemptResult()
+    for question in dict.fromkeys(case.rubric):
+        grade = await judge.ask(question, request, response)
+        if grade.passed is None:
+            result.doubts.append(f'the judge is unsure of "{question}": {grade.reason}')
+        elif not grade.passed:
+            result.failures.append(f'fails "{question}": {grade.reason}')
+    return result
 
 
 def case_from_capture(sample: RedactedExchange, plan: PolicySpec) -> dict[str, Any]:
@@ -86,8 +91,8 @@ def case_from_capture(sample: RedactedExchange, plan: PolicySpec) -> dict[str, A
     field = _conversation_field(sample.path)
     turns = request.get(field)
     is_conversation = isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
-    faults = {fault for reply in sample.replies for fault in reply.faults}
-    good = next((reply.tool_calls for reply in sample.replies if not reply.faults), [])
+    faults = {name for response in sample.replies for name in response.faults}
+    good = next((response.tool_calls for response in sample.replies if not response.faults), [])
     case = {
         "name": f"request-{sample.request}"[:63],
         "guards": faults and f"A repeat of what live traffic showed: {', '.join(sorted(faults))}.",
@@ -108,13 +113,6 @@ def _conversation_field(path: str) -> str:
     return "input" if path.rstrip("/").endswith("/responses") else "messages"
 
 
-def _cause(take: ResponseReader) -> str:
-    exchange = take.raw
-    if exchange.failure or not 200 <= exchange.status < 300:
-        return exchange.failure or f"status {exchange.status}"
-    return take.parsed.problem or f"status {exchange.status}"
-
-
 def _checks(case: Case) -> Iterator[Check]:
     yield from (Check(skips_tool=ToolCheck(name=name)) for name in case.must_call)
     yield from (Check(calls_tool=ToolCheck(name=name)) for name in case.must_not_call)
@@ -123,9 +121,9 @@ def _checks(case: Case) -> Iterator[Check]:
     yield from case.checks
 
 
-def _faults(check: Check, take: ResponseReader, body: Any) -> list[str]:
+def _faults(check: Check, reader: ResponseReader, body: Any) -> list[str]:
     try:
-        messages = faults_module.messages_for(check, take.answer_or_text) or (Message(),)
-        return [found for m in messages if (found := faults_module.fault(check, m, lambda: body))]
+        messages = messages_for(check, reader.answer_or_text) or (Message(),)
+        return [found for m in messages if (found := fault(check, m, lambda: body))]
     except (Unreadable, RecursionError) as error:
         return [f"cannot be checked for {check.kind}: {error}"]

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from msgspec.structs import replace
 
 from rampgate.errors import UserError
 from rampgate.evidence.batch import RawResponse
-from rampgate.judge.client import JudgeClient, MemoryBudget, read_response, unknown_judge
+from rampgate.judge.client import JudgeClient, read_response, unknown_judge
 from rampgate.preflight import cases
-from rampgate.preflight.attempts import CALLS_PER_TRY, AttemptKey, CaseAttempt, StageAttempts
+from rampgate.preflight.attempts import MOST_MISSES, AttemptKey, StageAttempts
 from rampgate.preflight.results import CaseResult
 from rampgate.responses.json_documents import dump_json
 from rampgate.responses.rewrite import rewrite
@@ -46,10 +45,7 @@ def run_from_file(
         raise UserError(f"{file}: spec.candidate: is needed; add the version to try")
     backends = zip(_ARMS, (rollout.stable, rollout.candidate), urls, strict=True)
     callers = [_Caller(arm, backend, url, secrets) for arm, backend, url in backends]
-    configs = read_config(config).judges
-    judges = {
-        name: JudgeClient(name, judge, MemoryBudget(judge)) for name, judge in configs.items()
-    }
+    judges = {name: JudgeClient(name, each) for name, each in read_config(config).judges.items()}
     for stage in stages:
         if cases.has_rubric(stage) and (problem := unknown_judge(stage.judge, judges)):
             raise UserError(f"a case has a rubric, but {problem}")
@@ -62,7 +58,8 @@ def _chosen(file: Path, name: str | None) -> tuple[str, RolloutSpec, PolicySpec]
     if len(keys) != 1:
         which = f"named {name}" if name else "resources"
         raise UserError(f"{file}: holds {len(keys)} ModelRollout {which}; give or name exactly one")
-    rollout, plan = resources.rollouts[keys[0]], resources.policy_of(keys[0])
+    rollout = resources.rollouts[keys[0]]
+    plan = resources.policy_of(keys[0])
     if plan is None:
         raise UserError(f"{file}: spec.policy: {rollout.policy} is not in the file; add it")
     return keys[0].name, rollout, plan
@@ -98,7 +95,8 @@ class _Caller:
         except LookupError as error:
             raise UserError(f"spec.{arm}.headers: {error}") from None
         ours = {"content-type": b"application/json", "x-rampgate-shadow": b"1"}
-        self._backend, self._headers = backend, ours | {"x-rampgate-arm": arm.encode()} | own
+        self._headers = ours | {"x-rampgate-arm": arm.encode()} | own
+        self._backend = backend
 
     async def call(
         self, client: httpx.AsyncClient, plan: PolicySpec, path: str, body: bytes
@@ -129,45 +127,43 @@ async def _run(
             stack.push_async_callback(judge.close)
         results = []
         for stage in stages:
-            board = await _answered(StageAttempts(stage, {}), plan, callers, client)
-            results += await _judged(board, judges.get(stage.judge))
+            attempts = StageAttempts(stage, {})
+            await _make_attempts(attempts, plan, callers, client)
+            results += await _judged_results(attempts, judges.get(stage.judge))
         return results
 
 
-async def _answered(
-    board: StageAttempts, plan: PolicySpec, callers: list[_Caller], client: httpx.AsyncClient
-) -> StageAttempts:
+async def _make_attempts(
+    attempts: StageAttempts, plan: PolicySpec, callers: list[_Caller], client: httpx.AsyncClient
+) -> None:
     """Unlike the stage, the command gives up on a case that stable will not answer."""
-    stage = board.stage
+    stage = attempts.stage
 
-    async def attempt(slot: AttemptKey) -> CaseAttempt:
-        case = stage.cases[slot.case]
-        path, body = cases.case_path(plan, stage, case), cases.case_body(plan, stage, case)
-        exchange = await callers[slot.arm].call(client, plan, path, dump_json(body).encode())
-        return board.at(slot).graded(
-            cases.check_response(plan, stage, case, exchange), time.monotonic()
-        )
+    async def attempt(key: AttemptKey) -> None:
+        case = stage.cases[key.case]
+        body = dump_json(cases.case_body(plan, stage, case)).encode()
+        raw = await callers[key.arm].call(client, plan, cases.case_path(plan, stage, case), body)
+        attempts.record(key, cases.check_response(plan, stage, case, raw), time.monotonic())
 
     def worth_making(now: float) -> list[AttemptKey]:
-        return [slot for slot in board.due(now) if board.at(slot).misses < CALLS_PER_TRY]
+        return [key for key in attempts.due(now) if attempts[key].misses < MOST_MISSES]
 
     while worth_making(float("inf")):
-        if slots := worth_making(time.monotonic()):
-            tries = await asyncio.gather(*map(attempt, slots))
-            board = board.changed(dict(zip(slots, tries, strict=True)))
+        if keys := worth_making(time.monotonic()):
+            await asyncio.gather(*map(attempt, keys))
         else:
             await asyncio.sleep(0.1)
-    return board
 
 
-async def _judged(board: StageAttempts, judge: JudgeClient | None) -> list[CaseResult]:
+async def _judged_results(attempts: StageAttempts, judge: JudgeClient | None) -> list[CaseResult]:
     problem = None
-    for pause in range(CALLS_PER_TRY):
-        if judge and board.unjudged():
-            await asyncio.sleep(2 * pause)
-            tries, problem = await board.judged(judge)
-            board = board.changed(tries)
-    return [
-        replace(r, problem=r.problem or problem) if r.finding == "pending" else r
-        for r in board.results()
-    ]
+    for misses in range(MOST_MISSES):
+        if judge and attempts.unjudged():
+            await asyncio.sleep(2 * misses)
+            judged, problem = await attempts.ask(judge)
+            attempts.update(judged)
+    results = attempts.results()
+    for result in results:
+        if result.finding == "pending":
+            result.problem = result.problem or problem
+    return results

@@ -1,16 +1,15 @@
-"""TODO."""
+"""Each preflight case's result, as the API gives it and as JUnit XML."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-CaseArmState = Literal["pass", "flaky", "fail", "pending"]
-
 CaseState = Literal["pass", "regression", "flaky", "fail", "pending"]
 
 
 class CaseArmResult(Struct, rename="camel"):
-    standing: CaseArmState
+    standing: CaseState
+    """Never `regression`, which takes both arms."""
     passed: int
     tries: int
     evidence: list[str]
@@ -29,18 +28,14 @@ class CaseResult(Struct, rename="camel"):
 
     @property
     def summary(self) -> str:
-        new, old = self.candidate, self.stable
-        why = f": it {new.evidence[0]}" if new.evidence else ""
-        kind = (
-            "capability case"
-            if self.capability
-            else "flaky case"
-            if new.standing == "flaky"
-            else "case"
-        )
+        candidate = self.candidate
+        kind = "flaky case" if candidate.standing == "flaky" else "case"
+        if self.capability:
+            kind = "capability case"
+        why = f": it {candidate.evidence[0]}" if candidate.evidence else ""
         return (
-            f"{kind} {self.name} passes {new.passed} of {new.tries} tries "
-            f"({old.passed} on stable){why}"
+            f"{kind} {self.name} passes {candidate.passed} of {candidate.tries} tries "
+            f"({self.stable.passed} on stable){why}"
         )
 
 

@@ -1,11 +1,11 @@
-"""What a model said, whichever protocol it said it in."""
+"""What a model said, whichever protocol it said it in, and what a protocol must provide."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rampgate.responses.json_documents import Unreadable, embedded, find, unwrap
-from rampgate.responses.sse import ServerEvent
+from rampgate.responses.sse import AssembledStream, ServerEvent
 
 
 class ToolCall(NamedTuple):
@@ -17,6 +17,13 @@ class ToolCall(NamedTuple):
 class Usage(NamedTuple):
     input: int
     output: int
+
+    @classmethod
+    def of(cls, inputs: Any, outputs: Any) -> "Usage | None":
+        """None unless both are plausible counts."""
+        if all(type(count) in (int, float) and 0 <= count < 1e12 for count in (inputs, outputs)):
+            return cls(int(inputs), int(outputs))
+        return None
 
     def cost(self, input_price: float, output_price: float) -> float:
         """At prices for a million tokens."""
@@ -71,21 +78,6 @@ class Answer:
         return found[0] if len(found) == 1 else found
 
 
-@dataclass(slots=True)
-class AssembledStream:
-    """A stream, as far as it has been put together."""
-
-    document: Any = None
-    first_token: int | None = None
-    """The offset at which the first event with any output ends."""
-    finished: bool = False
-    error: str | None = None
-
-    def saw_token(self, event: ServerEvent) -> None:
-        if self.first_token is None:
-            self.first_token = event.end
-
-
 @dataclass(frozen=True, slots=True)
 class ProtocolParser:
     """One protocol. Its functions may raise whatever a document of the wrong shape leads to."""
@@ -98,16 +90,13 @@ class ProtocolParser:
     """Where preflight cases go."""
     reports_errors: bool = False
     """Whether an answer with status 200 can be a failure."""
+    required_fields: dict[str, Any] = field(default_factory=dict)
+    """What a preflight case's request gets, unless it has its own."""
+    system_prompt: Callable[[dict[str, Any], str, bytes], dict[str, Any]] | None = None
+    """The fields to change, given a request, the prompt and the path. By default, as OpenAI's."""
 
 
 def error_text(error: Any) -> str:
     """The kind of an error object. Its message may quote the request, so it is left out."""
     kind = error.get("type") or error.get("code") if isinstance(error, dict) else None
     return f"it reports an error ({str(kind)[:64]})" if kind else "it reports an error"
-
-
-def usage_of(inputs: Any, outputs: Any) -> Usage | None:
-    counts = (inputs, outputs)
-    if all(type(count) in (int, float) and 0 <= count < 1e12 for count in counts):
-        return Usage(int(inputs), int(outputs))
-    return None

@@ -32,7 +32,8 @@ def inflate(body: bytes, encoding: str, marks: list[int] | None = None) -> bytes
 
 
 def _undo(inflater: Inflater, body: bytes, marks: list[int]) -> bytes:
-    plain, start = bytearray(), 0
+    plain = bytearray()
+    start = 0
     for index, end in enumerate([*marks, len(body)]):
         try:
             if end > start:

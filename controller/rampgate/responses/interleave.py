@@ -68,10 +68,10 @@ def merge_rankings(
     return MergedRanking(body, {name: arm for name, arm in draft if arm is not None})
 
 
-def _ranking(stage: InterleaveStage, exchange: RawResponse) -> tuple[Any, dict[str, Any]]:
-    if exchange.status != 200 or exchange.failure or exchange.clipped or exchange.abandoned:
+def _ranking(stage: InterleaveStage, raw: RawResponse) -> tuple[Any, dict[str, Any]]:
+    if raw.status != 200 or raw.failure or raw.clipped or raw.abandoned:
         raise Unreadable("it did not succeed")
-    document = parse_json(inflate(exchange.body, exchange.content_encoding))
+    document = parse_json(inflate(raw.body, raw.content_encoding))
     found = find(stage.json_path, document)
     if len(found) != 1 or not isinstance(found[0], list):
         raise Unreadable(f"it has no list at {stage.json_path}")

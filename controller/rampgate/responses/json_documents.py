@@ -45,6 +45,7 @@ _ENVIRONMENT = jsonpath.JSONPathEnvironment(strict=True)
 _ENVIRONMENT.function_extensions.update(
     match=_TimedFilter("fullmatch"), search=_TimedFilter("search")
 )
+_compiled = lru_cache(maxsize=1024)(_ENVIRONMENT.compile)
 
 
 def parse_json(text: bytes | str, strict: bool = False) -> Any:
@@ -121,7 +122,8 @@ def edited(document: Any, paths: Sequence[str], change: Callable[[Any], Any]) ->
     def within(leaf: Any) -> Any:
         if not isinstance(leaf, str) or (inner := embedded(leaf)) is leaf:
             return leaf
-        return leaf if (changed := edited(inner, paths, change)) == inner else dump_json(changed)
+        changed = edited(inner, paths, change)
+        return leaf if changed == inner else dump_json(changed)
 
     if not paths:
         return document
@@ -172,17 +174,11 @@ def _steps(path: str) -> tuple[str | int, ...] | None:
     return tuple(name or int(index) for name, index in _STEP.findall(path))
 
 
-@lru_cache(maxsize=1024)
-def _compiled(path: str) -> jsonpath.JSONPath | jsonpath.CompoundJSONPath:
-    return _ENVIRONMENT.compile(path)
-
-
 def _matches(path: str, document: Any) -> list[jsonpath.JSONPathMatch]:
+    # The library reads a string as JSON text, so a string must be given as one.
+    subject = dump_json(document) if isinstance(document, str) else document
     try:
-        # The library reads a string as JSON text, so a string must be given as one.
-        return list(
-            _compiled(path).finditer(dump_json(document) if isinstance(document, str) else document)
-        )
+        return list(_compiled(path).finditer(subject))
     except (jsonpath.JSONPathError, RecursionError):
         raise Unreadable(f"it is nested too deeply for {path}") from None
     except TimeoutError:

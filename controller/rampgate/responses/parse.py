@@ -6,7 +6,7 @@ from typing import Literal
 
 from rampgate.evidence.batch import RawResponse
 from rampgate.responses import sse
-from rampgate.responses.answer import Answer, AssembledStream, ProtocolParser
+from rampgate.responses.answer import Answer, ProtocolParser
 from rampgate.responses.compression import Corrupt, inflate
 from rampgate.responses.json_documents import Unreadable, parse_json
 from rampgate.responses.protocols import anthropic, kserve, openai, plain
@@ -19,7 +19,6 @@ PARSERS: dict[ProtocolName, ProtocolParser] = {
     "kserve": kserve.PARSER,
 }
 _WRONG_SHAPE = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
-
 
 Flaw = Literal["error", "unfinished", "garbled"]
 """The answer says that it failed, its stream stops early, or it lacks the protocol's form."""
@@ -41,43 +40,45 @@ class ParsedResponse:
 _TOO_LARGE = ParsedResponse(problem="it is too large to keep")
 
 
-def parse_response(dialect: ProtocolParser, exchange: RawResponse) -> ParsedResponse:
-    marks = [length for length, _ in exchange.arrivals]
+def parse_response(parser: ProtocolParser, raw: RawResponse) -> ParsedResponse:
+    marks = [length for length, _ in raw.arrivals]
     try:
-        body = inflate(exchange.body, exchange.content_encoding, marks)
+        body = inflate(raw.body, raw.content_encoding, marks)
     except Unreadable as error:
         return ParsedResponse(None, str(error), "garbled" if isinstance(error, Corrupt) else None)
-    if not sse.is_stream(exchange.content_type, body):
-        return _TOO_LARGE if exchange.clipped else _whole(dialect, body)
-    stream = AssembledStream()
-    reading = _assembled(dialect, body, stream)
-    if exchange.clipped and reading.flaw != "error":
-        reading = _TOO_LARGE
+    if not sse.is_stream(raw.content_type, body):
+        return _TOO_LARGE if raw.clipped else _parse_whole(parser, body)
+    stream = sse.AssembledStream()
+    parsed = _parse_stream(parser, body, stream)
+    if raw.clipped and parsed.flaw != "error":
+        parsed = _TOO_LARGE
     if stream.first_token is None:
-        return reading
+        return parsed
     index = bisect_left(marks, stream.first_token)
-    first_token = exchange.arrivals[index][1] if index < len(marks) else exchange.milliseconds
-    return replace(reading, first_token=first_token)
+    first_token = raw.arrivals[index][1] if index < len(marks) else raw.milliseconds
+    return replace(parsed, first_token=first_token)
 
 
-def interpret(dialect: ProtocolParser, document: object) -> Answer:
+def interpret(parser: ProtocolParser, document: object) -> Answer:
     try:
-        return dialect.interpret(document)
+        return parser.interpret(document)
     except _WRONG_SHAPE:
         raise Unreadable("it does not have the protocol's form") from None
 
 
-def _whole(dialect: ProtocolParser, body: bytes) -> ParsedResponse:
+def _parse_whole(parser: ProtocolParser, body: bytes) -> ParsedResponse:
     try:
-        return _said(interpret(dialect, parse_json(body)))
+        return _from_answer(interpret(parser, parse_json(body)))
     except Unreadable as error:
         return ParsedResponse(None, str(error), "garbled", text=body.decode(errors="replace"))
 
 
-def _assembled(dialect: ProtocolParser, body: bytes, stream: AssembledStream) -> ParsedResponse:
+def _parse_stream(
+    parser: ProtocolParser, body: bytes, stream: sse.AssembledStream
+) -> ParsedResponse:
     try:
-        dialect.assemble(sse.events(body), stream)
-        answer = dialect.interpret(stream.document)
+        parser.assemble(sse.events(body), stream)
+        answer = parser.interpret(stream.document)
     except (Unreadable, *_WRONG_SHAPE):
         answer = None
     if stream.error:
@@ -86,8 +87,8 @@ def _assembled(dialect: ProtocolParser, body: bytes, stream: AssembledStream) ->
         return ParsedResponse(None, "its stream does not have the protocol's form", "garbled")
     if not stream.finished:
         return ParsedResponse(answer, "its stream stops before the answer ends", "unfinished")
-    return _said(answer)
+    return _from_answer(answer)
 
 
-def _said(answer: Answer) -> ParsedResponse:
+def _from_answer(answer: Answer) -> ParsedResponse:
     return ParsedResponse(answer, answer.error, "error" if answer.error else None)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from rampgate.responses import sse
 from rampgate.responses.compression import inflate
 from rampgate.responses.json_documents import Unreadable, dump_json, parse_json
+from rampgate.responses.parse import PARSERS
+from rampgate.responses.protocols import openai
 from rampgate.spec.backend import Backend
 from rampgate.spec.policy import ProtocolName
 
@@ -36,7 +38,8 @@ def rewrite(
     path = target.partition(b"?")[0].rstrip(b"/")
     request = merge_patch(request, backend.body or {})
     if backend.system_prompt is not None:
-        request |= _system_prompt(request, backend.system_prompt, protocol, path)
+        system_prompt = PARSERS[protocol].system_prompt or openai.system_prompt
+        request |= system_prompt(request, backend.system_prompt, path)
     if backend.include_usage and request.get("stream") is True and path.endswith(b"/completions"):
         request = merge_patch(request, {"stream_options": {"include_usage": True}})
     return Rewritten(dump_json(request).encode(), _asks_for_usage(request) and not asked)
@@ -60,28 +63,6 @@ def _asks_for_usage(request: dict[str, Any]) -> bool:
     return isinstance(options, dict) and bool(options.get("include_usage"))
 
 
-def _system_prompt(
-    request: dict[str, Any], prompt: str, protocol: ProtocolName, path: bytes
-) -> dict[str, Any]:
-    """Only the first system message or block is replaced. Later ones often carry sources."""
-    if protocol == "anthropic":
-        blocks = request.get("system")
-        if isinstance(blocks, list) and blocks and isinstance(blocks[0], dict):
-            return {"system": [blocks[0] | {"text": prompt}, *blocks[1:]]}
-        return {"system": prompt}
-    responses = path.endswith(b"/responses")
-    field = "input" if responses else "messages"
-    messages = request.get(field)
-    if not isinstance(messages, list):
-        return {"instructions": prompt} if responses else {}
-    opening = messages[0] if messages and isinstance(messages[0], dict) else {}
-    if opening.get("role") in ("system", "developer") and not request.get("instructions"):
-        return {field: [opening | {"content": prompt}, *messages[1:]]}
-    if responses:
-        return {"instructions": prompt}
-    return {field: [{"role": "system", "content": prompt}, *messages]}
-
-
 class UsageFilter:
     """Drops the usage chunk from a stream. It holds back only an event that has not ended."""
 
@@ -89,7 +70,9 @@ class UsageFilter:
         self._held = b""
 
     def feed(self, data: bytes) -> bytes:
-        data, start, kept = self._held + data, 0, []
+        data = self._held + data
+        start = 0
+        kept = []
         for end in _EVENT_END.finditer(data, max(0, len(self._held) - 2)):
             kept.append(_unless_usage(data[start : end.end()]))
             start = end.end()

@@ -2,7 +2,8 @@
 
 import codecs
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 
 class ServerEvent(NamedTuple):
@@ -10,6 +11,21 @@ class ServerEvent(NamedTuple):
     data: bytes
     end: int
     """The offset at which its last line of data ends."""
+
+
+@dataclass(slots=True)
+class AssembledStream:
+    """A stream, as far as it has been put together."""
+
+    document: Any = None
+    first_token: int | None = None
+    """The offset at which the first event with any output ends."""
+    finished: bool = False
+    error: str | None = None
+
+    def saw_token(self, event: ServerEvent) -> None:
+        if self.first_token is None:
+            self.first_token = event.end
 
 
 def is_stream(content_type: str, body: bytes) -> bool:
@@ -23,7 +39,8 @@ def is_stream(content_type: str, body: bytes) -> bool:
 def events(body: bytes) -> Iterator[ServerEvent]:
     """Unlike a browser, this keeps a last event that lacks its blank line, as real streams do."""
     plain = body.removeprefix(codecs.BOM_UTF8)
-    offset, end, name = len(body) - len(plain), 0, b""
+    offset = end = len(body) - len(plain)
+    name = b""
     data: list[bytes] = []
     for whole in plain.splitlines(keepends=True):
         line = whole.rstrip(b"\r\n")

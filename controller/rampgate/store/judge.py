@@ -1,40 +1,84 @@
-"""The tables behind judges. A calibration outlasts a run, so verdicts belong to the rollout."""
+"""The queue for judges, their grades, people's labels of those, and what judges have cost."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, msgpack, structs
-from sqlalchemy import ColumnElement, Index, bindparam, delete, func, select, update
+from sqlalchemy import ColumnElement, Index, delete, func, select, update
 from sqlmodel import Field
 
 from rampgate.errors import UserError
-from rampgate.evidence import batch
-from rampgate.judge.calibration import ConfusionMatrix
-from rampgate.judge.grading import Passes, tallies, wording
-from rampgate.judge.prompt import Grade
+from rampgate.evidence.batch import CohortBatch, RedactedExchange
+from rampgate.evidence.builder import BatchBuilder
 from rampgate.spec.base import digest
 from rampgate.spec.resources import Key
 from rampgate.spec.state import Run
+from rampgate.store import tables
 from rampgate.store.bulk import Upsert, table_of
 from rampgate.store.database import Database, Transaction
 from rampgate.store.outcomes import request_key
 from rampgate.store.run_evidence import RunEvidence, open_run_evidence
 from rampgate.store.runs import run_id_query
-from rampgate.store.tables import (
-    JobRow,
-    Row,
-    RunRow,
-    bigint,
-    double,
-    rollout_id_query,
-    sparse_index,
-)
+from rampgate.store.tables import Row, bigint, double, rollout_id_query, sparse_index
+
+LONGEST_QUEUE = 2000
+LONGEST_DELAY = 300.0
+SURE_KEPT = 200
+UNSURE_KEPT = 1000
+"""How many grades of each kind wait for a label, for one question."""
+
+ReviewFilter = Literal["all", "unsure", "sure", "labelled"]
+Passes = dict[int, bool | None]
+"""By arm: whether its response passed, or None if the judge was unsure."""
+
+
+class Grade(Struct, frozen=True):
+    probability: float
+    """That the answer to the question is yes."""
+    reason: str = ""
+    basis: Literal["logprobs", "stated", "none"] = "none"
+
+    @property
+    def passed(self) -> bool | None:
+        """None if the judge is unsure."""
+        return None if 0.3 <= round(self.probability, 9) <= 0.7 else self.probability > 0.7
+
+
+class GradeRecord(Struct):
+    """A grade, and what it was about."""
+
+    metric: int
+    question: str
+    sample: RedactedExchange
+    """With only the responses that the grade holds for: two if both arms said the same."""
+    verdict: Grade
+
+
+class JudgeJob(NamedTuple):
+    metric: int
+    sample: RedactedExchange
+    attempts: int
+
+
+class GradedJob(NamedTuple):
+    job: JudgeJob
+    passes: Passes
+    records: list[GradeRecord]
+    """A response that failed a check was not put to the judge, and has none."""
+
+
+class ReviewItem(NamedTuple):
+    id: str
+    metric: str
+    record: GradeRecord
+    label: bool | None
+    labelled_by: str | None
 
 
 class GradeRow(Row, table=True):
-    """A verdict that waits for a person's label, or has one."""
+    """A grade that waits for a person's label, or has one. It belongs to the rollout, since a
+    calibration outlasts a run."""
 
     __tablename__ = "verdicts"
     __table_args__ = (
@@ -68,86 +112,34 @@ class SpendRow(Row, table=True):
     cost: float = double()
 
 
-# The queue of samples that wait for a judge.
+_jobs = table_of(tables.JobRow)
+_runs = table_of(tables.RunRow)
+_grades = table_of(GradeRow)
+_spend = table_of(SpendRow)
+_UNLABELLED = _grades.c.label.is_(None)
+_UNSURE = _grades.c.passed.is_(None)
+_FILTERS: dict[ReviewFilter, list[ColumnElement[bool]]] = {
+    "all": [_UNLABELLED & _UNSURE, _UNLABELLED & ~_UNSURE],
+    "unsure": [_UNLABELLED & _UNSURE],
+    "sure": [_UNLABELLED & ~_UNSURE],
+    "labelled": [~_UNLABELLED],
+}
+_ADD_JOBS = Upsert(tables.JobRow, "run metric request time claimed_until attempts sample")
+_ADD_GRADES = Upsert(GradeRow, "rollout id judge metric run_id passed expires record")
+_SPEND = Upsert(SpendRow, "judge day calls cost", replace="day calls cost")
+_EXCHANGE = msgpack.Decoder(RedactedExchange)
 
-LONGEST_QUEUE = 2000
 
-_LENGTH = select(func.count()).where(table_of(JobRow).c.run == bindparam("owner"))
-
-_ADD_JOBS = Upsert(JobRow, "run metric request time claimed_until attempts sample")
-
-
-def job_name(sample: batch.RedactedExchange) -> str:
-    """While stable is being measured, a mirrored request is drawn in two cohorts."""
-    return f"{sample.cohort}/{sample.request}"
-
-
-def enqueue_for_judge(book: RunEvidence, samples: Sequence[batch.RedactedExchange]) -> None:
+def enqueue_for_judge(evidence: RunEvidence, samples: Sequence[RedactedExchange]) -> None:
     """What does not fit is dropped, by request id so that neither arm is favoured."""
     if not samples:
         return
-    room = LONGEST_QUEUE - book.connection.execute(_LENGTH, {"owner": book.id}).scalar_one()
-    drawn = sorted(samples, key=lambda sample: request_key(book.tx, sample.request))
-    jobs = [(metric, sample) for sample in drawn for metric in sample.judges][: max(room, 0)]
-    rows = [(book.id, metric, job_name(s), s.time, 0.0, 0, msgpack.encode(s)) for metric, s in jobs]
-    _ADD_JOBS(book.connection, rows)
-
-
-# The queue for judges, their verdicts, people's labels, and what judges have cost.
-
-SURE_KEPT = 200
-
-UNSURE_KEPT = 1000
-"""How many verdicts of each kind wait for a label, for one question."""
-
-LONGEST_DELAY = 300.0
-
-ReviewFilter = Literal["all", "unsure", "sure", "labelled"]
-
-_jobs, _verdicts, _spend = table_of(JobRow), table_of(GradeRow), table_of(SpendRow)
-
-_runs = table_of(RunRow)
-
-_UNLABELLED, _UNSURE = _verdicts.c.label.is_(None), _verdicts.c.passed.is_(None)
-
-_ADD_GRADES = Upsert(GradeRow, "rollout id judge metric run_id passed expires record")
-
-_SPEND = Upsert(SpendRow, "judge day calls cost", replace="day calls cost")
-
-
-@dataclass(frozen=True, slots=True)
-class JudgeJob:
-    metric: int
-    sample: batch.RedactedExchange
-    attempts: int
-
-
-@dataclass(frozen=True, slots=True)
-class GradedJob:
-    job: JudgeJob
-    verdicts: Mapping[int, Grade] = field(default_factory=dict)
-    """By arm."""
-    failed: Sequence[int] = ()
-    """The arms that failed a check, and so were not put to the judge."""
-
-
-class GradeRecord(Struct):
-    """What a verdict was about."""
-
-    metric: int
-    question: str
-    sample: batch.RedactedExchange
-    """With only the replies that the verdict holds for: two if both arms said the same."""
-    verdict: Grade
-
-
-@dataclass(frozen=True, slots=True)
-class ReviewItem:
-    id: str
-    metric: str
-    record: GradeRecord
-    label: bool | None
-    labelled_by: str | None
+    queued = evidence.connection.execute(select(func.count()).where(_jobs.c.run == evidence.id))
+    room = max(LONGEST_QUEUE - queued.scalar_one(), 0)
+    drawn = sorted(samples, key=lambda sample: request_key(evidence.tx, sample.request))
+    jobs = [(metric, sample) for sample in drawn for metric in sample.judges][:room]
+    rows = [(evidence.id, m, _job_name(s), s.time, 0.0, 0, msgpack.encode(s)) for m, s in jobs]
+    _ADD_JOBS(evidence.connection, rows)
 
 
 class JudgeStore:
@@ -155,7 +147,7 @@ class JudgeStore:
         self._database = database
 
     def due(self, key: Key, run: Run, metric: int, now: float, limit: int) -> list[JudgeJob]:
-        """Nothing is claimed: only the leader asks, and a job that is ruled twice counts once."""
+        """Nothing is claimed: only the leader asks, and a job that is graded twice counts once."""
         query = (
             select(_jobs.c.sample, _jobs.c.attempts)
             .where(_jobs.c.run == run_id_query(key, run.id), _jobs.c.metric == metric)
@@ -165,10 +157,7 @@ class JudgeStore:
         )
         with self._database.read() as connection:
             rows = connection.execute(query).all()
-        return [
-            JudgeJob(metric, msgpack.decode(row[0], type=batch.RedactedExchange), row[1])
-            for row in rows
-        ]
+        return [JudgeJob(metric, _EXCHANGE.decode(row.sample), row.attempts) for row in rows]
 
     def postpone(self, key: Key, run: Run, jobs: Sequence[JudgeJob], now: float) -> None:
         with self._database.write(key) as tx:
@@ -177,87 +166,78 @@ class JudgeStore:
                 change = update(_jobs).where(*_the_job(run_id_query(key, run.id), job))
                 tx.connection.execute(change.values(attempts=job.attempts + 1, claimed_until=later))
 
-    def rule(
-        self, key: Key, run: Run, judge: str, rulings: Sequence[GradedJob], now: float
+    def finish(
+        self,
+        key: Key,
+        run: Run,
+        judge: str,
+        graded: Sequence[GradedJob],
+        count: Callable[[list[tuple[int, RedactedExchange, Passes]]], list[CohortBatch]],
+        now: float,
     ) -> None:
-        """Count sure verdicts as evidence, and keep verdicts for review. The rulings are for one
-        metric, whose question and model `judge` identifies."""
-        with self._database.write(key) as tx, open_run_evidence(tx, run) as book:
-            fresh = [
-                ruling
-                for ruling in rulings
-                if tx.connection.execute(
-                    delete(_jobs).where(*_the_job(book.id, ruling.job))
-                ).rowcount
-            ]
-            for tally in tallies(
-                run.plan, ((r.job.metric, r.job.sample, _passes(r)) for r in fresh)
-            ):
-                book.fold(tally)
-            if fresh:
-                _keep(tx, run, judge, fresh, now)
+        """Of the jobs that are still queued, add what `count` gives to the evidence, and keep the
+        grades for review. They are for one metric, whose question and model `judge` identifies."""
+        with self._database.write(key) as tx, open_run_evidence(tx, run) as evidence:
+            counted = []
+            kept = []
+            for job, passes, records in graded:
+                if tx.connection.execute(delete(_jobs).where(*_the_job(evidence.id, job))).rowcount:
+                    counted.append((job.metric, job.sample, passes))
+                    kept += records
+            for cohort in count(counted):
+                evidence.fold(cohort)
+            if counted:
+                metric = run.plan.metrics[graded[0].job.metric].name
+                _keep_for_review(tx, run, judge, metric, kept, now)
 
-    def standing(self, key: Key, judge: str) -> tuple[ConfusionMatrix, int]:
-        """How the labels compare with the sure verdicts, and how many unsure ones wait."""
-        group = (_verdicts.c.passed, _verdicts.c.label)
+    def count_labels(self, key: Key, judge: str) -> tuple[list[int], int]:
+        """The labelled sure grades, by grade and then label, and the unsure grades that wait."""
+        group = (_grades.c.passed, _grades.c.label)
         query = select(*group, func.count()).group_by(*group)
-        query = query.where(
-            _verdicts.c.rollout == rollout_id_query(key), _verdicts.c.judge == judge
-        )
+        query = query.where(_grades.c.rollout == rollout_id_query(key), _grades.c.judge == judge)
         with self._database.read() as connection:
             counts = {(passed, label): count for passed, label, count in connection.execute(query)}
-        cells = (counts.get((said, label), 0) for said in (True, False) for label in (True, False))
-        return ConfusionMatrix(*cells), counts.get((None, None), 0)
+        cells = [counts.get((said, label), 0) for said in (True, False) for label in (True, False)]
+        return cells, counts.get((None, None), 0)
 
-    def review(
-        self, key: Key, now: float, kind: ReviewFilter = "all", limit: int = 20
-    ) -> list[ReviewItem]:
-        """Unsure verdicts and randomly drawn sure ones, by turns."""
-        kinds = {
-            "unsure": _UNLABELLED & _UNSURE,
-            "sure": _UNLABELLED & ~_UNSURE,
-            "labelled": ~_UNLABELLED,
-        }
-        query = select(_verdicts).where(_verdicts.c.rollout == rollout_id_query(key))
-        query = query.where(_verdicts.c.expires > now).order_by(_verdicts.c.id).limit(limit)
+    def review(self, key: Key, now: float, kind: ReviewFilter, limit: int) -> list[ReviewItem]:
+        """Unsure grades and randomly drawn sure ones, by turns."""
+        query = select(_grades).where(_grades.c.rollout == rollout_id_query(key))
+        query = query.where(_grades.c.expires > now).order_by(_grades.c.id).limit(limit)
         with self._database.read() as connection:
-            lists = [
-                connection.execute(query.where(kinds[name])).all()
-                for name in (("unsure", "sure") if kind == "all" else (kind,))
-            ]
+            lists = [connection.execute(query.where(each)).all() for each in _FILTERS[kind]]
         return [_item(row) for turn in zip_longest(*lists) for row in turn if row][:limit]
 
     def label(
         self, key: Key, run: Run | None, id: str, label: bool, by: str | None, now: float
     ) -> ReviewItem | None:
-        """None if there is no such verdict. The label on an unsure verdict of the run under way
+        """None if there is no such grade. The label on an unsure grade of the run under way
         becomes that answer's value, and so cannot be changed."""
         with self._database.write(key) as tx:
-            this = (_verdicts.c.rollout == tx.rollout, _verdicts.c.id == id)
-            query = select(_verdicts).where(*this, _verdicts.c.expires > now)
-            if (row := tx.connection.execute(query).first()) is None:
+            this = (_grades.c.rollout == tx.rollout, _grades.c.id == id)
+            query = select(_grades).where(*this, _grades.c.expires > now)
+            row = tx.connection.execute(query).first()
+            if row is None:
                 return None
             record = _item(row).record
             if run and run.id == row.run_id and row.passed is None and row.label != label:
                 if row.label is not None:
                     raise UserError("That answer has been counted under its first label already.")
-                _count(tx, run, record, label)
-            tx.connection.execute(
-                update(_verdicts).where(*this).values(label=label, labelled_by=by)
-            )
+                _count_label(tx, run, record, label)
+            tx.connection.execute(update(_grades).where(*this).values(label=label, labelled_by=by))
         return ReviewItem(id, row.metric, record, label, by)
 
     def expire(self, now: float) -> None:
         """Texts go when the policy's retention ends, as do those that an ended run left queued."""
-        expired = _verdicts.c.expires <= now
+        expired = _grades.c.expires <= now
         ended = select(_runs.c.id).where(_runs.c.ended_at.is_not(None))
         with self._database.exclusive("prune") as connection:
-            connection.execute(delete(_verdicts).where(expired, _UNLABELLED | _UNSURE))
-            connection.execute(update(_verdicts).where(expired).values(record=None, expires=None))
+            connection.execute(delete(_grades).where(expired, _UNLABELLED | _UNSURE))
+            connection.execute(update(_grades).where(expired).values(record=None, expires=None))
             connection.execute(delete(_jobs).where(_jobs.c.run.in_(ended)))
 
     def charge(
-        self, judge: str, now: float, calls: int, cost: float, allows: Callable[[int, float], bool]
+        self, judge: str, allows: Callable[[int, float], bool], now: float, calls: int, cost: float
     ) -> bool:
         """Add to today's totals, unless that begins a call which `allows` refuses."""
         day = int(now // 86_400)
@@ -270,59 +250,49 @@ class JudgeStore:
         return True
 
 
+def _job_name(sample: RedactedExchange) -> str:
+    """While stable is being measured, a mirrored request is drawn in two cohorts."""
+    return f"{sample.cohort}/{sample.request}"
+
+
 def _the_job(owner: Any, job: JudgeJob) -> tuple[ColumnElement[bool], ...]:
-    name = job_name(job.sample)
+    name = _job_name(job.sample)
     return _jobs.c.run == owner, _jobs.c.metric == job.metric, _jobs.c.request == name
 
 
-def _passes(ruling: GradedJob) -> Passes:
-    judged = {arm: verdict.passed for arm, verdict in ruling.verdicts.items()}
-    return judged | dict.fromkeys(ruling.failed, False)
+def _count_label(tx: Transaction, run: Run, record: GradeRecord, label: bool) -> None:
+    """It is no bad event: people label out of order, and one half of a pair at a time."""
+    sample = record.sample
+    cohort = BatchBuilder(run.plan)[sample.cohort]
+    for response in sample.replies:
+        cohort.add(record.metric, sample.unit, sample.time, {response.arm: float(label)})
+        cohort.unreadable[record.metric][response.arm] -= 1
+    with open_run_evidence(tx, run) as evidence:
+        evidence.fold(structs.replace(cohort.build(), bad_events=[]))
 
 
-def _count(tx: Transaction, run: Run, record: GradeRecord, label: bool) -> None:
-    """It is no strike: people label out of order, and one half of a pair at a time."""
-    passes = {reply.arm: label for reply in record.sample.replies}
-    with open_run_evidence(tx, run) as book:
-        for tally in tallies(run.plan, [(record.metric, record.sample, passes)]):
-            now_read = {record.metric: dict.fromkeys(passes, -1)}
-            book.fold(structs.replace(tally, bad_events=[], unreadable=now_read))
-
-
-def _keep(tx: Transaction, run: Run, judge: str, rulings: Sequence[GradedJob], now: float) -> None:
-    metric = run.plan.metrics[rulings[0].job.metric]
+def _keep_for_review(
+    tx: Transaction, run: Run, judge: str, metric: str, records: list[GradeRecord], now: float
+) -> None:
+    expires = now + run.plan.capture.retention
     rows = []
-    for ruling in rulings:
-        job, sample = ruling.job, ruling.job.sample
-        for arms in _alike(ruling):
-            verdict = ruling.verdicts[arms[0]]
-            about = structs.replace(sample, replies=[r for r in sample.replies if r.arm in arms])
-            record = msgpack.encode(GradeRecord(job.metric, metric.chosen.question, about, verdict))
-            id = digest([run.salt, job.metric, sample.request, arms])
-            expires = now + run.plan.capture.retention
-            rows.append(
-                (tx.rollout, id, judge, metric.name, run.id, verdict.passed, expires, record)
-            )
+    for record in records:
+        arms = [response.arm for response in record.sample.replies]
+        id = digest([run.salt, record.metric, record.sample.request, arms])
+        stored = msgpack.encode(record)
+        rows.append((tx.rollout, id, judge, metric, run.id, record.verdict.passed, expires, stored))
     _ADD_GRADES(tx.connection, rows)
-    waiting = (_verdicts.c.rollout == tx.rollout, _UNLABELLED)
-    superseded = (_verdicts.c.metric == metric.name, _verdicts.c.judge != judge)
-    tx.connection.execute(delete(_verdicts).where(*waiting, *superseded))
-    old_doubts = (_verdicts.c.judge == judge, _UNSURE, _verdicts.c.run_id != run.id)
-    tx.connection.execute(delete(_verdicts).where(*waiting, *old_doubts))
+    waiting = (_grades.c.rollout == tx.rollout, _UNLABELLED)
+    superseded = (_grades.c.metric == metric, _grades.c.judge != judge)
+    tx.connection.execute(delete(_grades).where(*waiting, *superseded))
+    unsure_in_past_runs = (_grades.c.judge == judge, _UNSURE, _grades.c.run_id != run.id)
+    tx.connection.execute(delete(_grades).where(*waiting, *unsure_in_past_runs))
     for kind, room in ((_UNSURE, UNSURE_KEPT), (~_UNSURE, SURE_KEPT)):
-        group = (*waiting, _verdicts.c.judge == judge, kind)
-        edge = select(_verdicts.c.id).where(*group).order_by(_verdicts.c.id).offset(room).limit(1)
-        if (first_over := tx.connection.scalar(edge)) is not None:
-            tx.connection.execute(delete(_verdicts).where(*group, _verdicts.c.id >= first_over))
-
-
-def _alike(ruling: GradedJob) -> list[list[int]]:
-    """The judged arms, those that said the same together."""
-    groups: dict[str, list[int]] = {}
-    for reply in ruling.job.sample.replies:
-        if reply.arm in ruling.verdicts:
-            groups.setdefault(wording(reply), []).append(reply.arm)
-    return list(groups.values())
+        group = (*waiting, _grades.c.judge == judge, kind)
+        edge = select(_grades.c.id).where(*group).order_by(_grades.c.id).offset(room).limit(1)
+        first_over = tx.connection.scalar(edge)
+        if first_over is not None:
+            tx.connection.execute(delete(_grades).where(*group, _grades.c.id >= first_over))
 
 
 def _item(row: Any) -> ReviewItem:

@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, func, select, update
 
@@ -30,16 +29,14 @@ _DUE = (
 _CLAIM = update(_outbox).where(among(_outbox.c.id, "ids")).values(attempts=_outbox.c.attempts + 1)
 
 
-@dataclass(frozen=True, slots=True)
-class Notice:
+class Notice(NamedTuple):
     id: str
     """Unique for its rollout and notifier."""
     notifier: str
     payload: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Delivery:
+class Delivery(NamedTuple):
     id: int
     """For `done` and `retry`."""
     key: Key

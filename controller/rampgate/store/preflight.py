@@ -1,12 +1,12 @@
-"""The table behind preflight stages."""
+"""The attempts of a preflight stage, which any replica may hand out and take back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from msgspec import msgpack
 from sqlalchemy import Connection, ScalarSelect, select
 from sqlmodel import Field
 
-from rampgate.preflight.attempts import AttemptKey, CaseAttempt, StageAttempts
+from rampgate.preflight.attempts import StageAttempts
 from rampgate.spec.resources import Key
 from rampgate.spec.state import Run
 from rampgate.store.bulk import Upsert, table_of
@@ -14,6 +14,9 @@ from rampgate.store.database import Database
 from rampgate.store.run_evidence import open_run_evidence
 from rampgate.store.runs import run_id_query
 from rampgate.store.tables import Row
+
+StoredAttempts = dict[tuple[int, ...], bytes]
+"""By case, arm and repeat."""
 
 
 class AttemptRow(Row, table=True):
@@ -30,41 +33,36 @@ class AttemptRow(Row, table=True):
     state: bytes
 
 
-# The tries of a preflight stage, which any replica may hand out and take back.
-
-_tries = table_of(AttemptRow)
-
+_attempts = table_of(AttemptRow)
 _SAVE = Upsert(AttemptRow, "run stage number arm turn state", replace="state")
-
-_TRY = msgpack.Decoder(CaseAttempt)
 
 
 class PreflightStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def board(self, key: Key, run: Run, stage: int) -> StageAttempts:
+    def read(self, key: Key, run: Run, stage: int) -> StoredAttempts:
         with self._database.read() as connection:
-            return _board(connection, run_id_query(key, run.id), run, stage)
+            return _read(connection, run_id_query(key, run.id), stage)
 
-    def change(
-        self,
-        key: Key,
-        run: Run,
-        change: Callable[[StageAttempts], Mapping[AttemptKey, CaseAttempt]],
-    ) -> StageAttempts:
-        """Write the tries that `change` gives for the current stage, as if nobody else did."""
-        with self._database.write(key) as tx, open_run_evidence(tx, run) as book:
-            board = _board(tx.connection, book.id, run, run.stage)
-            tries = change(board)
-            rows = [(book.id, run.stage, *slot, msgpack.encode(t)) for slot, t in tries.items()]
-            _SAVE(tx.connection, rows)
-        return board.changed(tries)
+    def board(self, key: Key, run: Run, stage: int) -> StageAttempts:
+        return StageAttempts(run.plan.stages[stage].chosen, self.read(key, run, stage))
+
+    @contextmanager
+    def edit(self, key: Key, run: Run) -> Iterator[StoredAttempts]:
+        """The current stage's attempts, which nobody else changes meanwhile. Changes are saved."""
+        with self._database.write(key) as tx, open_run_evidence(tx, run) as evidence:
+            before = _read(tx.connection, evidence.id, run.stage)
+            attempts = dict(before)
+            yield attempts
+            changed = attempts.items() - before.items()
+            _SAVE(tx.connection, [(evidence.id, run.stage, *at, state) for at, state in changed])
+
+    def write(self, key: Key, run: Run, attempts: StoredAttempts) -> None:
+        with self.edit(key, run) as stored:
+            stored |= attempts
 
 
-def _board(
-    connection: Connection, owner: int | ScalarSelect[int], run: Run, stage: int
-) -> StageAttempts:
-    rows = connection.execute(select(_tries).where(_tries.c.run == owner, _tries.c.stage == stage))
-    tries = {AttemptKey(row.number, row.arm, row.turn): _TRY.decode(row.state) for row in rows}
-    return StageAttempts(run.plan.stages[stage].chosen, tries)
+def _read(connection: Connection, run: int | ScalarSelect[int], stage: int) -> StoredAttempts:
+    query = select(_attempts).where(_attempts.c.run == run, _attempts.c.stage == stage)
+    return {(row.number, row.arm, row.turn): row.state for row in connection.execute(query)}

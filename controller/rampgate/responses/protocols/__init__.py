@@ -1,1 +1,1 @@
-"""One file for each way in which model servers answer."""
+"""One file for each protocol. `PARSERS`, in responses/parse.py, is their table."""

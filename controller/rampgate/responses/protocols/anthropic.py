@@ -4,17 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from rampgate.responses.answer import (
-    Answer,
-    AssembledStream,
-    Message,
-    ProtocolParser,
-    ToolCall,
-    error_text,
-    usage_of,
-)
+from rampgate.responses.answer import Answer, Message, ProtocolParser, ToolCall, Usage, error_text
 from rampgate.responses.json_documents import embedded, parse_json
-from rampgate.responses.sse import ServerEvent
+from rampgate.responses.sse import AssembledStream, ServerEvent
 
 _INPUT_COUNTS = ("cache_creation_input_tokens", "cache_read_input_tokens")
 
@@ -69,7 +61,8 @@ def _content(
 def interpret(document: Any) -> Answer:
     if document.get("type") == "error":
         return Answer(document, error=error_text(document.get("error")))
-    blocks, stop = document["content"], document.get("stop_reason")
+    blocks = document["content"]
+    stop = document.get("stop_reason")
     message = Message(
         "".join(block["text"] for block in blocks if block["type"] == "text"),
         "" if stop == "refusal" else None,
@@ -81,11 +74,27 @@ def interpret(document: Any) -> Answer:
         stop in ("max_tokens", "model_context_window_exceeded"),
     )
     counts = document.get("usage") or {}
-    usage = usage_of(counts.get("input_tokens"), counts.get("output_tokens"))
+    usage = Usage.of(counts.get("input_tokens"), counts.get("output_tokens"))
     if usage:  # Unlike OpenAI's, this count of input leaves out what was cached.
         cached = sum(counts.get(name) or 0 for name in _INPUT_COUNTS)
-        usage = usage_of(usage.input + cached, usage.output)
+        usage = Usage.of(usage.input + cached, usage.output)
     return Answer(document, (message,), usage=usage)
 
 
-PARSER = ProtocolParser(("*/messages",), assemble, interpret, "/v1/messages", reports_errors=True)
+def system_prompt(request: dict[str, Any], prompt: str, path: bytes) -> dict[str, Any]:
+    """Only the first block is replaced. Later ones often carry sources."""
+    blocks = request.get("system")
+    if isinstance(blocks, list) and blocks and isinstance(blocks[0], dict):
+        return {"system": [blocks[0] | {"text": prompt}, *blocks[1:]]}
+    return {"system": prompt}
+
+
+PARSER = ProtocolParser(
+    ("*/messages",),
+    assemble,
+    interpret,
+    "/v1/messages",
+    reports_errors=True,
+    required_fields={"max_tokens": 1024},
+    system_prompt=system_prompt,
+)

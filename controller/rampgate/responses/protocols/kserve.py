@@ -12,8 +12,8 @@ _PREDICTION_FIELDS = ("predictions", "outputs", "results", "result", "text_outpu
 def interpret(document: Any) -> Answer:
     if not isinstance(document, dict):
         return Answer(document, prediction=document)
-    if _holds_tensors(outputs := document.get("outputs")):
-        return Answer(document, prediction=_tensors(outputs))
+    if _holds_tensors(document.get("outputs")):
+        return Answer(document, prediction=_tensors(document["outputs"]))
     # MLflow leaves a language model's answer unwrapped.
     found = next((document[field] for field in _PREDICTION_FIELDS if field in document), document)
     return Answer(document, prediction=found)

@@ -6,18 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from rampgate.responses.answer import (
-    Answer,
-    AssembledStream,
-    Message,
-    ProtocolParser,
-    ToolCall,
-    Usage,
-    error_text,
-    usage_of,
-)
+from rampgate.responses.answer import Answer, Message, ProtocolParser, ToolCall, Usage, error_text
 from rampgate.responses.json_documents import embedded, parse_json
-from rampgate.responses.sse import ServerEvent
+from rampgate.responses.sse import AssembledStream, ServerEvent
 
 _TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")
@@ -35,17 +26,16 @@ class _Choice:
         """Whether the delta holds any output. The first often holds only the role."""
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
         if "delta" not in choice:
-            self.texts["text"].append(text := choice.get("text") or "")
-            return bool(text)
-        delta, output = choice["delta"] or {}, False
-        for field in _TEXT_FIELDS:
-            if piece := delta.get(field):
-                self.texts[field].append(_text(piece))
-                output = True
-        for call in _calls(delta):
+            self.texts["text"].append(choice.get("text") or "")
+            return bool(choice.get("text"))
+        delta = choice["delta"] or {}
+        written = [field for field in _TEXT_FIELDS if delta.get(field)]
+        for field in written:
+            self.texts[field].append(_text(delta[field]))
+        calls = _calls(delta)
+        for call in calls:
             self._add_call(call)
-            output = True
-        return output
+        return bool(written or calls)
 
     def _add_call(self, delta: Any) -> None:
         key = delta.get("index")
@@ -79,14 +69,16 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
     head: dict[str, Any] = {}
     usage = None
     for event in events:
-        if (data := event.data.strip()) in (b"", b"[DONE]"):
+        data = event.data.strip()
+        if data in (b"", b"[DONE]"):
             stream.finished |= bool(data)
             continue
         chunk = parse_json(data)
         if event.name == b"error" or _is_error(chunk):
             stream.error = error_text(chunk.get("error") or chunk)
         elif "choices" in chunk or "type" not in chunk:
-            head, usage = chunk, chunk.get("usage") or usage
+            head = chunk
+            usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():
                 if choices[choice.get("index") or 0].add(choice):
                     stream.saw_token(event)
@@ -101,7 +93,8 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
 def _add_response_event(data: Any, event: ServerEvent, stream: AssembledStream) -> None:
     """The last event of a Responses stream repeats the whole answer."""
     if data["type"] in _RESPONSE_ENDS:
-        stream.document, stream.finished = data["response"], True
+        stream.document = data["response"]
+        stream.finished = True
     elif data["type"].endswith(".delta") and data.get("delta"):
         stream.saw_token(event)
 
@@ -114,7 +107,8 @@ def interpret(document: Any) -> Answer:
         return Answer(document, (_response(document),), usage=usage)
     if "data" in document and "choices" not in document:
         return Answer(document, (), _embeddings(document["data"]), usage)
-    if not (choices := document["choices"]):
+    choices = document["choices"]
+    if not choices:
         return Answer(document, error="it has no choices")
     if any(choice.get("finish_reason") == "error" for choice in choices):
         return Answer(document, error=error_text(None))
@@ -187,7 +181,22 @@ def _tool_call(name: str, arguments: Any) -> ToolCall:
 
 def _usage(counts: Any) -> Usage | None:
     inputs = counts.get("prompt_tokens", counts.get("input_tokens"))
-    return usage_of(inputs, counts.get("completion_tokens", counts.get("output_tokens")) or 0)
+    return Usage.of(inputs, counts.get("completion_tokens", counts.get("output_tokens")) or 0)
+
+
+def system_prompt(request: dict[str, Any], prompt: str, path: bytes) -> dict[str, Any]:
+    """Only the first system message is replaced. Later ones often carry sources."""
+    responses = path.endswith(b"/responses")
+    field = "input" if responses else "messages"
+    messages = request.get(field)
+    if not isinstance(messages, list):
+        return {"instructions": prompt} if responses else {}
+    opening = messages[0] if messages and isinstance(messages[0], dict) else {}
+    if opening.get("role") in ("system", "developer") and not request.get("instructions"):
+        return {field: [opening | {"content": prompt}, *messages[1:]]}
+    if responses:
+        return {"instructions": prompt}
+    return {field: [{"role": "system", "content": prompt}, *messages]}
 
 
 PARSER = ProtocolParser(

@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from rampgate.responses.answer import Answer, AssembledStream, ProtocolParser
+from rampgate.responses.answer import Answer, ProtocolParser
 from rampgate.responses.json_documents import embedded
-from rampgate.responses.sse import ServerEvent
+from rampgate.responses.sse import AssembledStream, ServerEvent
 
 
 def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
     """A stream is the list of its events."""
-    stream.document, stream.finished = [], True
+    stream.document = []
+    stream.finished = True
     for event in events:
         stream.saw_token(event)
         stream.document.append(embedded(event.data.decode(errors="replace")))

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from rampgate.evidence.batch import RawResponse
-from rampgate.preflight.attempts import IN_FLIGHT, LEASE
+from rampgate.preflight.attempts import IN_FLIGHT, LEASE, StageAttempts
 from rampgate.preflight.extension import PreflightExtension
 from tests.support.exchanges import chat, completion
 from tests.support.judge_server import judge_server
@@ -23,20 +23,20 @@ def case(name, **fields):
     return {"name": name} | usual | fields
 
 
-class Stage:
+class RunningStage:
     """The controller's side of the stage, with the test as its routers."""
 
     def __init__(self, store, *cases):
         run = new_run(protocol="openai", stages=[{"preflight": {"cases": cases}}])
-        self.scene, self.extension, self.now = (
+        self.stored, self.extension, self.now = (
             StoredRun(store, run=run),
             PreflightExtension({}, store),
             T,
         )
 
     async def ship(self, answers=None, boot="boot"):
-        batch = self.scene.batch(answers=answers or {}, boot=boot)
-        return await self.extension.receive(KEY, self.scene.run, batch, self.now)
+        batch = self.stored.batch(answers=answers or {}, boot=boot)
+        return await self.extension.receive(KEY, self.stored.run, batch, self.now)
 
     async def play(self, *models, seconds=30):
         """`models` give each arm's answer from the case's name."""
@@ -48,7 +48,7 @@ class Stage:
                 for call in await self.ship(answers)
             }
         await self.ship(answers)
-        evidence = await self.extension.gather(KEY, self.scene.run, self.scene.gather(), self.now)
+        evidence = await self.extension.gather(KEY, self.stored.run, self.stored.gather(), self.now)
         return evidence.preflight
 
 
@@ -60,42 +60,46 @@ def refusing(*names, every=1):
 
 
 async def test_only_a_case_that_always_passed_on_stable_blocks(store):
-    stage = Stage(store, case("fine"), case("lost"), case("hard"), case("new", capability=True))
-    gate = await stage.play(refusing("hard", every=3), refusing("lost", "hard", "new"))
-    assert (gate.done, gate.total, gate.problem) == (4, 4, None)
-    assert gate.regressions == (
+    stage = RunningStage(
+        store, case("fine"), case("lost"), case("hard"), case("new", capability=True)
+    )
+    progress = await stage.play(refusing("hard", every=3), refusing("lost", "hard", "new"))
+    assert (progress.done, progress.total, progress.problem) == (4, 4, None)
+    assert progress.regressions == (
         "case lost passes 0 of 3 tries (3 on stable): it refuses: 'I cannot help.'",
     )
-    assert [remark.split(" passes")[0] for remark in gate.remarks] == [
+    assert [remark.split(" passes")[0] for remark in progress.remarks] == [
         "case hard",
         "capability case new",
     ]
 
 
 async def test_one_failed_try_in_three_is_a_regression(store):
-    gate = await Stage(store, case("a")).play(refusing(), refusing("a", every=3))
-    assert gate.regressions[0].startswith("flaky case a passes 2 of 3")
+    progress = await RunningStage(store, case("a")).play(refusing(), refusing("a", every=3))
+    assert progress.regressions[0].startswith("flaky case a passes 2 of 3")
 
 
 async def test_an_outage_of_both_arms_neither_passes_nor_blocks(store):
-    stage = Stage(store, case("a"))
-    gate = await stage.play(lambda name: DOWN, lambda name: DOWN)
-    assert (gate.done, gate.regressions) == (0, ())
-    assert gate.problem == "on case a, stable gives no answer: connection refused"
-    gate = await stage.play(refusing(), refusing(), seconds=70)
-    assert (gate.done, gate.regressions, gate.problem) == (1, (), None)
+    stage = RunningStage(store, case("a"))
+    progress = await stage.play(lambda name: DOWN, lambda name: DOWN)
+    assert (progress.done, progress.regressions) == (0, ())
+    assert progress.problem == "on case a, stable gives no answer: connection refused"
+    progress = await stage.play(refusing(), refusing(), seconds=70)
+    assert (progress.done, progress.regressions, progress.problem) == (1, (), None)
 
 
 async def test_a_candidate_may_miss_a_call_but_not_every_one(store):
     misses = iter([DOWN] * 4)
-    gate = await Stage(store, case("a")).play(refusing(), lambda name: next(misses, chat("Hi")))
-    assert (gate.done, gate.regressions) == (1, ())
-    gate = await Stage(store, case("a")).play(refusing(), lambda name: DOWN)
-    assert "gives no answer: connection refused" in gate.regressions[0]
+    progress = await RunningStage(store, case("a")).play(
+        refusing(), lambda name: next(misses, chat("Hi"))
+    )
+    assert (progress.done, progress.regressions) == (1, ())
+    progress = await RunningStage(store, case("a")).play(refusing(), lambda name: DOWN)
+    assert "gives no answer: connection refused" in progress.regressions[0]
 
 
 async def test_calls_stay_with_a_live_router_and_leave_a_dead_one(store):
-    stage = Stage(store, *(case(f"c{n}") for n in range(9)))
+    stage = RunningStage(store, *(case(f"c{n}") for n in range(9)))
     first = await stage.ship()
     assert len(first) == IN_FLIGHT
     stage.now += LEASE - 1
@@ -105,8 +109,9 @@ async def test_calls_stay_with_a_live_router_and_leave_a_dead_one(store):
     stage.now += 2
     assert len(await stage.ship(boot="other")) == IN_FLIGHT
     await stage.ship({call.id: chat("I cannot help.") for call in first})
-    board = store.preflight.board(KEY, stage.scene.run, 0)
-    assert not any(attempt.grade for attempt in board.tries.values())
+    run = stage.stored.run
+    attempts = StageAttempts(run.current.preflight, store.preflight.read(KEY, run, 0))
+    assert attempts and not any(attempt.result for attempt in attempts.values())
 
 
 CASES = [

@@ -1,0 +1,1 @@
+from tests.store.conftest import connect, postgres, store, url  # noqa: F401
