@@ -10,8 +10,7 @@ from sklearn.metrics import cohen_kappa_score
 
 from rampgate.evidence.batch import RedactedResponse
 from rampgate.judge.calibration import ConfusionMatrix, agreement, kappa
-from rampgate.judge.client import BudgetExhausted, JudgeClient, JudgeUnavailable
-from rampgate.judge.prompt import parse_grade
+from rampgate.judge.client import BudgetExhausted, JudgeClient, JudgeUnavailable, parse_grade
 from rampgate.spec import sources
 from rampgate.spec.config import JudgeConfig
 from tests.support import models

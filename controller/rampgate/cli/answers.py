@@ -114,7 +114,7 @@ def _show_cases(results: "list[CaseResult]") -> None:
 
 
 def _write_junit(path: Path, name: str, results: "list[CaseResult]") -> None:
-    from rampgate.preflight.junit import junit_xml
+    from rampgate.preflight.results import junit_xml
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,8 @@ from functools import partial
 from rampgate.control.extension import Extension, ExtensionContext
 from rampgate.evidence.batch import Batch, PreflightCall
 from rampgate.evidence.look_context import Evidence, JudgeState
-from rampgate.judge import calibration, grading, prompt
-from rampgate.judge.client import JudgeClient, JudgeUnavailable, unknown_judge
+from rampgate.judge import calibration, grading
+from rampgate.judge.client import JudgeClient, JudgeUnavailable, calibration_id, unknown_judge
 from rampgate.spec.config import JudgeConfig
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
@@ -91,7 +91,7 @@ class JudgeExtension(Extension):
     async def _state(self, key: Key, run: Run, source: JudgeSource) -> JudgeState:
         if problem := missing_judge(source.endpoint, key, self._judges):
             return JudgeState(problem=problem)
-        identity = prompt.identity(source.question, self._judges[source.endpoint].config)
+        identity = calibration_id(source.question, self._judges[source.endpoint].config)
         counts, unsure = await asyncio.to_thread(self._store.count_labels, key, identity)
         agreement = calibration.agreement(calibration.ConfusionMatrix(*counts), source)
         outage = self._outages.get(source.endpoint)
@@ -140,7 +140,7 @@ class JudgeExtension(Extension):
         failed = [j for j, r in zip(jobs, results, strict=True) if type(r) is JudgeUnavailable]
         now = self._clock()
         if graded:
-            identity = prompt.identity(run.plan.metrics[metric].chosen.question, judge.config)
+            identity = calibration_id(run.plan.metrics[metric].chosen.question, judge.config)
             count = partial(grading.tallies, run.plan)
             await asyncio.to_thread(self._store.finish, key, run, identity, graded, count, now)
         if failed:

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from rampgate.evidence.batch import CohortBatch, RedactedExchange, RedactedResponse
 from rampgate.evidence.builder import BatchBuilder
-from rampgate.judge import prompt
-from rampgate.judge.client import BudgetExhausted, JudgeClient, JudgeUnavailable
+from rampgate.judge.client import BudgetExhausted, JudgeClient, JudgeUnavailable, undecided
 from rampgate.responses.json_documents import dump_json
 from rampgate.spec.policy import PolicySpec
 from rampgate.store.judge import GradedJob, GradeRecord, JudgeJob, Passes
@@ -35,7 +34,7 @@ async def grade_job(
         except JudgeUnavailable as outage:
             if isinstance(outage, BudgetExhausted) or job.attempts < MOST_ATTEMPTS:
                 return outage
-            grade = prompt.undecided(f"No verdict: {outage}.")
+            grade = undecided(f"No verdict: {outage}.")
         graded.passes.update({response.arm: grade.passed for response in alike})
         exchange = replace(job.sample, replies=alike)
         graded.records.append(GradeRecord(job.metric, question, exchange, grade))

@@ -6,13 +6,15 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal, NamedTuple
 
 import httpx
 
 from rampgate.control.extension import Extension, ExtensionContext
 from rampgate.lifecycle.snapshot import Snapshot
-from rampgate.notify.delivery import DeliveryAttempt, DeliveryResult, deliver
-from rampgate.notify.notification import Notification, notification_of
+from rampgate.notify import pagerduty, slack, webhook
+from rampgate.notify.notification import Notification, Post, Unsendable, notification_of
 from rampgate.spec.config import NotifierConfig
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import roughly
@@ -27,9 +29,30 @@ from rampgate.store.store import Store
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.5
+NOTIFIERS: dict[str, Callable[[Any, Notification, float], Post | None]] = {
+    "slack": slack.post,
+    "pagerDuty": pagerduty.post,
+    "webhook": webhook.post,
+}
+"""By the field of the configuration that chooses each. None means that nothing is sent."""
 
+POLL_SECONDS = 0.5
 LONGEST_PAUSE = 300.0
+LONGEST_RETRY_AFTER = 3600.0
+_BAD_MESSAGE = (400, 413, 422)
+"""Sending these again cannot help, and would keep every later message waiting. A 401, 403 or 404
+is tried again: it ends when someone mends the secret."""
+
+DeliveryResult = Literal["delivered", "skipped", "failed", "refused"]
+
+
+class DeliveryAttempt(NamedTuple):
+    result: DeliveryResult
+    """Only `failed` is tried again."""
+    cause: str = ""
+    """Never a library's or the receiver's own words, which may quote the URL or the key."""
+    wait: float = 0.0
+    """The seconds for which the receiver asked to be left alone."""
 
 
 class NotifyExtension(Extension):
@@ -167,7 +190,7 @@ class NotifyExtension(Extension):
         quiet = self._quiet_until.get(name, 0.0) - now
         if quiet > 0:
             return DeliveryAttempt("failed", "it asked for a pause", quiet)
-        attempt = await deliver(client, config, Notification.model_validate(due.payload), now)
+        attempt = await _post(client, config, Notification.model_validate(due.payload), now)
         self.attempts[config.kind, attempt.result] += 1
         if attempt.wait:
             self._quiet_until[name] = self._clock() + attempt.wait
@@ -190,3 +213,42 @@ def hold_entry(status: Status) -> HistoryEntry | None:
             if entry.kind == "transition":
                 break
     return first
+
+
+async def _post(
+    client: httpx.AsyncClient, config: NotifierConfig, notification: Notification, now: float
+) -> DeliveryAttempt:
+    try:
+        post = NOTIFIERS[config.kind](config.chosen, notification, now)
+        if post is None:
+            return DeliveryAttempt("skipped")
+        async with (
+            asyncio.timeout(config.timeout),
+            client.stream("POST", post.url, content=post.body, headers=post.headers) as answer,
+        ):
+            return _attempt_from(answer, now)
+    except Unsendable as error:
+        return DeliveryAttempt("failed", str(error))
+    except TimeoutError:
+        return DeliveryAttempt("failed", f"no answer in {config.timeout:g} s")
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
+        return DeliveryAttempt("failed", "its URL is no http or https address")
+    except Exception as error:  # Whatever it is, its text and its traceback may hold a secret.
+        return DeliveryAttempt("failed", type(error).__name__)
+
+
+def _attempt_from(answer: httpx.Response, now: float) -> DeliveryAttempt:
+    if answer.is_success:
+        return DeliveryAttempt("delivered")
+    cause = f"HTTP {answer.status_code}"
+    if answer.status_code in _BAD_MESSAGE:
+        return DeliveryAttempt("refused", cause)
+    wait = _retry_after(answer.headers.get("retry-after", ""), now)
+    return DeliveryAttempt("failed", cause, min(wait, LONGEST_RETRY_AFTER))
+
+
+def _retry_after(value: str, now: float) -> float:
+    with contextlib.suppress(ValueError, OverflowError):
+        until = now + int(value) if value.isdigit() else parsedate_to_datetime(value).timestamp()
+        return max(until - now, 0.0)
+    return 0.0

@@ -14,7 +14,7 @@ from rampgate.control.access import Right
 from rampgate.control.intake import receive_batch, receive_outcomes
 from rampgate.errors import UserError
 from rampgate.evidence.batch import CORRECTION_HEADER, MAX_BATCH_BYTES, Batch, RedactedExchange
-from rampgate.judge.prompt import without_model_name
+from rampgate.judge.client import without_model_name
 from rampgate.preflight.cases import case_from_capture
 from rampgate.preflight.results import CaseResult
 from rampgate.responses.json_documents import Unreadable, dump_json, embedded
