@@ -44,6 +44,12 @@ def test_its_time_is_that_of_the_simulated_runs(command, rate):
     assert plan["stages"][0]["limitedBy"] == ["clicked"]
 
 
+def test_a_stage_names_every_metric_that_it_waits_for(command):
+    stages = [{"shadow": {"percent": 1, "duration": "1m"}}, {"canary": {"percent": 50}}]
+    plan = command("plan", POLICY | {"stages": stages}, *TRAFFIC).json
+    assert plan["stages"][0]["limitedBy"] == ["refusals", "errors", "latency"]
+
+
 def test_a_hopeless_plan_is_told_what_would_work_and_that_does(command):
     small = (*TRAFFIC, "--units", 2000)
     plan = command("plan", POLICY, *small)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rampgate.decision.look import Look, look
-from rampgate.messages.explain import explain
+from rampgate.facts.blockers import MetricBlocker
 from rampgate.routing import CANARY, allocation_of
 from rampgate.simulate.assumptions import Assumptions
 from rampgate.simulate.distributions import Scenario
@@ -63,7 +63,7 @@ class TypicalRun:
         end = earliest(lambda now: _left(run, self._look(run, now)), least)
         waiting: tuple[str, ...] = ()
         if end != least:
-            waiting = _named(self._look(run, LONGEST if end is None else end - 1))
+            waiting = _blocking_metrics(self._look(run, LONGEST if end is None else end - 1))
         units = self._expected.enrolled(cohort, LONGEST if end is None else end)
         return TypicalStage(start, end, units, waiting)
 
@@ -97,8 +97,9 @@ def _left(run: Run, seen: Look) -> bool:
     return seen.run.stage != run.stage or seen.decision.reason in ("Promoted", "ShadowPassed")
 
 
-def _named(seen: Look) -> tuple[str, ...]:
-    """A hold's sentence has a clause for each metric that it waits for."""
-    clauses = f"; {explain(seen).message.partition(': ')[2]}"
-    names = (metric.name for metric in explain(seen).metrics)
-    return tuple(n for n in names if f"; {n} " in clauses or f" for {n};" in f"{clauses[:-1]};")
+def _blocking_metrics(seen: Look) -> tuple[str, ...]:
+    """Those that a look waits for, or that end the run."""
+    results = [each.result for each in seen.blockers if isinstance(each, MetricBlocker)]
+    results += [each for each in seen.review.results if each.verdict in ("futile", "breached")]
+    names = {result.metric.name for result in results}
+    return tuple(metric.name for metric in seen.run.plan.metrics if metric.name in names)
