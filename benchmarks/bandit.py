@@ -28,8 +28,9 @@ def one_pick(seed, arms, requests):
     service = service_of(seed, arms)
     service.look()
     service.until(lambda seen: seen.run.stage == 1, requests=requests, explain=False)
-    track = service.evidence.cohorts[stage_cohort(0)].metrics[0]
-    served, gaps = np.array([track.arm(1 + i).n for i in range(5)]), max(arms) - np.array(arms)
+    sums = service.evidence.cohorts[stage_cohort(0)].metrics[0]
+    served = np.array([sums.arm(1 + i).n for i in range(5)])
+    gaps = max(arms) - np.array(arms)
     right = service.run.candidate.name == f"v{2 + np.argmax(arms)}"
     return served @ gaps / served.sum() / gaps.mean(), right, served.sum()
 
@@ -45,11 +46,11 @@ def main():
                 f"best arm picked in {right:.0%}"
             )
     runs = 400
-    verdicts = [
+    decisions = [
         service_of(s, [0.4] * 5).until(None, 1500, 120, explain=False).decision for s in range(runs)
     ]
     print(
-        f"five arms equal to stable: promoted in {verdicts.count('promote') / runs:.1%} of {runs}"
+        f"five arms equal to stable: promoted in {decisions.count('promote') / runs:.1%} of {runs}"
     )
 
 

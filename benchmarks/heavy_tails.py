@@ -11,6 +11,7 @@ import numpy as np
 from rampgate.decision.conclude import conclude
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.spec.state import Limit
+from rampgate.stats.accumulate import add_units
 from rampgate.stats.estimate import compare
 from rampgate.stats.sequential import radius
 from rampgate.stats.sums import Sums
@@ -50,19 +51,20 @@ def on_a_few(share):
 
 
 def one_run(random, plan, draw, harm):
-    """The verdict, the units that it took, and whether the plain bound had cleared by then."""
-    ledger, plain = CohortSums.empty(plan), False
-    control, candidate = (ledger.metrics[0].arms.setdefault(arm, Sums()) for arm in (0, 1))
+    """The decision, the units that it took, and whether the plain bound had cleared by then."""
+    cohort = CohortSums.empty(plan)
+    plain = False
+    control, candidate = (cohort.metrics[0].arms.setdefault(arm, Sums()) for arm in (0, 1))
     for batch in BATCHES:
-        control.add(np.ones(batch), draw(random, batch))
-        candidate.add(np.ones(batch), harm(random, draw(random, batch)))
+        add_units(control, np.ones(batch), draw(random, batch))
+        add_units(candidate, np.ones(batch), harm(random, draw(random, batch)))
         estimate = compare(control, candidate)
-        worse = -estimate.difference if plan.metrics[0].higher_is_better else estimate.difference
+        worse = plan.metrics[0].harm(estimate.difference)
         plain |= worse + radius(estimate.variance, MARGIN, plan.alpha) <= MARGIN
-        verdict = conclude(plan, {"value": Limit(amount=MARGIN)}, ledger).decision.kind
-        if verdict != "hold":
+        decision = conclude(plan, {"value": Limit(amount=MARGIN)}, cohort).decision.kind
+        if decision != "hold":
             break
-    return verdict == "promote", verdict == "rollback", candidate.units, plain
+    return decision == "promote", decision == "rollback", candidate.units, plain
 
 
 def row(name, draw, better, harm):
@@ -72,7 +74,8 @@ def row(name, draw, better, harm):
         "better": better,
         "margin": MARGIN,
     }
-    random, plan = np.random.default_rng(4), plan_of(guardrails=[guardrail])
+    random = np.random.default_rng(4)
+    plan = plan_of(guardrails=[guardrail])
     cleared, broken, units, plain = np.array(
         [one_run(random, plan, draw, harm) for _ in range(RUNS)]
     ).T

@@ -53,11 +53,14 @@ def clicks(random, appeal, users, teams=None):
 
 
 def users_to_win_interleaved(random, merged, teams, most):
-    service, votes, users = SimulatedService(PLAN), np.zeros(2, int), 0
+    service = SimulatedService(PLAN)
+    votes = np.zeros(2, int)
+    users = 0
     stage = service.look().run
     while users < most:
         batch = max(users // 20, 50)
-        leads, users = clicks(random, merged, batch, teams)[0], users + batch
+        leads = clicks(random, merged, batch, teams)[0]
+        users += batch
         votes += (leads < 0).sum(), (leads > 0).sum()
         service.know(votes={stage_cohort(0): tuple(votes.tolist())})
         service.run = stage
@@ -69,13 +72,15 @@ def users_to_win_interleaved(random, merged, teams, most):
 def users_to_win_split(random, stable, candidate):
     """On clicks per query, and sized for the very effect that there is, which flatters it."""
     effect = 0.4 * ((candidate - stable) @ ATTENTION).mean()
-    arms, users = (Sums(), Sums()), 0
+    arms = (Sums(), Sums())
+    users = 0
     while True:
         batch = max(users // 40, 100)
         for sums, appeal in zip(arms, (stable, candidate), strict=True):
             total, asks = clicks(random, appeal, batch)
             add_units(sums, asks.astype(float), total)
-        estimate, users = compare(*arms), users + 2 * batch
+        estimate = compare(*arms)
+        users += 2 * batch
         if log_likelihood_ratio(estimate.difference, estimate.variance, effect) >= win_level(0.05):
             return users
 
@@ -93,7 +98,8 @@ def against_a_split(name, runs=100):
 
 
 def main():
-    random, runs = np.random.default_rng(8), 1000
+    random = np.random.default_rng(8)
+    runs = 1000
     (_, _, merged), teams = lists(random, 1.0, 0.0)
     wins = sum(users_to_win_interleaved(random, merged, teams, 5000) < np.inf for _ in range(runs))
     print(f"equal rankers, up to 5,000 users: false wins in {wins / runs:.1%} of {runs} runs")

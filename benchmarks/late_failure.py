@@ -44,13 +44,13 @@ def seconds_to_roll_back(service, errors, step):
     return failing.now - service.now if seen.decision == "rollback" else np.inf
 
 
-def late_failures(trials=200):
+def late_failures(failures=200):
     service = Bursts(PLAN, seed=5, users=100_000, activity=1.25, errors=rates(RATES["errors"]))
     service.look()
     healthy(service, 3 * DAY - 600, step=60)
     healthy(service, 600, step=1)
     times = {1.0: [], 0.02: []}
-    for _ in range(trials):
+    for _ in range(failures):
         # Each failure begins at another point of the windows.
         pause = service.random.uniform(30, 200)
         service.step(PER_MINUTE * pause / 60, pause, explain=False)
@@ -70,9 +70,9 @@ def fortnight(random, rate):
     rate = rate + 0.05 * (minutes % DAY < 20)
     users = random.poisson(PER_MINUTE / BURST / 2, (2, len(minutes)))
     firsts = random.binomial(users, rate)
-    struck = firsts + random.binomial(users - firsts, 1 - (1 - rate) ** (BURST - 1))
+    affected = firsts + random.binomial(users - firsts, 1 - (1 - rate) ** (BURST - 1))
     requests = users + random.negative_binomial(users, 1 / BURST)
-    return np.array([users, firsts, struck, requests, struck + random.binomial(struck, 0.3)])
+    return np.array([users, firsts, affected, requests, affected + random.binomial(affected, 0.3)])
 
 
 def suspects(counts):
@@ -81,13 +81,15 @@ def suspects(counts):
         running = counts.reshape(5, 2, -1, size).cumsum(axis=3).reshape(5, 2, -1)
         control, candidate = running[1:3, 0], running[1:3, 1]
         worse = (candidate - control > 3.5 * np.sqrt(candidate + control)).any(axis=0)
-        for users, firsts, struck, requests, bad in np.moveaxis(running[..., worse], 2, 0).tolist():
+        for users, firsts, affected, requests, bad in np.moveaxis(
+            running[..., worse], 2, 0
+        ).tolist():
             yield Window(
                 size,
                 0,
                 totals={arm: (requests[arm], bad[arm]) for arm in (0, 1)},
                 firsts={arm: Sums.of_events(firsts[arm], users[arm]) for arm in (0, 1)},
-                bad_events={0.5: dict(enumerate(struck))},
+                bad_events={0.5: dict(enumerate(affected))},
             )
 
 
@@ -96,8 +98,8 @@ def falsely_rolled_back(seed):
     service.look()
     for index, rate in enumerate(RATES.values()):
         for window in suspects(fortnight(service.random, rate)):
-            ledger = service.evidence.cohorts[CANARY] = CohortSums.empty(PLAN)
-            ledger.metrics[index].windows = [window]
+            cohort = service.evidence.cohorts[CANARY] = CohortSums.empty(PLAN)
+            cohort.metrics[index].windows = [window]
             if service.look(explain=False).decision == "rollback":
                 return True
     return False

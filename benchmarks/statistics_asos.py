@@ -44,7 +44,7 @@ def significant(test):
     return test is not None and test.p is not None and test.p < ALPHA
 
 
-def replay(looks):
+def backtest(looks):
     """The final test's result, the primary's first verdict with the share of units that it took,
     and whether the confidence sequence, or a classic test at every look, ever left out zero."""
     last = fixed_test(*looks[-1])
@@ -65,7 +65,7 @@ def replay(looks):
 
 
 def main():
-    results = [replay(looks) for looks in streams(Path(sys.argv[1]))]
+    results = [backtest(looks) for looks in streams(Path(sys.argv[1]))]
     print("| Final test | Streams | Won | Futile | Undecided | Sequence left out 0 | Peeking did |")
     print("|---" * 7 + "|")
     for end in ENDS:

@@ -141,7 +141,7 @@ def thresholds(good_scores, false_rollbacks):
     return np.sort(good_scores.max(axis=2), axis=0)[-1 - passing]
 
 
-def outcomes(scores, exposed, limits):
+def rollbacks_and_exposure(scores, exposed, limits):
     """For each rule, the share of runs that it rolled back and the mean users exposed. A run that
     it misses counts only the users of the ramp's one hour."""
     passed = scores > limits[:, None]

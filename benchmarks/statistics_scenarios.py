@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rampgate.simulate.assumptions import BaselineOptions, assumptions_of
-from rampgate.simulate.distributions import Scenario
-from rampgate.simulate.simulator import Simulator
+from rampgate.simulate.scenarios import Scenario, ServiceModel
 from rampgate.simulate.traffic import TrafficModel
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
@@ -55,18 +54,16 @@ INCIDENT = (20 * 60, 40 * 60)
 class Row:
     scenario: Scenario
     policy: dict
-    every: float
 
-    def simulator(self, traffic):
-        setting = assumptions_of(parse(PolicySpec, self.policy), BaselineOptions())
+    def service(self, traffic):
+        assumptions = assumptions_of(parse(PolicySpec, self.policy), BaselineOptions())
         if "request" in self.policy["unit"]:
             traffic = replace(traffic, units=None)
-        truths = setting.truths(traffic, self.scenario)
-        return Simulator(setting, traffic, truths, self.scenario.lost, self.every)
+        return ServiceModel(assumptions, traffic, self.scenario)
 
 
-def row(name, changes, policy=POLICY, every=LOOK_SECONDS, **world):
-    return name, Row(Scenario(name, changes=changes, **world), policy, every)
+def row(name, changes, policy=POLICY, every=LOOK_SECONDS, **conditions):
+    return name, Row(Scenario(name, changes=changes, look_every=every, **conditions), policy)
 
 
 HARMS = {

@@ -17,6 +17,7 @@ import numpy as np
 
 from benchmarks import statistics_rivals as rivals
 from benchmarks.statistics_scenarios import FIXED_UNITS, HARMS, OTHER, ROWS, USUAL
+from rampgate.simulate.sampled_sums import SampledCohort
 from rampgate.simulate.simulation import run_in_parallel
 from rampgate.spec.state import CANDIDATE
 
@@ -27,8 +28,8 @@ SURVIVES = 0.1
 """A rule survives the incident if it rolls back fewer good candidates in it than this."""
 
 
-def ended(verdict):
-    return lambda runs: 100 * np.mean([run.verdict == verdict for run in runs])
+def ended(decision):
+    return lambda runs: 100 * np.mean([run.decision == decision for run in runs])
 
 
 def exposed(runs):
@@ -40,7 +41,7 @@ def of_fixed(runs):
 
 
 def caught_in_time(runs):
-    return 100 * np.mean([run.verdict == "rollback" and run.seconds <= 900 for run in runs])
+    return 100 * np.mean([run.decision == "rollback" and run.seconds <= 900 for run in runs])
 
 
 def to_alarm(runs):
@@ -96,7 +97,7 @@ TARGETS = [
 
 def run_rows(names, traffic, runs, seed):
     results = defaultdict(list)
-    for name, some in run_in_parallel({n: ROWS[n].simulator(traffic) for n in names}, runs, seed):
+    for name, some in run_in_parallel([ROWS[name].service(traffic) for name in names], runs, seed):
         results[name] += some
         if len(results[name]) == runs:
             print(f"{len(results)} of {len(names)} scenarios", file=sys.stderr)
@@ -105,27 +106,28 @@ def run_rows(names, traffic, runs, seed):
 
 def rival_runs(name, traffic, seed, numbers):
     """Each rule's scores, and the users exposed, at each look of a ramp that only time drives."""
-    simulator, scores, users = ROWS[name].simulator(traffic), [], []
-    setting, length = simulator.setting, rivals.LOOK * rivals.LOOKS_A_STAGE
+    service = ROWS[name].service(traffic)
+    length = rivals.LOOK * rivals.LOOKS_A_STAGE
+    scores, users = [], []
     for number in numbers:
         rng = np.random.default_rng([seed, crc32(name.encode()), number])
-        stream = simulator.stream(rng, int(rng.integers(2**62)))
+        cohort = SampledCohort(service, rng, int(rng.integers(2**62)))
         for index in range(rivals.STAGES):
-            stream.extend(setting.trial(index, 0), index * length, (index + 1) * length)
+            allocation = service.assumptions.allocation(index, 0)
+            cohort.extend(allocation, index * length, (index + 1) * length)
         guardrails = [
-            rivals.Series.of(
-                stream.evidence(i)[0], setting.moments(m)[0], setting.limits[m.name].amount
-            )
-            for i, m in enumerate(setting.plan.metrics)
-            if m.margin
+            rivals.Series.of(cohort.evidence(index)[0], baseline.mean, baseline.limit.amount)
+            for index, baseline in enumerate(service.assumptions.baselines.values())
+            if baseline.metric.margin
         ]
         scores.append(rivals.scores_of(guardrails))
-        users.append(stream.visits[stream.visits.arm == CANDIDATE].firsts().seen(rivals.TIMES))
+        users.append(cohort.visits[cohort.visits.arm == CANDIDATE].firsts().seen(rivals.TIMES))
     return np.array(scores), np.array(users)
 
 
 def run_rivals(traffic, runs, seed):
-    chunks, results = np.array_split(np.arange(runs), 20), {}
+    chunks = np.array_split(np.arange(runs), 20)
+    results = {}
     with ProcessPoolExecutor() as pool:
         for name in ("good", "good, incident", *HARMS):
             parts = pool.map(partial(rival_runs, name, traffic, seed), chunks)
@@ -140,16 +142,21 @@ def table(*rows):
 
 
 def shown(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.2f}" if value < 3 else f"{value:.1f}"
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.2f}" if value < 3 else f"{value:.1f}"
 
 
 def show_targets(ours, usual):
     rows, missed = [], []
     for target in TARGETS:
-        value, applies = target.measure(ours[target.row]), usual or target.anywhere
-        missed += [target] * (applies and not target.met_by(value))
-        verdict = "" if not applies else f"{target}{' MISSED' * (target in missed)}"
-        rows.append([target.row, target.what, shown(value), verdict])
+        value = target.measure(ours[target.row])
+        applies = usual or target.anywhere
+        aim = str(target) if applies else ""
+        if applies and not target.met_by(value):
+            missed.append(target)
+            aim += " MISSED"
+        rows.append([target.row, target.what, shown(value), aim])
     table(["Scenario", "Measure", "Result", "Target"], *rows)
     return missed
 
@@ -157,7 +164,9 @@ def show_targets(ours, usual):
 def show_rivals(ours, theirs):
     false = rolled_back(ours["good"])
     limits = rivals.thresholds(theirs["good"][0], max(false / 100, LEAST_FALSE))
-    found = {name: rivals.outcomes(*arrays, limits) for name, arrays in theirs.items()}
+    found = {
+        name: rivals.rollbacks_and_exposure(*arrays, limits) for name, arrays in theirs.items()
+    }
     own = [exposed(ours[harm]) for harm in HARMS]
     rows = [
         ["Rampgate", shown(false), shown(rolled_back(ours["good, incident"])), *map(shown, own)]
@@ -165,10 +174,10 @@ def show_rivals(ours, theirs):
     for index, rule in enumerate(rivals.RULES):
         good, incident = (found[name][0][index] for name in ("good", "good, incident"))
         users = [found[harm][1][index] for harm in HARMS]
-        ratios = [
-            f" ({a / b:.1f}x)" * bool(incident < SURVIVES) for a, b in zip(users, own, strict=True)
+        cells = [
+            f"{shown(count)} ({count / our_count:.1f}x)" if incident < SURVIVES else shown(count)
+            for count, our_count in zip(users, own, strict=True)
         ]
-        cells = [shown(count) + ratio for count, ratio in zip(users, ratios, strict=True)]
         rows.append([rule, shown(100 * good), shown(100 * incident), *cells])
     table(["Rule", "False rollbacks, %", "In an incident, %", *HARMS], *rows)
 
@@ -177,7 +186,7 @@ def show_shadow(ours):
     rows = []
     for name in ("good", *HARMS):
         plain, shadowed = ours[name], ours[f"shadow, {name}"]
-        in_shadow = 100 * np.mean([r.verdict == "rollback" and r.stage == 0 for r in shadowed])
+        in_shadow = 100 * np.mean([r.decision == "rollback" and r.stage == 0 for r in shadowed])
         values = exposed(plain), exposed(shadowed), in_shadow, rolled_back(shadowed)
         rows.append([name, *map(shown, values)])
     table(

@@ -11,6 +11,7 @@ from collections import Counter
 import numpy as np
 
 from rampgate.evidence.look_context import ProviderCounts, Stratum
+from rampgate.spec.state import StageState
 from tests.support.decisions import START, Gateway, canary, plan_of
 
 COUNTED = {"name": "counted", "prometheus": {"events": "e", "total": "t"}}
@@ -45,10 +46,10 @@ class Pooling(Trending):
         super().serve(count)
         totals = np.sum([(s.control, s.candidate) for s in self.strata.values()], axis=0).tolist()
         self.know(counters={"counted": ProviderCounts((Stratum(0.5, *map(tuple, totals)),))})
-        self.command(notes={})
+        self.command(stage_state=StageState())
 
 
-def verdicts(kind, plan, base, change, runs):
+def endings(kind, plan, base, change, runs):
     gateways = (kind(plan, base, change, seed=seed) for seed in range(runs))
     counts = Counter(g.until(requests=300, steps=400, explain=False).decision for g in gateways)
     return f"promoted {counts['promote'] / runs:5.1%}, rolled back {counts['rollback'] / runs:5.1%}"
@@ -56,7 +57,7 @@ def verdicts(kind, plan, base, change, runs):
 
 def main():
     for name, row in ROWS.items():
-        within, pooled = verdicts(Trending, *row, 400), verdicts(Pooling, *row, 100)
+        within, pooled = endings(Trending, *row, 400), endings(Pooling, *row, 100)
         print(f"{name:<34} within stages: {within}; pooled: {pooled}")
 
 

@@ -1,1 +1,1 @@
-"""The analyze package."""
+"""`rampgate analyze`: the live decision, asked about an experiment that was logged."""

@@ -11,13 +11,17 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rampgate.analyze import cells
-from rampgate.analyze.file_formats import LINE, CellBlock, read_blocks
+from rampgate.analyze import file_formats
+from rampgate.analyze.file_formats import LINE, CellBlock, DecimalMark, NumberParser, read_blocks
 from rampgate.errors import UserError
+from rampgate.messages.numbers import counted
+from rampgate.metrics.comparable import ARMS
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 
 MOST_ROWS = 200_000_000
 _MOST_ARMS = 1000
+_ARM, _UNIT, _TIME = "\0arm", "\0unit", "\0time"
+"""Like `LINE`, no header can have these names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +33,7 @@ class LogLayout:
     candidate: str
     unit: str | None = None
     time: str | None = None
-    decimal: cells.DecimalMark | None = None
+    decimal: DecimalMark | None = None
     encoding: str = "utf-8-sig"
 
 
@@ -79,14 +83,12 @@ class ExperimentLog:
     @cached_property
     def dated(self) -> bool:
         """Whether times are dates, and not numbers that merely put the rows in order."""
-        return self.time is not None and bool(self.time.min() >= cells.EARLIEST_EPOCH)
+        return self.time is not None and bool(self.time.min() >= file_formats.EARLIEST_EPOCH)
 
 
 def read_log(path: Path, layout: LogLayout, columns: Sequence[str]) -> ExperimentLog:
     try:
-        reader = _LogReader(
-            layout, list(dict.fromkeys(columns)), cells.NumberParser(layout.decimal)
-        )
+        reader = _LogReader(layout, list(dict.fromkeys(columns)), NumberParser(layout.decimal))
         keys = [name for name in (layout.arm, layout.unit, layout.time) if name]
         for block in read_blocks(path, list(dict.fromkeys([*keys, *columns])), layout.encoding):
             reader.add(block)
@@ -99,7 +101,7 @@ def read_log(path: Path, layout: LogLayout, columns: Sequence[str]) -> Experimen
 class _LogReader:
     layout: LogLayout
     columns: list[str]
-    numbers: cells.NumberParser
+    numbers: NumberParser
     arms: Counter[str] = field(default_factory=Counter)
     without_unit: int = 0
     parts: dict[str, list[pl.Series]] = field(default_factory=dict)
@@ -112,12 +114,12 @@ class _LogReader:
             unit = self._units(rows[self.layout.unit], rows[LINE])
             self.without_unit += int((kept & unit.is_null()).sum())
             kept &= unit.is_not_null()
-            self._keep("\0unit", unit.filter(kept).hash())
+            self._keep(_UNIT, unit.filter(kept).hash())
         rows = rows.filter(kept)
-        self._keep("\0arm", arm.filter(kept))
+        self._keep(_ARM, arm.filter(kept))
         self._keep(LINE, rows[LINE])
         if self.layout.time:
-            self._keep("\0time", cells.times(rows[self.layout.time], rows[LINE]))
+            self._keep(_TIME, file_formats.times(rows[self.layout.time], rows[LINE]))
         self.numbers.settle([rows[name] for name in self.columns])
         for name in self.columns:
             self._keep(name, self.numbers.read(rows[name], rows[LINE], block.separator))
@@ -127,11 +129,11 @@ class _LogReader:
     def _keep(self, name: str, part: pl.Series) -> None:
         self.parts.setdefault(name, []).append(part)
 
-    def _take(self, name: str) -> NDArray[np.generic]:
+    def _pop(self, name: str) -> NDArray[np.generic]:
         return np.concatenate([part.to_numpy() for part in self.parts.pop(name)])
 
     def _arms(self, rows: pl.DataFrame) -> pl.Series:
-        names = cells.labels(rows[self.layout.arm])
+        names = file_formats.labels(rows[self.layout.arm])
         if names.has_nulls():
             filled = rows.drop(LINE).select(pl.any_horizontal(pl.all().str.strip_chars() != ""))
             names = pl.repeat("", len(rows), eager=True).zip_with(
@@ -148,47 +150,55 @@ class _LogReader:
         return names.replace_strict(numbered, default=UNENROLLED, return_dtype=pl.Int8)
 
     def _arm_of(self, name: str) -> int:
-        wanted = cells.labels(pl.Series([self.layout.control, self.layout.candidate])).fill_null("")
+        given = pl.Series([self.layout.control, self.layout.candidate])
+        wanted = file_formats.labels(given).fill_null("")
         for form in (str, _loosely):
-            arms = [arm for arm in (CONTROL, CANDIDATE) if form(wanted[arm]) == form(name)]
+            arms = [arm for arm in ARMS if form(wanted[arm]) == form(name)]
             if len(arms) == 1:
                 return arms[0]
         return UNENROLLED
 
     def _units(self, column: pl.Series, lines: pl.Series) -> pl.Series:
-        ids = cells.labels(column)
+        ids = file_formats.labels(column)
         rounded = ids.str.contains(r"^\d\.\d{1,9}[eE]\+\d\d$")
         problem = "is an id that a spreadsheet has rounded; export the column as text"
-        cells.refuse_any(rounded, column, lines, problem)
+        file_formats.refuse_any(rounded, column, lines, problem)
         return ids.set(ids.is_in(["NA", "N/A", "#N/A", "NaN", "NULL", "null", "None", "\\N"]), None)
 
     def finish(self) -> ExperimentLog:
         self._check_arms()
-        line, arm = (
-            np.asarray(self._take(LINE), np.uint32),
-            np.asarray(self._take("\0arm"), np.int8),
-        )
-        unit = (
-            _numbered(self._take("\0unit")) if self.layout.unit else np.arange(len(arm), dtype="i4")
-        )
-        torn = _in_both_arms(unit, arm)
-        kept = ~torn[unit] if torn.any() else slice(None)
+        line = np.asarray(self._pop(LINE), np.uint32)
+        arm = np.asarray(self._pop(_ARM), np.int8)
+        unit = _numbered(self._pop(_UNIT)) if self.layout.unit else np.arange(len(arm), dtype="i4")
+        mixed = _in_both_arms(unit, arm)
+        kept = ~mixed[unit] if mixed.any() else slice(None)
         if len(np.unique(arm[kept])) < 2:
             raise UserError(
                 f"an arm has no {self.layout.unit!r} of its own; "
                 "give --unit the column of the ids that were randomised"
             )
-        others = {n: count for n, count in self.arms.most_common() if self._arm_of(n) == UNENROLLED}
+        others = {name: n for name, n in self.arms.most_common() if self._arm_of(name) not in ARMS}
+        notes = []
+        if others:
+            notes.append(f"Ignored the rows of other arms: {_list_arms(others)}.")
+        if self.without_unit:
+            rows = counted(self.without_unit, "row")
+            notes.append(f"Ignored {rows} with no {self.layout.unit!r}.")
+        if mixed.any():
+            notes.append(
+                f"Left out {counted(int(mixed.sum()), 'unit')} found in both arms, the first on "
+                f"line {line[mixed[unit].argmax()]}. Check how units were assigned."
+            )
         return ExperimentLog(
             line=line[kept],
             arm=arm[kept],
-            unit=_numbered(unit[kept]) if torn.any() else unit,
-            time=np.asarray(self._take("\0time"), float)[kept] if self.layout.time else None,
-            values={name: np.asarray(self._take(name), float)[kept] for name in self.columns},
+            unit=_numbered(unit[kept]) if mixed.any() else unit,
+            time=np.asarray(self._pop(_TIME), float)[kept] if self.layout.time else None,
+            values={name: np.asarray(self._pop(name), float)[kept] for name in self.columns},
             other_arms=others,
             without_unit=self.without_unit,
-            in_both_arms=int(torn.sum()),
-            notes=tuple(self._notes(others, int(torn.sum()), int(line[torn[unit].argmax()]))),
+            in_both_arms=int(mixed.sum()),
+            notes=tuple(notes),
         )
 
     def _check_arms(self) -> None:
@@ -199,34 +209,17 @@ class _LogReader:
             if arm not in found:
                 raise UserError(
                     f"no row has {getattr(self.layout, flag)!r} in column {self.layout.arm!r}; "
-                    f"give --{flag} one of {_counted(dict(self.arms.most_common()))}"
+                    f"give --{flag} one of {_list_arms(dict(self.arms.most_common()))}"
                 )
-
-    def _notes(self, others: dict[str, int], torn: int, first_torn: int) -> list[str]:
-        notes = []
-        if others:
-            notes.append(f"Ignored the rows of other arms: {_counted(others)}.")
-        if self.without_unit:
-            notes.append(f"Ignored {_rows(self.without_unit)} with no {self.layout.unit!r}.")
-        if torn:
-            notes.append(
-                f"Left out {torn:,} unit{'s' * (torn > 1)} found in both arms, the first on line "
-                f"{first_torn}. Check how units were assigned."
-            )
-        return notes
 
 
 def _loosely(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
-def _counted(arms: dict[str, int]) -> str:
+def _list_arms(arms: dict[str, int]) -> str:
     shown = [
-        f"{repr(name[:40]) if name else 'none'} ({_rows(count)})"
+        f"{repr(name[:40]) if name else 'none'} ({counted(count, 'row')})"
         for name, count in list(arms.items())[:8]
     ]
     return ", ".join(shown) + (f" and {len(arms) - 8} more" if len(arms) > 8 else "")

@@ -1,18 +1,19 @@
-"""CSV and JSON Lines files, as blocks of text cells that know their line.
+"""CSV and JSON Lines files as blocks of text cells, and cells as numbers, times and labels.
 
 A file is read a block at a time, so memory follows the columns that are used, not the file's size.
+A cell that could be read in two ways is refused, with its line.
 """
 
 import csv
 import gzip
-import io
 import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate, chain, product
 from pathlib import Path
+from typing import Literal
 
 import polars as pl
 
@@ -26,6 +27,21 @@ HEADER_WITHIN = 50
 _SEPARATORS = ",;\t|"
 _BARE_NAN = re.compile(r'(?<=":) ?NaN(?= ?[,}])')
 
+DecimalMark = Literal[".", ","]
+_MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "\\n", "-"]
+_WORDS = dict.fromkeys(["true", "t", "yes", "y"], "1")
+_WORDS |= dict.fromkeys(["false", "f", "no", "n"], "0")
+_AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+"""1,234 or 1.234: a little over one, or over a thousand."""
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y")
+_CLOCKS = ("%H:%M:%S", "%H:%M:%S%.f", "%H:%M")
+_ZONES = ("Z", "", " UTC", "%#z", " %#z")
+_LAYOUTS = (*map("".join, product(_DATES, "T ", _CLOCKS, _ZONES)), *_DATES)
+_LARGEST = 1e100
+"""Past this, sums of squares could overflow."""
+EARLIEST_EPOCH = 1e8
+"""Smaller numbers in a time column only put the rows in order."""
+
 
 @dataclass(frozen=True, slots=True)
 class CellBlock:
@@ -36,7 +52,7 @@ class CellBlock:
 
 def read_blocks(path: Path, columns: Sequence[str], encoding: str) -> Iterator[CellBlock]:
     """The wanted columns. The header is the first line that names the first of them."""
-    texts = _texts(path, encoding)
+    texts = _read_text(path, encoding)
     first = next(texts, "")
     opening = first.lstrip()
     if not opening:
@@ -49,7 +65,7 @@ def read_blocks(path: Path, columns: Sequence[str], encoding: str) -> Iterator[C
     return _csv_blocks(first, texts, columns)
 
 
-def _texts(path: Path, encoding: str) -> Iterator[str]:
+def _read_text(path: Path, encoding: str) -> Iterator[str]:
     """Whole lines, about a block at a time."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
@@ -69,7 +85,9 @@ def _texts(path: Path, encoding: str) -> Iterator[str]:
 
 
 def _json_blocks(texts: Iterator[str], columns: Sequence[str]) -> Iterator[CellBlock]:
-    line, unseen, sample = 1, set(columns), ""
+    line = 1
+    unseen = set(columns)
+    sample = ""
     for text in texts:
         if "NaN" in text:  # Python's json module writes it for a missing number.
             text = _BARE_NAN.sub("null", text)
@@ -89,14 +107,14 @@ def _json_cells(text: str, lines: range, columns: Sequence[str]) -> pl.DataFrame
     try:
         cells = pl.read_ndjson(text.encode(), schema=dict.fromkeys(columns, pl.String))
     except pl.exceptions.PolarsError as error:
-        raise _json_fault(text.split("\n"), lines.start, error) from None
+        raise _json_error(text.split("\n"), lines.start, error) from None
     numbers = pl.Series(LINE, lines, pl.UInt32)
     if len(cells) < len(lines):
         numbers = numbers.filter([bool(row.strip(" \t")) for row in text.split("\n")[:-1]])
     return cells.with_columns(numbers)
 
 
-def _json_fault(lines: list[str], first: int, error: Exception) -> UserError:
+def _json_error(lines: list[str], first: int, error: Exception) -> UserError:
     def refuse(word: str) -> None:
         raise ValueError(f"{word} is no JSON number")
 
@@ -115,8 +133,8 @@ def _json_fault(lines: list[str], first: int, error: Exception) -> UserError:
 
 def _csv_blocks(first: str, rest: Iterator[str], columns: Sequence[str]) -> Iterator[CellBlock]:
     *top, tail = first.split("\n", HEADER_WITHIN)
-    index, separator, header = _header(top, columns[0])
-    places = {name: _place(name, header, index + 1) for name in columns}
+    index, separator, header = _find_header(top, columns[0])
+    places = {name: _column_index(name, header, index + 1) for name in columns}
     line = index + 2
     for text in _whole_rows(chain(["\n".join([*top[index + 1 :], tail])], rest)):
         if text.strip():
@@ -124,29 +142,29 @@ def _csv_blocks(first: str, rest: Iterator[str], columns: Sequence[str]) -> Iter
         line += text.count("\n")
 
 
-def _header(lines: list[str], column: str) -> tuple[int, str, list[str]]:
-    """The widest reading of the top lines that names the column, which passes over titles."""
-    readings = [
-        (index, separator, next(_rows(line[:100_000], separator), []))
+def _find_header(lines: list[str], column: str) -> tuple[int, str, list[str]]:
+    """The widest parse of the top lines that names the column, which passes over titles."""
+    parses = [
+        (index, separator, _split_line(line[:100_000], separator))
         for index, line in enumerate(lines)
         for separator in _SEPARATORS
     ]
-    naming = [each for each in readings if _folded(column) in map(_folded, each[2])]
-    index, separator, header = max(naming or readings, key=lambda each: sum(map(bool, each[2])))
+    naming = [each for each in parses if _loosely(column) in map(_loosely, each[2])]
+    index, separator, header = max(naming or parses, key=lambda each: sum(map(bool, each[2])))
     return index, separator, [name.strip() for name in header]
 
 
-def _rows(text: str, separator: str) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _split_line(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _folded(name: str) -> str:
+def _loosely(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def _place(name: str, header: list[str], line: int) -> int:
+def _column_index(name: str, header: list[str], line: int) -> int:
     exact = [place for place, title in enumerate(header) if title == name]
-    places = exact or [i for i, title in enumerate(header) if _folded(title) == _folded(name)]
+    places = exact or [i for i, title in enumerate(header) if _loosely(title) == _loosely(name)]
     if not places:
         raise UserError(f"there is no column {name!r}; line {line} has {_listed(header)}")
     if len(places) > 1:
@@ -155,7 +173,7 @@ def _place(name: str, header: list[str], line: int) -> int:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:30]) + (" and more" * (len(names) > 30))
+    return ", ".join(repr(name[:40]) for name in names[:30]) + (" and more" if names[30:] else "")
 
 
 def _whole_rows(texts: Iterator[str]) -> Iterator[str]:
@@ -188,20 +206,18 @@ def _csv_cells(
     try:
         cells = pl.read_csv(f"{header}\n{text}".encode(), separator=separator, infer_schema=False)
     except pl.exceptions.PolarsError:
-        raise _csv_fault(text, line, separator, width) from None
-    if (cells[str(width)].str.strip_chars() != "").any():
-        raise _csv_fault(text, line, separator, width)
+        raise _csv_error(text, line, separator, width) from None
     if len(cells) == text.count("\n"):
         starts = pl.int_range(len(cells), dtype=pl.UInt32, eager=True)
     else:
         starts = pl.Series(_row_starts(text.split("\n")[:-1]), dtype=pl.UInt32)
-    if len(starts) != len(cells):
-        raise _csv_fault(text, line, separator, width)
+    if len(starts) != len(cells) or (cells[str(width)].str.strip_chars() != "").any():
+        raise _csv_error(text, line, separator, width)
     wanted = (pl.col(str(place)).alias(name) for name, place in places.items())
     return cells.select(*wanted, (starts + line).alias(LINE))
 
 
-def _csv_fault(text: str, first: int, separator: str, width: int) -> UserError:
+def _csv_error(text: str, first: int, separator: str, width: int) -> UserError:
     lines = text.split("\n")[:-1]
     starts = _row_starts(lines)
     quoted = '"[^"]*"(?:"[^"]*")*'
@@ -221,3 +237,111 @@ def _csv_fault(text: str, first: int, separator: str, width: int) -> UserError:
                 f"put quotes around any value that holds {separator!r}"
             )
     return UserError(f"is not CSV from line {first} on; save it again as CSV")
+
+
+def refuse_any(wrong: pl.Series, cells: pl.Series, lines: pl.Series, problem: str) -> None:
+    if wrong.any():
+        row = wrong.arg_true()[0]
+        value = str(cells[row] or "")[:60]
+        raise UserError(f"line {lines[row]}: {value!r} in column {cells.name!r} {problem}")
+
+
+def labels(cells: pl.Series) -> pl.Series:
+    """Ids and arm names, such that 42, 42.0 and " 42" are one. Null where there is none."""
+    text = cells.str.strip_chars(' \t\xa0\0"')
+    if text.str.contains(r"[^ -\-/-~]").any():  # Anything but plain ASCII without a point.
+        text = text.str.normalize("NFC").str.replace_all("\xa0", " ", literal=True)
+        text = text.str.replace(r"^(-?\d+)\.0+$", "$1")
+    return text.set(text == "", None)
+
+
+@dataclass
+class NumberParser:
+    """Reads one file's numbers. Its first unmistakable number settles the decimal mark."""
+
+    mark: DecimalMark | None = None
+
+    def settle(self, columns: list[pl.Series]) -> None:
+        if self.mark or not columns:
+            return
+        text = pl.concat([column.rename("") for column in columns]).str.strip_chars()
+        plain = text.filter(text.str.contains(r"^[+-]?[\d.,\s']*[.,]\d+([eE][+-]?\d+)?$"))
+        telling = plain.filter(~plain.str.contains(_AMBIGUOUS))
+        if len(telling):
+            first: str = telling[0]
+            point_last = first.rfind(".") > first.rfind(",")
+            repeated = first.count("." if point_last else ",") > 1
+            self.mark = "." if point_last != repeated else ","
+
+    def read(self, cells: pl.Series, lines: pl.Series, separator: str | None) -> pl.Series:
+        """Yes is 1 and no is 0. NaN stands for a missing value."""
+        point = self.mark == "." or (self.mark is None and separator != ";")
+        values = cells.cast(pl.Float64, strict=False) if point else None
+        if values is None or values.null_count() > cells.null_count():
+            values = self._read_spellings(cells, lines, point)
+        values = values.fill_null(float("nan"))
+        endless = values.is_not_nan() & (values.abs() > _LARGEST)
+        refuse_any(endless, cells, lines, "is too large to average; correct it or leave it empty")
+        return values
+
+    def _read_spellings(self, cells: pl.Series, lines: pl.Series, point: bool) -> pl.Series:
+        # Each distinct spelling is read once: a yes-or-no column has only a few.
+        spellings = cells.unique().drop_nulls()
+        text = spellings.str.normalize("NFKC").str.strip_chars(' \t"').str.to_lowercase()
+        text = text.replace(_WORDS).str.replace("\u2212", "-", literal=True)
+        if self.mark is None:
+            unsure = text.str.contains(_AMBIGUOUS) & (text.str.contains(",") | (not point))
+            problem = "could hold a decimal mark or a thousands mark; give --decimal . or ,"
+            refuse_any(cells.is_in(spellings.filter(unsure).implode()), cells, lines, problem)
+        mark, group = (",", ".") if self.mark == "," else (".", ",")
+        grouped = text.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{group} ']\d{{3}})+([{mark}]\d*)?$")
+        bare = text.str.replace_all(f"[{group} ']", "").zip_with(grouped, text)
+        numbers = bare.str.replace(mark, ".", literal=True).cast(pl.Float64, strict=False)
+        unread = numbers.is_null() | bare.str.contains(group, literal=True)
+        wrong = unread & ~text.is_in(_MISSING)
+        problem = f"is no number; write one like 1234{mark}5, true or false, or leave it empty"
+        refuse_any(cells.is_in(spellings.filter(wrong).implode()), cells, lines, problem)
+        return cells.replace_strict(spellings, numbers, default=None, return_dtype=pl.Float64)
+
+
+def times(cells: pl.Series, lines: pl.Series) -> pl.Series:
+    """Seconds since the epoch. A time with no offset is taken as UTC."""
+    text = cells.str.strip_chars(' \t"')
+    numbers = text.cast(pl.Float64, strict=False)
+    seconds = _from_epoch(numbers)
+    if seconds.has_nulls():
+        seconds = _from_dates(text)
+    if seconds.has_nulls():
+        slashed = seconds.is_null() & text.str.contains(r"^\d\d?[/-]\d\d?[/-]\d{2,4}")
+        problem = "could have the day or the month first; write dates like 2024-01-31"
+        refuse_any(slashed, cells, lines, problem)
+        wrong = seconds.is_null() & ~numbers.is_finite().fill_null(False)
+        problem = "is no time; write one like 2024-01-31T09:30:00Z, or seconds since 1970"
+        refuse_any(wrong if wrong.any() else seconds.is_null(), cells, lines, problem)
+    return seconds
+
+
+def _from_epoch(numbers: pl.Series) -> pl.Series:
+    """Milli-, micro- and nanoseconds since 1970 are told from seconds by their size."""
+    for _ in range(3):
+        numbers = (numbers / 1000).zip_with(numbers.abs() > 1e11, numbers)
+    return numbers.set(~(numbers.abs() <= 1e11).fill_null(False), None)
+
+
+def _from_dates(text: pl.Series) -> pl.Series:
+    """By the layout of the first cell, and what that leaves by the layout of the next."""
+    layout = next((each for each in _LAYOUTS if _by_layout(text[:1], each)[0] is not None), None)
+    if layout is None:
+        return pl.repeat(None, len(text), dtype=pl.Float64, eager=True)
+    seconds = _by_layout(text, layout)
+    unread = seconds.is_null().arg_true()
+    return seconds.scatter(unread, _from_dates(text.gather(unread))) if len(unread) else seconds
+
+
+def _by_layout(text: pl.Series, layout: str) -> pl.Series:
+    moments = text.str.to_datetime(
+        layout, time_unit="us", time_zone="UTC", strict=False, cache=False
+    )
+    seconds = moments.dt.epoch("us") / 1e6
+    # The year 24 of "31.01.24" is a misreading, not a date.
+    return seconds.set((seconds < EARLIEST_EPOCH).fill_null(False), None)

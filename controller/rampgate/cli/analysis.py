@@ -15,8 +15,7 @@ from rampgate.messages.numbers import number
 from rampgate.spec.load import read_policy
 
 if TYPE_CHECKING:
-    from rampgate.analyze.analysis import Analysis, TestedMetric
-    from rampgate.analyze.backtest import BacktestLook
+    from rampgate.analyze.analysis import Analysis, BacktestLook, TestedMetric
 
 _STYLES = {"won": "green", "clear": "green", "breached": "red", "error": "red", "futile": "yellow"}
 

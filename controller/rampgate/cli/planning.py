@@ -20,8 +20,8 @@ from rampgate.spec.reasons import Reason
 
 if TYPE_CHECKING:
     from rampgate.simulate.assumptions import Assumptions
-    from rampgate.simulate.distributions import Scenario
     from rampgate.simulate.plan import Forecast, StageForecast
+    from rampgate.simulate.scenarios import Scenario
     from rampgate.simulate.simulation import Simulation
     from rampgate.simulate.traffic import TrafficModel
 
@@ -245,7 +245,7 @@ def simulate(
 def _choose_scenarios(
     assumptions: "Assumptions", names: list[str], changes: dict[str, Amount]
 ) -> list["Scenario"]:
-    from rampgate.simulate.simulation import custom_scenario, default_scenarios
+    from rampgate.simulate.scenarios import custom_scenario, default_scenarios
 
     known = {scenario.name: scenario for scenario in default_scenarios(assumptions)}
     if not (names or changes):

@@ -1,1 +1,1 @@
-"""Plan, simulate and analyze: the live decision, asked about traffic that is not live."""
+"""`rampgate plan` and `rampgate simulate`: the live decision, asked about made-up traffic."""

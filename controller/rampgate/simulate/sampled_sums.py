@@ -1,11 +1,11 @@
-"""A metric's track at many looks at once.
+"""One cohort's requests, drawn at random, and the sums that they add up to at each look.
 
-`Ledger.fold` takes one batch at a time, which is too slow for thousands of runs.
-This gets the same sums from running totals over the whole stream, and a test holds the two equal.
-It leaves out the windows that restart: they are for a candidate that changes during the run.
+`evidence.fold` takes one batch at a time, which is too slow for thousands of runs. This gets the
+same sums for many looks at once from running totals, and a test holds the two equal. It leaves out
+the windows that restart: they are for a candidate that changes during the run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -13,20 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rampgate.evidence.cohort_sums import BadEventCounts, CohortSums, MetricSums
-from rampgate.metrics.comparable import has_bad_event
+from rampgate.metrics.comparable import ARMS, has_bad_event
 from rampgate.routing import Allocation
-from rampgate.simulate.distributions import MetricDistribution
-from rampgate.simulate.traffic import Bursts, TrafficModel, fractions
+from rampgate.simulate.scenarios import ServiceModel
+from rampgate.simulate.traffic import Bursts, fractions
 from rampgate.spec.metrics import Primary
-from rampgate.spec.policy import PolicySpec
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 from rampgate.stats.accumulate import Floats, Ints
 from rampgate.stats.sums import Sums
 
-_ARMS = (UNENROLLED, CONTROL, CANDIDATE)
-
 _PLACE_BITS = 23
-
 MOST_ROWS = 2**_PLACE_BITS
 
 
@@ -63,52 +59,157 @@ class SampledRows:
         return np.searchsorted(self.time, looks, side="right")
 
 
-def metric_sums_by_look(
-    rows: SampledRows, strikes: SampledRows, looks: Floats
-) -> Iterator[MetricSums]:
-    """`strikes` has a row for each bad event that routers would report."""
-    control, candidate = (
-        unit_sums(rows[(rows.arm == arm) & (rows.n > 0)], looks).tolist()
-        for arm in (CONTROL, CANDIDATE)
-    )
+_EMPTY = SampledRows(*(np.empty(0, dtype) for dtype in (float, "i8", "i8", float, float, float)))
+
+
+class SampledCohort:
+    """It is drawn ahead of the looks, and cut back to the look that changed the split."""
+
+    def __init__(self, service: ServiceModel, rng: np.random.Generator, salt: int) -> None:
+        """The salt makes units what they are, so all of a run's cohorts share it."""
+        self._service = service
+        self._rng = rng
+        self._salt = salt
+        self._bucket_salt, self._loss_salt = map(int, rng.integers(2**62, size=2))
+        self.shadow = False
+        self.visits = _EMPTY
+        """Every burst that was reported. `n` is its size."""
+        self._values = [_EMPTY] * len(service.distributions)
+        self._mirrored = [_EMPTY] * len(service.distributions)
+
+    def extend(self, allocation: Allocation, start: float, end: float) -> None:
+        self.shadow = allocation.mode == "shadow"
+        visits = self._draw_visits(allocation, max(start, min(allocation.counted_from, end)), end)
+        self.visits += visits
+        for index in range(len(self._values)):
+            self._values[index] += self._draw_values(index, visits)
+            if self.shadow:
+                stable = replace(visits, arm=np.full_like(visits.arm, CONTROL))
+                self._mirrored[index] += self._draw_values(index, stable)
+
+    def cut(self, time: float) -> None:
+        self.visits = self.visits.until(time)
+        self._values = [rows.until(time) for rows in self._values]
+        self._mirrored = [rows.until(time) for rows in self._mirrored]
+
+    def sums_by_look(self, looks: Floats) -> Iterator[CohortSums]:
+        """One object, brought up to each look in turn."""
+        sums = CohortSums.empty(self._service.assumptions.plan)
+        metrics = [_metric_sums(*self.evidence(index), looks) for index in range(len(self._values))]
+        enrolled = self.visits[self.visits.arm != UNENROLLED].firsts()
+        units = [
+            enrolled[enrolled.arm == arm].seen(looks).tolist()
+            for arm in (CANDIDATE if self.shadow else CONTROL, CANDIDATE)
+        ]
+        served = self.visits[self.visits.arm == CANDIDATE]
+        requests = np.append(0, np.cumsum(served.n))[served.seen(looks)].tolist()
+        for control, candidate, sent, *metric_sums in zip(*units, requests, *metrics, strict=True):
+            sums.enrolled = {CONTROL: control, CANDIDATE: candidate}
+            sums.requests = {CANDIDATE: int(sent)}
+            sums.metrics = metric_sums
+            yield sums
+
+    def evidence(self, index: int) -> tuple[SampledRows, SampledRows]:
+        """A metric's values, and the bad events that routers would report."""
+        metric = self._service.distributions[index].metric
+        if self.shadow:
+            return (_EMPTY, _EMPTY) if metric.source.needs_live_users else self._pairs(index)
+        rows = self._values[index]
+        if metric.source.once_per_unit:
+            rows = rows[rows.arm != UNENROLLED].firsts()
+        elif isinstance(metric, Primary) and metric.burn_in:
+            rows = rows[rows.arm != UNENROLLED]
+            _, first, place = np.unique(rows.unit, return_index=True, return_inverse=True)
+            rows = rows[rows.time - rows.time[first][place] >= metric.burn_in]
+        if metric.source.delay:
+            rows = replace(rows, time=rows.time + metric.source.delay)
+        return rows, rows[has_bad_event(metric, rows.n, rows.y)]
+
+    def _pairs(self, index: int) -> tuple[SampledRows, SampledRows]:
+        """A burst is discordant if one model went wrong more often in it than the other."""
+        metric = self._service.distributions[index].metric
+        stable, candidate = self._mirrored[index], self._values[index]
+        both = stable + candidate
+        both = both[np.argsort(both.time, kind="stable")]
+        if not (metric.margin and metric.is_rate):
+            return both, _EMPTY
+        harm = metric.harm(1) * (candidate.y * stable.n - stable.y * candidate.n)
+        worse = np.where(harm > 0, CANDIDATE, CONTROL)
+        return both, replace(stable, arm=worse)[harm != 0]
+
+    def _draw_visits(self, allocation: Allocation, start: float, end: float) -> SampledRows:
+        bursts = self._service.traffic.draw(self._rng, start, end)
+        buckets = fractions(self._bucket_salt, bursts.unit)
+        place = np.searchsorted([part.end for part in allocation.slices], buckets, side="right")
+        arm = np.array([*(part.arm for part in allocation.slices), UNENROLLED])[place]
+        size = bursts.size.astype(float)
+        share = np.full(len(arm), allocation.share)
+        visits = SampledRows(bursts.time, bursts.unit, arm, share, size, size)
+        if lost := self._service.scenario.lost:
+            visits = visits[(arm != CANDIDATE) | (fractions(self._loss_salt, visits.unit) >= lost)]
+        return visits[visits.arm == CANDIDATE] if self.shadow else visits
+
+    def _draw_values(self, index: int, visits: SampledRows) -> SampledRows:
+        bursts = Bursts(visits.time, visits.unit, visits.n.astype(np.int64))
+        salt = self._salt + (index << 41)
+        distribution = self._service.distributions[index]
+        n, y = distribution.draw(self._rng, salt, bursts, visits.arm == CANDIDATE)
+        return replace(visits, n=n, y=y)
+
+
+def _metric_sums(rows: SampledRows, bad_events: SampledRows, looks: Floats) -> Iterator[MetricSums]:
+    arms = [unit_sums(rows[(rows.arm == arm) & (rows.n > 0)], looks).tolist() for arm in ARMS]
     outside = rows.arm == UNENROLLED
     unenrolled = _totals([rows.n * outside, rows.y * outside], rows.seen(looks)).tolist()
-    for of_c, of_t, (n, y), counts in zip(
-        control, candidate, unenrolled, _strikes(strikes.firsts(), looks), strict=True
-    ):
-        yield MetricSums({CONTROL: Sums(*of_c), CANDIDATE: Sums(*of_t)}, (n, y), counts)
+    counts = _count_bad_events(bad_events.firsts(), looks)
+    for control, candidate, (n, y), bad in zip(*arms, unenrolled, counts, strict=True):
+        yield MetricSums({CONTROL: Sums(*control), CANDIDATE: Sums(*candidate)}, (n, y), bad)
 
 
 def unit_sums(rows: SampledRows, looks: Floats) -> Floats:
     """For each look, the fields of `Sums` up to `high`."""
-    n, y, seen = rows.n, rows.y, rows.seen(looks)
-    had_n, had_y = _had(rows)
+    n, y = rows.n, rows.y
+    had_n, had_y = _earlier_totals(rows)
     has_n, has_y = had_n + n, had_y + y
     growth = [had_n == 0, n, y, n * (had_n + has_n), y * (had_y + has_y), n * had_y + y * has_n]
-    sums, means = np.zeros((len(looks), 12)), has_y / has_n
+    seen = rows.seen(looks)
+    sums = np.zeros((len(looks), 12))
     sums[:, :6] = _totals(growth, seen)
-    for column, end in ((10, np.minimum), (11, np.maximum)):
-        sums[:, column] = np.append(0, end.accumulate(means))[seen]
+    means = has_y / has_n
+    sums[:, 10] = np.append(0, np.minimum.accumulate(means))[seen]
+    sums[:, 11] = np.append(0, np.maximum.accumulate(means))[seen]
     return sums
+
+
+def _count_bad_events(firsts: SampledRows, looks: Floats) -> list[BadEventCounts]:
+    by_look: list[BadEventCounts] = [{} for _ in looks]
+    for share in np.unique(firsts.share).tolist():
+        by_arm = [(firsts.share == share) & (firsts.arm == arm) for arm in (UNENROLLED, *ARMS)]
+        totals = _totals(by_arm, firsts.seen(looks)).astype(int).tolist()
+        for counts, (outside, control, candidate) in zip(by_look, totals, strict=True):
+            counts[share] = {UNENROLLED: outside, CONTROL: control, CANDIDATE: candidate}
+    return by_look
 
 
 def _by_unit(unit: Ints) -> tuple[Ints, NDArray[np.bool_]]:
     """The rows in order of unit and then of time, and which of those begin a unit."""
     # Sorting keys that carry their place is several times as fast as a stable argsort.
     keys = np.sort(unit << _PLACE_BITS | np.arange(len(unit)))
-    units, new = keys >> _PLACE_BITS, np.ones(len(unit), bool)
+    units = keys >> _PLACE_BITS
+    new = np.ones(len(unit), bool)
     new[1:] = units[1:] != units[:-1]
     return keys & (MOST_ROWS - 1), new
 
 
-def _had(rows: SampledRows) -> Floats:
+def _earlier_totals(rows: SampledRows) -> Floats:
     """For each row, the count and the total of its unit's earlier rows."""
     order, new = _by_unit(rows.unit)
-    begins, had = np.flatnonzero(new)[np.cumsum(new) - 1], np.empty((2, len(order)))
-    for out, values in zip(had, (rows.n[order], rows.y[order]), strict=True):
+    begins = np.flatnonzero(new)[np.cumsum(new) - 1]
+    earlier = np.empty((2, len(order)))
+    for out, values in zip(earlier, (rows.n[order], rows.y[order]), strict=True):
         before = np.cumsum(values) - values
         out[order] = before - before[begins]
-    return had
+    return earlier
 
 
 def _totals(amounts: list[Any], seen: Ints) -> Floats:
@@ -119,127 +220,3 @@ def _totals(amounts: list[Any], seen: Ints) -> Floats:
     edges = np.append(0, seen)
     between = np.add.reduceat(padded, edges, axis=1)[:, :-1] * (edges[1:] > edges[:-1])
     return np.cumsum(between, axis=1).T
-
-
-def _strikes(firsts: SampledRows, looks: Floats) -> list[BadEventCounts]:
-    each: list[BadEventCounts] = [{} for _ in looks]
-    for share in np.unique(firsts.share).tolist():
-        kinds = [(firsts.share == share) & (firsts.arm == arm) for arm in _ARMS]
-        counts = _totals(kinds, firsts.seen(looks)).astype(int).tolist()
-        for strikes, (outside, control, candidate) in zip(each, counts, strict=True):
-            strikes[share] = {UNENROLLED: outside, CONTROL: control, CANDIDATE: candidate}
-    return each
-
-
-# One cohort's simulated requests, and the ledger that they add up to at each look.
-
-_NONE = SampledRows(
-    *(np.empty(0, kind) for kind in (float, np.int64, np.int64, float, float, float))
-)
-
-
-class SampledCohort:
-    """It is drawn ahead of the looks, and cut back to the look that changed the split."""
-
-    def __init__(
-        self,
-        plan: PolicySpec,
-        truths: Sequence[MetricDistribution],
-        traffic: TrafficModel,
-        lost: float,
-        rng: np.random.Generator,
-        salt: int,
-    ) -> None:
-        """The salt makes units what they are, so all of a run's streams share it."""
-        self._plan, self._truths, self._traffic, self._lost = plan, truths, traffic, lost
-        self._rng, self._salt = rng, salt
-        self._bucket_salt, self._loss_salt = map(int, rng.integers(2**62, size=2))
-        self.shadow = False
-        self.visits = _NONE
-        """Every burst that was reported. `n` is its size."""
-        self._values = [_NONE] * len(truths)
-        self._mirrored = [_NONE] * len(truths)
-
-    def extend(self, trial: Allocation, start: float, end: float) -> None:
-        self.shadow = trial.mode == "shadow"
-        visits = self._visits(trial, max(start, min(trial.counted_from, end)), end)
-        self.visits += visits
-        for index in range(len(self._truths)):
-            self._values[index] += self._draw(index, visits)
-            if self.shadow:
-                stable = replace(visits, arm=np.full_like(visits.arm, CONTROL))
-                self._mirrored[index] += self._draw(index, stable)
-
-    def cut(self, time: float) -> None:
-        self.visits = self.visits.until(time)
-        self._values = [rows.until(time) for rows in self._values]
-        self._mirrored = [rows.until(time) for rows in self._mirrored]
-
-    def ledgers(self, looks: Floats) -> Iterator[CohortSums]:
-        """One ledger, brought up to each look in turn."""
-        ledger = CohortSums.empty(self._plan)
-        each = [
-            metric_sums_by_look(*self.evidence(index), looks) for index in range(len(self._truths))
-        ]
-        enrolled = self.visits[self.visits.arm != UNENROLLED].firsts()
-        counts = [
-            enrolled[enrolled.arm == arm].seen(looks).tolist()
-            for arm in (CANDIDATE if self.shadow else CONTROL, CANDIDATE)
-        ]
-        served = self.visits[self.visits.arm == CANDIDATE]
-        requests = np.append(0, np.cumsum(served.n))[served.seen(looks)]
-        for control, candidate, sent, *now in zip(*counts, requests.tolist(), *each, strict=True):
-            ledger.enrolled, ledger.metrics = {CONTROL: control, CANDIDATE: candidate}, now
-            ledger.requests = {CANDIDATE: int(sent)}
-            yield ledger
-
-    def evidence(self, index: int) -> tuple[SampledRows, SampledRows]:
-        """A metric's values, and its bad events."""
-        metric, rows = self._truths[index].metric, self._values[index]
-        if self.shadow:
-            return (_NONE, _NONE) if metric.outcome else self._pairs(index)
-        if metric.outcome:
-            rows = rows[rows.arm != UNENROLLED].firsts()
-            rows = replace(rows, time=rows.time + metric.outcome.window)
-        elif isinstance(metric, Primary) and metric.burn_in:
-            rows = _burnt_in(rows[rows.arm != UNENROLLED], metric.burn_in)
-        if metric.label:
-            rows = replace(rows, time=rows.time + metric.label.window)
-        return rows, rows[has_bad_event(metric, rows.n, rows.y)]
-
-    def _visits(self, trial: Allocation, start: float, end: float) -> SampledRows:
-        bursts = self._traffic.draw(self._rng, start, end)
-        ends, arms = [part.end for part in trial.slices], [part.arm for part in trial.slices]
-        place = np.searchsorted(ends, fractions(self._bucket_salt, bursts.unit), side="right")
-        arm, size = np.array([*arms, UNENROLLED])[place], bursts.size.astype(float)
-        visits = SampledRows(
-            bursts.time, bursts.unit, arm, np.full(len(arm), trial.share), size, size
-        )
-        if self._lost:
-            visits = visits[
-                (arm != CANDIDATE) | (fractions(self._loss_salt, visits.unit) >= self._lost)
-            ]
-        return visits[visits.arm == CANDIDATE] if self.shadow else visits
-
-    def _draw(self, index: int, visits: SampledRows) -> SampledRows:
-        bursts = Bursts(visits.time, visits.unit, visits.n.astype(np.int64))
-        salt = self._salt + (index << 41)
-        n, y = self._truths[index].draw(self._rng, salt, bursts, visits.arm == CANDIDATE)
-        return replace(visits, n=n, y=y)
-
-    def _pairs(self, index: int) -> tuple[SampledRows, SampledRows]:
-        """A burst is discordant if one model went wrong more often in it than the other."""
-        metric = self._truths[index].metric
-        stable, candidate = self._mirrored[index], self._values[index]
-        both = stable + candidate
-        both = both[np.argsort(both.time, kind="stable")]
-        if not (metric.margin and metric.is_rate):
-            return both, _NONE
-        harm = (candidate.y * stable.n - stable.y * candidate.n) * (-1) ** metric.higher_is_better
-        worse = np.where(harm > 0, CANDIDATE, CONTROL)
-        return both, replace(stable, arm=worse)[harm != 0]
-
-
-def _burnt_in(rows: SampledRows, burn_in: float) -> SampledRows:
-    _, first, place = np.unique(rows.unit, return_index=True, return_inverse=True)
-    return rows[rows.time - rows.time[first][place] >= burn_in]

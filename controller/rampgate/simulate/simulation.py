@@ -1,9 +1,11 @@
-"""Many seeded runs of a policy, in worlds where the right verdict is known."""
+"""`rampgate simulate`: many seeded runs of a policy, each through the live `look`."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from multiprocessing import get_context
@@ -12,26 +14,41 @@ from zlib import crc32
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
+from rampgate.decision.conclude import trusted_judges
+from rampgate.decision.look import Look, look
 from rampgate.errors import UserError
-from rampgate.messages import numbers as numbers_module
-from rampgate.messages.numbers import number
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.look_context import Evidence
+from rampgate.messages import numbers
+from rampgate.routing import Allocation, allocation_of
 from rampgate.simulate.assumptions import Assumptions
-from rampgate.simulate.distributions import INCIDENT_ERRORS, INCIDENT_SLOWDOWN, Scenario
-from rampgate.simulate.simulator import RunResult, Simulator
+from rampgate.simulate.expected_sums import Diffusion, ExpectedSums
+from rampgate.simulate.sampled_sums import MOST_ROWS, SampledCohort
+from rampgate.simulate.scenarios import Scenario, ServiceModel
 from rampgate.simulate.traffic import TrafficModel
 from rampgate.spec.base import Model
-from rampgate.spec.metrics import Metric
-from rampgate.spec.quantities import Amount, roughly
+from rampgate.spec.quantities import roughly
+from rampgate.spec.reasons import Reason
+from rampgate.spec.state import CANDIDATE, Run
 
-GOOD_GAIN = 1.5
-"""A good candidate gains this many times the primary's effect."""
-
-BAD_HARM = 2.5
-"""A bad one is worse by this many margins."""
-
-_CHUNK = 10
-
+_ENDINGS = ("promote", "rollback", "stop")
+_RUNS_A_JOB = 10
 _WORTH_PROCESSES = 200
+_LEAST_BLOCK = 4000
+"""Bursts drawn at once. Blocks then double, so a run wastes at most half of what it draws."""
+_LOOK_GROWTH = 0.15
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    decision: str
+    reason: Reason
+    seconds: float
+    stage: int
+    exposed: int
+    """The units that the candidate served."""
+    alarm: int | None
+    """The units in both arms when the sample-ratio alarm first rang."""
 
 
 class Spread(Model):
@@ -48,7 +65,7 @@ class ScenarioResult(Model):
     """The shares of the runs that ended in promote, rollback and stop."""
     reasons: dict[str, float]
     units_exposed: Spread
-    """Those that the candidate served before the verdict."""
+    """Those that the candidate served before the run ended."""
     seconds: Spread
 
 
@@ -63,121 +80,70 @@ class Simulation(Model):
     @property
     def summary(self) -> str:
         users = f" from {self.units:,} users" if self.units else ""
-        rate = number(self.requests_per_minute)
-        runs = numbers_module.counted(self.scenarios[0].runs, "run")
+        rate = numbers.number(self.requests_per_minute)
+        runs = numbers.counted(self.scenarios[0].runs, "run")
         return f"{runs} a scenario, at {rate} requests a minute{users}, seed {self.seed}."
 
 
-def default_scenarios(setting: Assumptions) -> list[Scenario]:
-    plan, primary = setting.plan, setting.plan.primary
-    gain = {}
-    scenarios = [Scenario("aa", "no difference")]
-    if primary and primary.effect:
-        gain = {primary.name: setting.worse_by(primary, -GOOD_GAIN)}
-        scenarios.append(Scenario("good", _described(setting, gain), gain))
-    for metric in plan.metrics:
-        if metric.margin:
-            harm = {metric.name: setting.worse_by(metric, BAD_HARM)}
-            good_but = "good, but " * bool(gain) + _described(setting, harm)
-            scenarios.append(Scenario(f"bad:{metric.name}", good_but, gain | harm))
-    length = sum(stage.step.duration for stage in plan.stages) or plan.deadline / 4
-    description = (
-        f"{'good' if gain else 'no difference'}; from {roughly(length / 3)} to "
-        f"{roughly(2 * length / 3)} both arms have +{INCIDENT_ERRORS * 100:g} pp errors and "
-        f"{INCIDENT_SLOWDOWN:g}x latency"
-    )
-    return [
-        *scenarios,
-        Scenario("incident", description, gain, incident=(length / 3, length / 1.5)),
-    ]
-
-
-def custom_scenario(setting: Assumptions, changes: dict[str, Amount]) -> Scenario:
-    if unknown := changes.keys() - setting.baselines.keys():
-        names = ", ".join(setting.baselines)
-        raise UserError(f"--change: {min(unknown)} is no metric here; choose from {names}")
-    absolute = {}
-    for metric in setting.plan.metrics:
-        if amount := changes.get(metric.name):
-            baseline = setting.baselines[metric.name].value
-            change = absolute[metric.name] = amount.absolute(baseline) or 0.0
-            wrong_unit = amount.unit == ("pp" if metric.latency or not metric.is_rate else "ms")
-            if wrong_unit or change != setting.possible(metric, change):
-                raise UserError(
-                    f"--change: {metric.name} cannot change by {amount} from {baseline:g}"
-                )
-    return Scenario("custom", _described(setting, absolute), absolute)
-
-
-def _described(setting: Assumptions, changes: dict[str, float]) -> str:
-    def one(metric: Metric, change: float) -> str:
-        baseline = setting.baselines[metric.name].value
-        if metric.latency:
-            return f"{metric.name} {change / baseline:+.0%}"
-        return f"{metric.name} {numbers_module.change(metric, change)}"
-
-    return ", ".join(one(m, changes[m.name]) for m in setting.plan.metrics if m.name in changes)
-
-
 def simulate(
-    setting: Assumptions,
+    assumptions: Assumptions,
     traffic: TrafficModel,
     scenarios: Sequence[Scenario],
     runs: int,
     seed: int,
-    advance: Callable[[int], None] = lambda done: None,
+    advance: Callable[[int], None],
 ) -> Simulation:
     """`advance` hears of each few runs as they end."""
-    ended: dict[str, list[RunResult]] = {scenario.name: [] for scenario in scenarios}
-    simulators = {
-        each.name: Simulator(setting, traffic, setting.truths(traffic, each)) for each in scenarios
-    }
-    for name, some in run_in_parallel(simulators, runs, seed):
-        ended[name] += some
+    results: dict[str, list[RunResult]] = {scenario.name: [] for scenario in scenarios}
+    services = [ServiceModel(assumptions, traffic, scenario) for scenario in scenarios]
+    for name, some in run_in_parallel(services, runs, seed):
+        results[name] += some
         advance(len(some))
     return Simulation(
         seed=seed,
         requests_per_minute=traffic.requests_per_minute,
         units=traffic.units,
-        scenarios=tuple(scenario_result(scenario, ended[scenario.name]) for scenario in scenarios),
-        assumed=setting.assumed,
-        not_modelled=setting.not_modelled,
+        scenarios=tuple(_summarise(scenario, results[scenario.name]) for scenario in scenarios),
+        assumed=assumptions.assumed,
+        not_modelled=assumptions.not_modelled,
     )
 
 
 def run_in_parallel(
-    simulators: dict[str, Simulator], runs: int, seed: int
+    services: Sequence[ServiceModel], runs: int, seed: int
 ) -> Iterator[tuple[str, list[RunResult]]]:
     """A run's chance comes from the seed, its scenario's name and its number alone, so the result
     depends neither on the other scenarios nor on how many processes share the work."""
-    chunks = [range(start, min(start + _CHUNK, runs)) for start in range(0, runs, _CHUNK)]
-    jobs = [(name, simulator, chunk) for name, simulator in simulators.items() for chunk in chunks]
-    if runs * len(simulators) < _WORTH_PROCESSES:
-        yield from map(partial(_some_runs, seed), jobs)
+    chunks = [range(runs)[start : start + _RUNS_A_JOB] for start in range(0, runs, _RUNS_A_JOB)]
+    jobs = [(service, chunk) for service in services for chunk in chunks]
+    if runs * len(services) < _WORTH_PROCESSES:
+        yield from map(partial(_run_job, seed), jobs)
         return
     pool = ProcessPoolExecutor(min(os.cpu_count() or 1, 16), get_context("spawn"))
     try:
-        yield from pool.map(partial(_some_runs, seed), jobs)
+        yield from pool.map(partial(_run_job, seed), jobs)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _some_runs(seed: int, job: tuple[str, Simulator, range]) -> tuple[str, list[RunResult]]:
-    name, simulator, numbers = job
-    chances = (np.random.default_rng([seed, crc32(name.encode()), number]) for number in numbers)
-    return name, [simulator.run(chance) for chance in chances]
+def _run_job(seed: int, job: tuple[ServiceModel, range]) -> tuple[str, list[RunResult]]:
+    service, chunk = job
+    name = service.scenario.name
+    generators = (np.random.default_rng([seed, crc32(name.encode()), number]) for number in chunk)
+    return name, [SimulatedRun(service, rng).play() for rng in generators]
 
 
-def scenario_result(scenario: Scenario, ended: Sequence[RunResult]) -> ScenarioResult:
-    verdicts, reasons = Counter(e.verdict for e in ended), Counter(e.reason for e in ended)
+def _summarise(scenario: Scenario, runs: Sequence[RunResult]) -> ScenarioResult:
+    decisions = Counter(run.decision for run in runs)
+    reasons = Counter(run.reason for run in runs)
     return ScenarioResult(
         scenario=scenario.name,
         description=scenario.description,
-        runs=len(ended),
-        verdicts={v: verdicts[v] / len(ended) for v in ("promote", "rollback", "stop")},
-        reasons={reason: count / len(ended) for reason, count in reasons.most_common()},
-        units_exposed=_spread([ending.exposed for ending in ended]),
-        seconds=_spread([ending.seconds for ending in ended]),
+        runs=len(runs),
+        verdicts={ending: decisions[ending] / len(runs) for ending in _ENDINGS},
+        reasons={reason: count / len(runs) for reason, count in reasons.most_common()},
+        units_exposed=_spread([run.exposed for run in runs]),
+        seconds=_spread([run.seconds for run in runs]),
     )
 
 
@@ -186,10 +152,8 @@ def _spread(values: Sequence[float]) -> Spread:
     return Spread(mean=float(np.mean(values)), median=median, p90=p90)
 
 
-# A simulation as one SVG picture: verdicts, users exposed and time, for each scenario.
-
-
 def chart_of(simulation: Simulation, title: str) -> str:
+    """One SVG picture: how each scenario's runs ended, the users exposed and the time."""
     source = files("rampgate.simulate").joinpath("chart.svg.j2").read_text(encoding="utf-8")
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -200,3 +164,104 @@ def chart_of(simulation: Simulation, title: str) -> str:
         roughly=roughly,
         counted="{:,.0f}".format,
     )
+
+
+class SimulatedRun:
+    """A cohort's requests are drawn until it is large, and then it goes on as a `Diffusion`."""
+
+    def __init__(self, service: ServiceModel, rng: np.random.Generator) -> None:
+        self._service = service
+        self._rng = rng
+        self._salt = int(rng.integers(2**62))
+        self._expected = ExpectedSums(service)
+        self._samples: dict[str, SampledCohort] = {}
+        self._diffusions: dict[str, Diffusion] = {}
+        self._cohorts: dict[str, CohortSums] = {}
+        self._evidence = Evidence(self._cohorts, judges=trusted_judges(service.assumptions.plan))
+        self._now = 0.0
+        self._alarm: int | None = None
+
+    def play(self) -> RunResult:
+        last = look(self._service.assumptions.new_run(), self._evidence, 0.0)
+        while last.decision.kind not in _ENDINGS:
+            last = self._play_stage(last.run)
+        kind, reason = last.decision.kind, last.decision.reason
+        return RunResult(kind, reason, self._now, last.run.stage, self._exposed(), self._alarm)
+
+    def _play_stage(self, run: Run) -> Look:
+        allocation = allocation_of(run)
+        assert allocation, "only shadow and canary stages are simulated"
+        cohort = allocation.cohort
+        self._expected.enrol(allocation, self._now)
+        if cohort not in self._samples:
+            self._samples[cohort] = SampledCohort(self._service, self._rng, self._salt)
+        for now, sums in self._sums_by_look(run, allocation):
+            self._now = now
+            self._cohorts[cohort] = sums
+            last = look(run, self._evidence, now)
+            if self._alarm is None and last.decision.reason == Reason.SAMPLE_RATIO_MISMATCH:
+                self._alarm = sum(sums.enrolled.values())
+            if last.decision.kind in _ENDINGS or last.entered:
+                break
+            run = last.run
+        self._samples[cohort].cut(self._now)
+        return last
+
+    def _sums_by_look(self, run: Run, allocation: Allocation) -> Iterator[tuple[float, CohortSums]]:
+        cohort = allocation.cohort
+        sample = self._samples[cohort]
+        times = self._look_times(run, allocation)
+        while not self._is_large(sample):
+            looks = self._next_block(run, times, len(sample.visits.time))
+            sample.extend(allocation, self._now, looks[-1])
+            yield from zip(looks, sample.sums_by_look(np.array(looks)), strict=True)
+        if cohort not in self._diffusions:
+            sums = self._cohorts[cohort]
+            self._diffusions[cohort] = Diffusion(self._expected, cohort, sums, self._now, self._rng)
+        yield from ((now, self._diffusions[cohort].cohort_sums(now)) for now in times)
+
+    def _is_large(self, sample: SampledCohort) -> bool:
+        """By the bursts that the candidate has had, and those of all arms together."""
+        if self._service.scenario.look_every:
+            return False
+        served = int((sample.visits.arm == CANDIDATE).sum())
+        return served >= 1200 or (served >= 300 and len(sample.visits.arm) >= 30_000)
+
+    def _next_block(self, run: Run, times: Iterator[float], drawn: int) -> list[float]:
+        """The next looks, up to where the stage is likely to end."""
+        if 8 * drawn > MOST_ROWS:
+            raise UserError(
+                f"the candidate got too few of {drawn:,} bursts of requests to simulate; "
+                "`rampgate plan` works at any share"
+            )
+        span = max(_LEAST_BLOCK, drawn) / self._service.traffic.bursts_per_second
+        end = min([self._now + span, *(end for end in _timers(run) if end > self._now)])
+        looks = [next(times)]
+        while looks[-1] < end:
+            looks.append(next(times))
+        return looks
+
+    def _look_times(self, run: Run, allocation: Allocation) -> Iterator[float]:
+        """Looks are no closer than it takes the candidate to get two bursts, and there is one just
+        as the stage's time is up."""
+        now = entered = self._now
+        two_bursts = 2 / (self._service.traffic.bursts_per_second * allocation.slices[0].end)
+        least = max(run.plan.interval, two_bursts)
+        timers = _timers(run)
+        while True:
+            step = self._service.scenario.look_every or max(least, _LOOK_GROWTH * (now - entered))
+            # Sixteenths add up with no rounding.
+            now = math.ceil(16 * min([now + step, *(end for end in timers if end > now)])) / 16
+            yield now
+
+    def _exposed(self) -> int:
+        live = {name: sample.visits for name, sample in self._samples.items() if not sample.shadow}
+        if live.keys() & self._diffusions.keys():
+            return round(self._expected.exposed(self._now))
+        served = [visits.unit[visits.arm == CANDIDATE] for visits in live.values()]
+        return len(np.unique(np.concatenate(served))) if served else 0
+
+
+def _timers(run: Run) -> tuple[float, float]:
+    """When the stage's time is up, and the deadline."""
+    return (run.entered_at or 0) + run.current.step.duration, run.plan.deadline

@@ -47,7 +47,7 @@ def test_cookie_cats(study, source):
 
 
 @pytest.mark.parametrize("source", ["outcome", "mean", "response"])
-def test_a_trial_that_randomised_schools(study, source):
+def test_an_experiment_that_randomised_schools(study, source):
     spec = {"primary": metric("outcome.test.score", source, effect="5%")}
     ran = study("bruhn2016.csv", spec, "treatment", 0, 1, "--unit", "school")
     score = ran.metric("outcome.test.score")

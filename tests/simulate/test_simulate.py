@@ -10,62 +10,66 @@ from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import fold
 from rampgate.simulate import simulation
 from rampgate.simulate.expected_sums import Diffusion, ExpectedSums
+from rampgate.simulate.sampled_sums import SampledCohort
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 from rampgate.stats.estimate import compare
 
 SUMS = ("units", "n", "y", "nn", "yy", "ny")
 
 
-def ramp(simulator, seed, stages=(2, 3), seconds=600):
-    """A stream and its expectation, through some stages whatever the evidence says."""
-    stream = simulator.stream(np.random.default_rng(seed), seed << 45)
-    expected = ExpectedSums(simulator.setting, simulator.traffic, simulator.truths)
+def ramp(service, seed, stages=(2, 3), seconds=600):
+    """A sampled cohort and its expected sums, through some stages whatever the evidence says."""
+    cohort = SampledCohort(service, np.random.default_rng(seed), seed << 45)
+    expected = ExpectedSums(service)
     for step, stage in enumerate(stages):
-        trial = simulator.setting.trial(stage, 0)
-        stream.extend(trial, step * seconds, (step + 1) * seconds)
-        expected.enrol(trial, step * seconds)
-    return stream, expected
+        allocation = service.assumptions.allocation(stage, 0)
+        cohort.extend(allocation, step * seconds, (step + 1) * seconds)
+        expected.enrol(allocation, step * seconds)
+    return cohort, expected
 
 
-def tally(stream, start, end, metrics):
+def batch_of(cohort, start, end, metrics):
     """What routers would have shipped."""
     evidence = [
-        [r[(r.time > start) & (r.time <= end)] for r in stream.evidence(i)] for i in metrics
+        [r[(r.time > start) & (r.time <= end)] for r in cohort.evidence(i)] for i in metrics
     ]
     values = np.column_stack([column for rows, _ in evidence for column in (rows.n, rows.y)])
     rows = evidence[0][0]
     each = zip(rows.unit.tolist(), rows.arm.tolist(), rows.time, values.tolist(), strict=True)
-    strikes = [
-        batch.BadEvent(index, *strike)
+    bad_events = [
+        batch.BadEvent(index, *event)
         for index, (_, bad) in enumerate(evidence)
-        for strike in zip(bad.unit.tolist(), bad.arm.tolist(), bad.share, bad.time, strict=True)
+        for event in zip(bad.unit.tolist(), bad.arm.tolist(), bad.share, bad.time, strict=True)
     ]
     outside = values[rows.arm == UNENROLLED].sum(axis=0).tolist()
-    return batch.CohortBatch("canary", [batch.Increment(*row) for row in each], strikes, outside)
+    return batch.CohortBatch("canary", [batch.Increment(*row) for row in each], bad_events, outside)
 
 
-def test_simulated_sums_are_those_that_the_live_ledger_keeps():
-    simulator = ROWS["refusals doubled"].simulator(USUAL)
-    stream, _ = ramp(simulator, 1)
-    live, units, looks = CohortSums.empty(simulator.setting.plan), {}, np.arange(1, 9) * 150.0
-    for now, ours in zip(looks, stream.ledgers(looks), strict=True):
-        units |= fold(live, tally(stream, now - 150, now, range(4)), units)
+def test_simulated_sums_are_those_that_a_live_run_keeps():
+    service = ROWS["refusals doubled"].service(USUAL)
+    cohort, _ = ramp(service, 1)
+    live, units, looks = CohortSums.empty(service.assumptions.plan), {}, np.arange(1, 9) * 150.0
+    for now, ours in zip(looks, cohort.sums_by_look(looks), strict=True):
+        units |= fold(live, batch_of(cohort, now - 150, now, range(4)), units)
         assert ours.enrolled == live.enrolled
-        for track, kept in zip(ours.metrics, live.metrics, strict=True):
-            assert track.unenrolled == approx(kept.unenrolled)
+        for sums, kept in zip(ours.metrics, live.metrics, strict=True):
+            assert sums.unenrolled == approx(kept.unenrolled)
             for arm in (CONTROL, CANDIDATE):
-                assert [getattr(track.arm(arm), name) for name in SUMS] == approx(
+                assert [getattr(sums.arm(arm), name) for name in SUMS] == approx(
                     [getattr(kept.arm(arm), name) for name in SUMS]
                 )
-            counts = {(p, a): n for p, by in track.bad_events.items() for a, n in by.items() if n}
+            counts = {(p, a): n for p, by in sums.bad_events.items() for a, n in by.items() if n}
             assert counts == {(p, a): n for p, by in kept.bad_events.items() for a, n in by.items()}
 
 
 @pytest.mark.parametrize("traffic", [USUAL, OTHER])
 def test_drawn_traffic_has_the_rates_and_the_correlation_that_were_asked_for(traffic):
-    simulator, seconds = ROWS["refusals doubled"].simulator(traffic), 12 * 4200
-    stream, expected = ramp(simulator, 2, stages=[3], seconds=seconds)
-    drawn, due = next(stream.ledgers(np.array([seconds]))), expected.ledger("canary", seconds)
+    service, seconds = ROWS["refusals doubled"].service(traffic), 12 * 4200
+    cohort, expected = ramp(service, 2, stages=[3], seconds=seconds)
+    drawn, due = (
+        next(cohort.sums_by_look(np.array([seconds]))),
+        expected.cohort_sums("canary", seconds),
+    )
     assert drawn.enrolled[CANDIDATE] == approx(due.enrolled[CANDIDATE], rel=0.03)
     for index, rates in ((0, (0.42, 0.50)), (1, (0.05, 0.10))):
         found, wanted = (compare(*each.metrics[index].arms.values()) for each in (drawn, due))
@@ -75,13 +79,18 @@ def test_drawn_traffic_has_the_rates_and_the_correlation_that_were_asked_for(tra
 
 
 def test_a_diffusion_errs_as_much_as_its_variance_says_and_keeps_its_start():
-    simulator, scores = ROWS["good"].simulator(USUAL), []
+    service, scores = ROWS["good"].service(USUAL), []
     for seed in range(150):
-        stream, expected = ramp(simulator, seed, seconds=200)
-        drawn = next(stream.ledgers(np.array([400.0])))
+        cohort, expected = ramp(service, seed, seconds=200)
+        drawn = next(cohort.sums_by_look(np.array([400.0])))
         diffusion = Diffusion(expected, "canary", drawn, 400.0, np.random.default_rng(seed))
-        ledgers = drawn, diffusion.ledger(400.0), diffusion.ledger(2000.0), diffusion.ledger(9000.0)
-        estimates = [compare(*ledger.metrics[0].arms.values()) for ledger in ledgers]
+        looks = (
+            drawn,
+            diffusion.cohort_sums(400.0),
+            diffusion.cohort_sums(2000.0),
+            diffusion.cohort_sums(9000.0),
+        )
+        estimates = [compare(*sums.metrics[0].arms.values()) for sums in looks]
         scores.append([(e.difference - 0.045) / np.sqrt(e.variance) for e in estimates])
     scores = np.array(scores).T
     assert scores[1] == approx(scores[0], abs=0.05)
@@ -89,7 +98,7 @@ def test_a_diffusion_errs_as_much_as_its_variance_says_and_keeps_its_start():
     assert scores.mean(axis=1) == approx(0, abs=0.3)
 
 
-def test_shows_each_scenarios_verdicts(command):
+def test_shows_how_each_scenarios_runs_end(command):
     ran = command("simulate", POLICY, "--runs", 12)
     verdicts = {each["scenario"]: each["verdicts"] for each in ran.json["scenarios"]}
     usual = {name: max(shares, key=shares.get) for name, shares in verdicts.items()}

@@ -194,7 +194,7 @@ def timed(rng, rows=20_000):
     return {"arm": rng.integers(2, size=rows), "at": START + 30.0 * np.arange(rows)}
 
 
-def test_a_replay_says_when_a_live_run_would_have_decided(analyze, rng):
+def test_a_backtest_says_when_a_live_run_would_have_decided(analyze, rng):
     columns = timed(rng)
     columns["resolved"] = rng.random(20_000) < 0.42 + 0.1 * columns["arm"]
     order = rng.permutation(20_000)
@@ -219,7 +219,7 @@ def test_an_outage_that_the_whole_file_dilutes_still_rolls_back(analyze, rng):
     assert ran.text.startswith("Rolled back at 2023-11-14")
 
 
-def test_a_replay_dates_the_sample_ratio_alarm(analyze, rng):
+def test_a_backtest_dates_the_sample_ratio_alarm(analyze, rng):
     columns = timed(rng) | {"refused": np.zeros(20_000)}
     columns["arm"][10_000:] *= rng.random(10_000) > 0.2
     alarm = analyze({"guardrails": [REFUSED]}, columns, "--time", "at").json["replay"]

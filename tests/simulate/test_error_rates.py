@@ -10,15 +10,17 @@ from scipy.stats import binom
 from benchmarks import statistics_asos, statistics_rivals
 from benchmarks.statistics_scenarios import ROWS, USUAL
 from benchmarks.statistics_targets import rival_runs
+from rampgate.simulate.simulation import SimulatedRun
 
 
 def runs_of(name, runs):
-    simulator = ROWS[name].simulator(USUAL)
-    return [simulator.run(np.random.default_rng([11, number])) for number in range(runs)]
+    service = ROWS[name].service(USUAL)
+    generators = (np.random.default_rng([11, number]) for number in range(runs))
+    return [SimulatedRun(service, rng).play() for rng in generators]
 
 
-def count(runs, verdict):
-    return sum(run.verdict == verdict for run in runs)
+def count(runs, decision):
+    return sum(run.decision == decision for run in runs)
 
 
 def most(runs, rate):
@@ -57,12 +59,12 @@ def test_harm_is_rolled_back_before_many_meet_it(name, users):
 def test_every_rival_rule_tells_an_outage_from_a_good_candidate():
     good, outage = (rival_runs(name, USUAL, 3, range(6)) for name in ("good", "errors 20%"))
     limits = statistics_rivals.thresholds(good[0], 0)
-    assert statistics_rivals.outcomes(*good, limits)[0].max() == 0
-    assert statistics_rivals.outcomes(*outage, limits)[0].min() == 1
+    assert statistics_rivals.rollbacks_and_exposure(*good, limits)[0].max() == 0
+    assert statistics_rivals.rollbacks_and_exposure(*outage, limits)[0].min() == 1
 
 
 def test_real_streams_mostly_agree_with_their_final_test(shared):
     streams = statistics_asos.streams(shared / "data/experiments/asos.csv")
-    null = [result for result in map(statistics_asos.replay, streams) if "not" in result[0]]
+    null = [result for result in map(statistics_asos.backtest, streams) if "not" in result[0]]
     assert (len(null), sum(peeked for *_, peeked in null)) == (276, 120)
     assert sum(verdict == "won" for _, verdict, *_ in null) <= 0.05 * len(null)
