@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import ValidationError
 
 from rampgate.spec.base import Model
+from rampgate.spec.first_release import additions_restored
 from rampgate.spec.metrics import Guardrail, Metric, Primary
 from rampgate.spec.policy import CaptureSettings, PolicySpec
 from rampgate.spec.stages import Stage
@@ -41,7 +42,7 @@ def read_router_status(raw: object) -> Status:
     parts = {
         "phase": fields.get("phase"),
         "commands": _valid_part(Commands, fields.get("commands")),
-        "state": _state(_fields(fields.get("state"))),
+        "state": _state(additions_restored(_fields(fields.get("state")))),
     }
     return _valid_part(Status, parts) or Status()
 
@@ -50,7 +51,7 @@ def _state(raw: dict[str, Any]) -> State | None:
     # To skip an unreadable version would send a rollback to the one before it.
     earlier = takewhile(bool, (_whole(Version, each) for each in _items(raw.get("earlier"))))
     state = _valid_part(State, raw | {"run": None, "earlier": tuple(earlier)})
-    return state and state.replace(run=_run(_fields(raw.get("run"))))
+    return state and state.replace(run=_run(additions_restored(_fields(raw.get("run")))))
 
 
 def _run(raw: dict[str, Any]) -> Run | None:

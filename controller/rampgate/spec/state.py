@@ -6,11 +6,17 @@ new field needs a default.
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from rampgate.spec.backend import Backend
 from rampgate.spec.base import Model
-from rampgate.spec.first_release import with_typed_notes
+from rampgate.spec.first_release import additions_apart, additions_restored, with_typed_notes
 from rampgate.spec.policy import Match, PolicySpec, ProtocolName, Unit
 from rampgate.spec.reasons import ReasonField
 from rampgate.spec.stages import Stage
@@ -27,7 +33,20 @@ class Record(Model):
     model_config = ConfigDict(extra="ignore")
 
 
-class Version(Record):
+class SpecRecord(Record):
+    """A record that holds part of a spec, which is stored as `first_release` describes."""
+
+    @model_serializer(mode="wrap")
+    def _for_first_release(self, dump: SerializerFunctionWrapHandler) -> Any:
+        return additions_apart(self, dump(self))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_additions(cls, stored: Any) -> Any:
+        return additions_restored(stored) if isinstance(stored, dict) else stored
+
+
+class Version(SpecRecord):
     """A backend as it was when Rampgate last saw it in the spec."""
 
     backend: Backend
@@ -95,7 +114,7 @@ class StageState(Record):
         return next((w for w in self.windows if (w.metric, w.minutes) == (metric, minutes)), None)
 
 
-class Run(Record):
+class Run(SpecRecord):
     """One experiment with one candidate."""
 
     id: str
@@ -204,7 +223,7 @@ class HistoryEntry(Record):
     """Someone should look."""
 
 
-class State(Record):
+class State(SpecRecord):
     key: str
     """Keys the hash under which unit ids are stored. It outlives runs, as covariates must."""
     declared: str
