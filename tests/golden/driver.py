@@ -26,8 +26,8 @@ from rampgate.lifecycle.scaling import replicas_to_set
 from rampgate.lifecycle.snapshot import Pods, Snapshot
 from rampgate.metrics.exchange import Scores
 from rampgate.metrics.latency import slow_value
-from rampgate.router.draft import Draft
-from rampgate.router.recorder import Entry, RunRecorder, Timed
+from rampgate.router.observe import ExchangeKey, RunRecorder
+from rampgate.router.ship import OpenBatch
 from rampgate.routing import BASELINE, bucket, cohorts_of, routing_of, stage_cohort, unit_key
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
@@ -169,9 +169,9 @@ class Driver:
         found = routing_of(Status.model_validate(self.status))
         if not (found and found.run and requests) or found.state.returning:
             return
-        run, trial, batch = found.run, found.allocation, Draft()
-        outbox = SimpleNamespace(drafts={run.id: batch}, urgent=SimpleNamespace(set=lambda: None))
-        recorder, late = RunRecorder(run, outbox, Mock()), defaultdict(list)
+        run, trial, batch = found.run, found.allocation, OpenBatch()
+        queue = SimpleNamespace(open={run.id: batch}, urgent=SimpleNamespace(set=lambda: None))
+        recorder, late = RunRecorder(run, queue, Mock()), defaultdict(list)
         for _ in range(requests):
             unit = unit_key(found.state.key, b"%d" % (self.draw() * self.users))
             arm = trial.arm(bucket(trial.salt, unit)) if trial else UNENROLLED
@@ -181,20 +181,21 @@ class Driver:
             if run.by_weights:
                 continue
             if run.measuring:
-                self._record(recorder, late, BASELINE, unit, None, {CONTROL: found.stable.name})
+                self._record(recorder, late, BASELINE, unit, 0.0, {CONTROL: found.stable.name})
             if trial and trial.mode == "split":
                 backend = found.stable if arm == UNENROLLED else run.arms[arm]
                 self._record(recorder, late, trial.cohort, unit, trial.share, {arm: backend.name})
             elif arm == CANDIDATE and self.now >= trial.counted_from:
                 pair = {CONTROL: run.control.name, CANDIDATE: run.candidate.name}
                 self._record(recorder, late, trial.cohort, unit, trial.share, pair)
-        self._store(run, [*batch.completed().cohorts, *tallies(run.plan, late.pop("grades", ()))])
+        built = batch.builder.build() if batch.builder else []
+        self._store(run, [*built, *tallies(run.plan, late.pop("grades", ()))])
         for (cohort, index), settled in late.items():
             units = self._units[run.id, cohort]
             units |= settle(self._ledgers[run.id][cohort], index, settled, units)
 
     def _record(self, recorder, late, cohort, unit, share, backends):
-        plan, entry = recorder.run_now.plan, Entry(cohort, unit, self.now, share, frozenset())
+        plan, entry = recorder.plan, ExchangeKey(cohort, share, unit, self.now)
         scores = Scores({arm: [None] * len(plan.metrics) for arm in backends}, [], [])
         for index, metric in enumerate(plan.metrics):
             model = None if metric.prometheus else self.models.get(metric.name)
@@ -206,9 +207,9 @@ class Driver:
                 self._score(scores, index, metric, values, recorder.thresholds.get(index))
             elif UNENROLLED not in backends and len(values) == len(backends):
                 self._score_later(recorder, late, entry, index, values)
-        calls = dict.fromkeys(backends, SimpleNamespace(sent=1))
-        recorder.count_requests(cohort, calls)
-        recorder.add(entry, Timed(scores, []))
+        for arm in backends:
+            recorder.cohort(cohort).requests[arm] += 1
+        recorder.add_scores(entry, scores)
 
     def _score(self, scores, index, metric, values, threshold):
         for arm, value in values.items():
@@ -226,16 +227,14 @@ class Driver:
 
     def _score_later(self, recorder, late, entry, index, values):
         """Outcomes, grades and labels, which here arrive with no delay."""
-        plan, cohort, unit = recorder.run_now.plan, entry.cohort, entry.unit
+        plan, cohort, unit = recorder.plan, entry.cohort, entry.unit
         if plan.metrics[index].judge:
             replies = [batch_module.RedactedResponse(arm, "", 200, 0, "") for arm in values]
             sample = batch_module.RedactedExchange("", cohort, unit, self.now, "", "", replies)
             grades = {arm: None if math.isnan(v) else bool(v) for arm, v in values.items()}
             late["grades"].append((index, sample, grades))
         elif plan.metrics[index].label:
-            entry = Entry(
-                cohort, unit, self.now, cohorts_of(plan)[cohort].enrolled_share, frozenset()
-            )
+            entry = ExchangeKey(cohort, cohorts_of(plan)[cohort].enrolled_share, unit, self.now)
             recorder.add_values(entry, index, values)
         elif len(values) == 1:
             [(arm, value)] = values.items()

@@ -7,20 +7,20 @@ from tests.support.router import RunningRouter
 
 
 @pytest.fixture
-def bare(tmp_path, caplog):
+def unrouted(tmp_path, caplog):
     """A router with no routing. An exception that its event loop swallows fails the test."""
-    rig = RunningRouter(tmp_path)
-    yield rig
-    rig.close()
+    router = RunningRouter(tmp_path)
+    yield router
+    router.close()
     logged = caplog.get_records("call") + caplog.get_records("teardown")
     assert not [r.getMessage() for r in logged if r.levelno >= logging.ERROR and r.exc_info]
 
 
 @pytest.fixture
-def rig(bare):
+def router(unrouted):
     """A router at a 50% canary."""
-    bare.route()
-    return bare
+    unrouted.route()
+    return unrouted
 
 
 @pytest.fixture

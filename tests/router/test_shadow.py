@@ -8,7 +8,7 @@ import pytest
 from rampgate.spec.state import CANDIDATE, CONTROL
 from tests.support.processes import eventually
 from tests.support.router import ERRORS, SHADOW, canary, key_of
-from tests.support.sockets import STREAM, answer, chunk, post
+from tests.support.sockets import STREAM, chunk, post, response
 
 SLOW = 1
 
@@ -17,57 +17,57 @@ def both(evidence, metric=0):
     return evidence.values(CONTROL, metric), evidence.values(CANDIDATE, metric)
 
 
-def test_sampled_units_are_mirrored_with_the_shadows_own_host_and_a_mark(rig):
-    rig.route([{"shadow": {"percent": 30}}])
-    client = rig.connect()
+def test_sampled_units_are_mirrored_with_the_shadows_own_host_and_a_mark(router):
+    router.route([{"shadow": {"percent": 30}}])
+    client = router.connect()
     assert {client.ask(post(n % 100)).json["model"] for n in range(200)} == {"stable"}
-    evidence, mirrored = rig.evidence(), rig.candidate.requests
+    evidence, mirrored = router.evidence(), router.candidate.requests
     units = {request.headers["x-user-id"] for request in mirrored}
     assert len(mirrored) == 2 * len(units) == pytest.approx(60, rel=0.4)
     assert evidence.enrolled("stage-0") == {(key_of(u), arm) for u in units for arm in (0, 1)}
     assert both(evidence) == ((len(mirrored), 0),) * 2
     assert evidence.requests_by_arm()[CANDIDATE] == len(mirrored)
-    assert mirrored[0].headers["host"] == f"127.0.0.1:{rig.candidate.port}"
+    assert mirrored[0].headers["host"] == f"127.0.0.1:{router.candidate.port}"
     assert {request.headers["x-rampgate-shadow"] for request in mirrored} == {"1"}
-    assert not any("x-rampgate-shadow" in request.headers for request in rig.stable.requests)
+    assert not any("x-rampgate-shadow" in request.headers for request in router.stable.requests)
 
 
-def test_a_hung_shadow_holds_up_nobody_and_the_excess_is_shed(rig, limit):
+def test_a_hung_shadow_holds_up_nobody_and_the_excess_is_shed(router, limit):
     limit(MIRRORS=5)
-    rig.route(SHADOW)
-    rig.candidate.hang()
-    client = rig.connect()
+    router.route(SHADOW)
+    router.candidate.hang()
+    client = router.connect()
     assert [client.ask(post(n)).status for n in range(200)] == [200] * 200
-    eventually(lambda: rig.controller.total("shed") == 195)
-    assert len(rig.candidate.requests) == 5
+    eventually(lambda: router.controller.total("shed") == 195)
+    assert len(router.candidate.requests) == 5
 
 
-def test_shadow_work_is_bounded_in_bytes_and_resumes(rig, limit):
+def test_shadow_work_is_bounded_in_bytes_and_resumes(router, limit):
     limit(MIRROR_BYTES=2500)
     go = threading.Event()
-    rig.route(SHADOW)
-    rig.candidate.respond = lambda peer, request: go.wait(30) and answer()
+    router.route(SHADOW)
+    router.candidate.respond = lambda peer, request: go.wait(30) and response()
     for _ in range(5):
-        rig.post(body=b"x" * 1000)
+        router.post(body=b"x" * 1000)
     go.set()
-    eventually(lambda: rig.controller.values(CANDIDATE) == (2, 0))
-    rig.post(body=b"x" * 2500)
-    assert (rig.evidence().total("shed"), len(rig.candidate.requests)) == (3, 3)
+    eventually(lambda: router.controller.values(CANDIDATE) == (2, 0))
+    router.post(body=b"x" * 2500)
+    assert (router.evidence().total("shed"), len(router.candidate.requests)) == (3, 3)
 
 
-def test_a_hung_shadow_is_slow_at_once_and_an_error_long_before_its_timeout(rig, limit):
-    rig.route(SHADOW, threshold=1000)
-    gone = rig.candidate.hang()
-    rig.post()
-    eventually(lambda: both(rig.controller, SLOW) == ((1, 0), (1, 1)))
-    assert both(rig.controller) == ((0, 0), (0, 0))
+def test_a_hung_shadow_is_slow_at_once_and_an_error_long_before_its_timeout(router, limit):
+    router.route(SHADOW, threshold=1000)
+    gone = router.candidate.hang()
+    router.post()
+    eventually(lambda: both(router.controller, SLOW) == ((1, 0), (1, 1)))
+    assert both(router.controller) == ((0, 0), (0, 0))
     limit(MIRROR_PATIENCE=0.1, MIRROR_PATIENCE_FACTOR=1)
     eventually(lambda: gone)
-    evidence = rig.evidence()
+    evidence = router.evidence()
     assert both(evidence) == both(evidence, SLOW) == ((1, 0), (1, 1))
 
 
-def test_a_shadow_that_is_still_talking_is_not_called_broken(rig, limit):
+def test_a_shadow_that_is_still_talking_is_not_called_broken(router, limit):
     def trickle(peer, request):
         peer.send(STREAM)
         for _ in range(30):
@@ -76,84 +76,86 @@ def test_a_shadow_that_is_still_talking_is_not_called_broken(rig, limit):
         return chunk(b"")
 
     limit(MIRROR_PATIENCE=0.8)
-    rig.route(SHADOW)
-    rig.candidate.respond = trickle
-    rig.post()
-    eventually(lambda: both(rig.controller, SLOW) == ((1, 0), (1, 0)))
-    assert both(rig.controller) == ((1, 0), (1, 0))
+    router.route(SHADOW)
+    router.candidate.respond = trickle
+    router.post()
+    eventually(lambda: both(router.controller, SLOW) == ((1, 0), (1, 0)))
+    assert both(router.controller) == ((1, 0), (1, 0))
 
 
 @pytest.mark.parametrize(
     ("stable", "candidate", "struck"),
     [(200, 500, [CANDIDATE]), (500, 200, [CONTROL]), (500, 500, [])],
 )
-def test_only_discordant_pairs_strike_and_a_metric_counts_in_both_arms_or_neither(
-    rig, stable, candidate, struck
+def test_only_discordant_pairs_are_bad_events_and_a_metric_counts_in_both_arms_or_neither(
+    router, stable, candidate, struck
 ):
-    rig.route(SHADOW)
-    rig.stable.always(answer(status=stable))
-    rig.candidate.always(answer(status=candidate))
-    assert rig.post().status == stable
-    evidence = rig.evidence()
+    router.route(SHADOW)
+    router.stable.always(response(status=stable))
+    router.candidate.always(response(status=candidate))
+    assert router.post().status == stable
+    evidence = router.evidence()
     assert [(s.arm, s.share) for s in evidence.bad_events()] == [(arm, 0.5) for arm in struck]
     assert both(evidence) == ((1, stable == 500), (1, candidate == 500))
     assert both(evidence, SLOW) == ((0, 0), (0, 0))
 
 
-def test_a_client_that_leaves_unanswered_ends_the_mirrored_call_too(rig):
-    rig.route(SHADOW)
-    live, mirrored, client = rig.stable.hang(), rig.candidate.hang(), rig.connect()
+def test_a_client_that_leaves_unanswered_ends_the_mirrored_call_too(router):
+    router.route(SHADOW)
+    live, mirrored, client = router.stable.hang(), router.candidate.hang(), router.connect()
     client.send(post())
-    eventually(lambda: rig.candidate.requests and rig.stable.requests)
+    eventually(lambda: router.candidate.requests and router.stable.requests)
     client.close()
     eventually(lambda: live and mirrored)
-    assert both(rig.evidence()) == ((0, 0), (0, 0))
+    assert both(router.evidence()) == ((0, 0), (0, 0))
 
 
-def test_a_warm_up_is_mirrored_and_not_counted(rig):
-    rig.route([{"shadow": {"percent": 100, "warmup": "1h"}}], run={"entered_at": time.time()})
-    rig.post()
-    assert not rig.evidence().enrolled()
-    assert len(rig.candidate.requests) == 1
+def test_a_warm_up_is_mirrored_and_not_counted(router):
+    router.route([{"shadow": {"percent": 100, "warmup": "1h"}}], run={"entered_at": time.time()})
+    router.post()
+    assert not router.evidence().enrolled()
+    assert len(router.candidate.requests) == 1
 
 
-def test_a_noise_floor_asks_stable_twice(rig):
+def test_a_noise_floor_asks_stable_twice(router):
     source = {"jsonPath": "$.model", "noiseFloor": True}
-    rig.route(SHADOW, guardrails=[{"name": "differs", "disagreement": source, "margin": "5pp"}])
-    rig.post()
-    eventually(lambda: both(rig.controller) == ((1, 0), (1, 1)))
-    rig.stable.respond = lambda peer, request: answer({"model": str(request.headers)})
-    rig.post()
-    eventually(lambda: both(rig.controller) == ((2, 1), (2, 2)))
-    marks = [request.headers.get("x-rampgate-shadow", "") for request in rig.stable.requests]
+    router.route(SHADOW, guardrails=[{"name": "differs", "disagreement": source, "margin": "5pp"}])
+    router.post()
+    eventually(lambda: both(router.controller) == ((1, 0), (1, 1)))
+    router.stable.respond = lambda peer, request: response({"model": str(request.headers)})
+    router.post()
+    eventually(lambda: both(router.controller) == ((2, 1), (2, 2)))
+    marks = [request.headers.get("x-rampgate-shadow", "") for request in router.stable.requests]
     assert sorted(marks) == ["", "", "1", "1"]
 
 
-def interleave(rig, wait):
+def interleave(router, wait):
     stage = {"interleave": {"percent": 100, "jsonPath": "$.items", "wait": wait}}
-    rig.route([stage, *canary(50)], guardrails=[ERRORS])
+    router.route([stage, *canary(50)], guardrails=[ERRORS])
     listed = b'{"items": ["a", "b", "c", "d"], "took": 3}'
-    rig.stable.always(STREAM + chunk(listed[:9]) + chunk(listed[9:]) + chunk(b""))
+    router.stable.always(STREAM + chunk(listed[:9]) + chunk(listed[9:]) + chunk(b""))
 
 
 @pytest.mark.parametrize("delay", [0, 0.2])
-def test_two_rankers_lists_are_merged_and_remembered(rig, delay):
-    interleave(rig, "30s")
-    rig.candidate.respond = lambda *_: time.sleep(delay) or answer({"items": ["w", "x", "y", "z"]})
-    client = rig.connect()
+def test_two_rankers_lists_are_merged_and_remembered(router, delay):
+    interleave(router, "30s")
+    router.candidate.respond = lambda *_: (
+        time.sleep(delay) or response({"items": ["w", "x", "y", "z"]})
+    )
+    client = router.connect()
     client.send(post() * 2)
     answers = [client.read(), client.read()]
-    impressions = rig.evidence().all("impressions")
+    impressions = router.evidence().all("impressions")
     for got, impression in zip(answers, impressions, strict=True):
         assert (sorted(got.json["items"]), got.json["took"]) == (["a", "b", "w", "x"], 3)
         assert impression.request == got.headers["x-rampgate-request-id"]
         assert impression.teams == {"a": CONTROL, "b": CONTROL, "w": CANDIDATE, "x": CANDIDATE}
 
 
-@pytest.mark.parametrize("reply", [None, answer(status=500), answer({"no": "list"})])
-def test_a_ranker_that_is_late_or_fails_leaves_stables_list(rig, reply):
-    interleave(rig, "50ms")
-    rig.candidate.always(reply)
-    assert rig.post().json["items"] == ["a", "b", "c", "d"]
-    rig.candidate.close()
-    assert not rig.evidence().all("impressions")
+@pytest.mark.parametrize("reply", [None, response(status=500), response({"no": "list"})])
+def test_a_ranker_that_is_late_or_fails_leaves_stables_list(router, reply):
+    interleave(router, "50ms")
+    router.candidate.always(reply)
+    assert router.post().json["items"] == ["a", "b", "c", "d"]
+    router.candidate.close()
+    assert not router.evidence().all("impressions")

@@ -23,7 +23,7 @@ ANY = ("127.0.0.1", 0)
 
 
 @pytest.fixture
-def world():
+def servers():
     controller, backend = RecordingController(), Server()
     status = status_of(version("v1", backend.url), version("v2", backend.url))
     yield controller, status, {"x-user-id": next(units_in(status, CANDIDATE))}
@@ -31,7 +31,7 @@ def world():
     backend.close()
 
 
-def pool_of(controller, **options):
+def supervisor_of(controller, **options):
     fields = {"key": KEY, "listen": ANY, "metrics": ANY, "controller": controller.url}
     return Supervisor(RouterSettings(**fields | options))
 
@@ -47,12 +47,12 @@ async def until(condition):
             await asyncio.sleep(0.02)
 
 
-async def test_a_pool_serves_counts_and_outlives_its_workers(world, tmp_path):
-    controller, status, unit = world
+async def test_a_supervisor_serves_counts_and_outlives_its_workers(servers, tmp_path):
+    controller, status, unit = servers
     (token := tmp_path / "token").write_text("first\n")
 
     async def counted():
-        page = (await call(pool.metrics_address, "/metrics", "GET")).text
+        page = (await call(supervisor.metrics_address, "/metrics", "GET")).text
         return sum(
             sample.value
             for family in text_string_to_metric_families(page)
@@ -62,87 +62,87 @@ async def test_a_pool_serves_counts_and_outlives_its_workers(world, tmp_path):
         )
 
     async def ready():
-        return (await call(pool.metrics_address, "/readyz", "GET")).status_code == 200
+        return (await call(supervisor.metrics_address, "/readyz", "GET")).status_code == 200
 
     async def all_counted():
         return await counted() == 20 and controller.values(CANDIDATE) == (20, 0)
 
-    async with pool_of(controller, workers=2, token_file=token) as pool:
-        assert (await call(pool.address)).status_code == 503
-        assert (await call(pool.metrics_address, "/healthz", "GET")).status_code == 200
+    async with supervisor_of(controller, workers=2, token_file=token) as supervisor:
+        assert (await call(supervisor.address)).status_code == 503
+        assert (await call(supervisor.metrics_address, "/healthz", "GET")).status_code == 200
         assert not await ready()
-        pool.publish(status)
-        pool.publish(Status())
+        supervisor.publish(status)
+        supervisor.publish(Status())
         await until(ready)
-        await asyncio.gather(*(call(pool.address, headers=unit) for _ in range(20)))
+        await asyncio.gather(*(call(supervisor.address, headers=unit) for _ in range(20)))
         await until(all_counted)
 
         token.write_text("second\n")
-        assert len(children("worker_main")) == 2
-        for pid in children("worker_main"):
+        assert len(children("router.worker")) == 2
+        for pid in children("router.worker"):
             os.kill(pid, signal.SIGKILL)
         await asyncio.sleep(0.1)
-        assert (await call(pool.address, headers=unit)).headers["x-rampgate-backend"] == "v2"
+        assert (await call(supervisor.address, headers=unit)).headers["x-rampgate-backend"] == "v2"
         assert await counted() >= 20
     assert controller.values(CANDIDATE) == (21, 0)
     assert controller.batches[-1].closing
     tokens = [request.headers["authorization"] for request in controller.requests]
     assert (tokens[0], tokens[-1]) == ("Bearer first", "Bearer second")
-    assert not children("worker_main")
+    assert not children("router.worker")
 
 
-async def test_a_restart_goes_on_from_the_cached_routing_with_its_rollback(world, tmp_path):
-    controller, status, unit = world
+async def test_a_restart_goes_on_from_the_cached_routing_with_its_rollback(servers, tmp_path):
+    controller, status, unit = servers
     cache = tmp_path / "new" / "routing.json"
 
     async def rolled_back():
-        return (await call(pool.address, headers=unit)).headers["x-rampgate-backend"] == "v1"
+        return (await call(supervisor.address, headers=unit)).headers["x-rampgate-backend"] == "v1"
 
-    pool = pool_of(controller, cache=cache)
-    pool.publish(status)
-    async with pool:
+    supervisor = supervisor_of(controller, cache=cache)
+    supervisor.publish(status)
+    async with supervisor:
         assert not await rolled_back()
     assert cache.stat().st_mode & 0o777 == 0o600
-    async with pool_of(controller, cache=cache) as pool:
+    async with supervisor_of(controller, cache=cache) as supervisor:
         assert not await rolled_back()
-        pool.publish(status.replace(commands=Commands(rollback=Rollback())))
+        supervisor.publish(status.replace(commands=Commands(rollback=Rollback())))
         await until(rolled_back)
-    async with pool_of(controller, cache=cache) as pool:
-        assert pool.ready
+    async with supervisor_of(controller, cache=cache) as supervisor:
+        assert supervisor.ready
         assert await rolled_back()
 
 
-async def test_a_lingering_router_is_unready_but_serves_and_closes_connections(world, tmp_path):
-    controller, status, _ = world
+async def test_a_lingering_router_is_unready_but_serves_and_closes_connections(servers, tmp_path):
+    controller, status, _ = servers
     (cache := tmp_path / "routing.json").write_text("{ damaged")
-    pool = await pool_of(controller, linger=2, cache=cache).__aenter__()
-    pool.publish(status)
-    leaving = asyncio.create_task(pool.__aexit__())
-    assert (await call(pool.metrics_address, "/readyz", "GET")).status_code == 503
+    supervisor = await supervisor_of(controller, linger=2, cache=cache).__aenter__()
+    supervisor.publish(status)
+    leaving = asyncio.create_task(supervisor.__aexit__())
+    assert (await call(supervisor.metrics_address, "/readyz", "GET")).status_code == 503
 
     async def sent_away():
-        got = await call(pool.address)
+        got = await call(supervisor.address)
         return (got.status_code, got.headers.get("connection")) == (200, "close")
 
     await until(sent_away)
     await leaving
 
 
-async def test_a_port_in_use_is_the_users_to_fix(world):
-    controller = world[0]
+async def test_a_port_in_use_is_the_users_to_fix(servers):
+    controller = servers[0]
     with pytest.raises(UserError, match=f"127.0.0.1:{controller.port}: address already in use"):
-        await pool_of(controller, listen=("127.0.0.1", controller.port)).__aenter__()
+        await supervisor_of(controller, listen=("127.0.0.1", controller.port)).__aenter__()
 
 
 SUPERVISOR = """
 import asyncio, sys
-from rampgate.router.supervisor import RouterPool
-from rampgate.router.settings import PoolSettings
+from rampgate.router.supervisor import Supervisor
+from rampgate.router.settings import RouterSettings
 from rampgate.spec.resources import Key
 
 async def main(port, url):
     listen = ("127.0.0.1", int(port))
-    async with RouterPool(PoolSettings(key=Key("a", "b"), listen=listen, controller=url)):
+    async with Supervisor(RouterSettings(key=Key("a", "b"), listen=listen, controller=url)):
         print("serving", flush=True)
         await asyncio.sleep(300)
 
@@ -150,8 +150,8 @@ asyncio.run(main(*sys.argv[1:]))
 """
 
 
-def test_workers_free_the_port_and_close_their_evidence_when_the_pool_is_killed(world):
-    controller, port = world[0], free_port()
+def test_workers_free_the_port_and_close_their_evidence_when_the_supervisor_is_killed(servers):
+    controller, port = servers[0], free_port()
     with Process(sys.executable, "-c", SUPERVISOR, port, controller.url) as supervisor:
         eventually(lambda: "serving" in supervisor.output)
         supervisor.kill()

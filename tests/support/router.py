@@ -24,7 +24,7 @@ from rampgate.spec.resources import Key
 from rampgate.spec.state import Limit, Run, State, Version
 from rampgate.spec.status import Status
 from tests.support.processes import eventually
-from tests.support.sockets import Server, answer, connect, post
+from tests.support.sockets import Server, connect, post, response
 
 KEY = Key("default", "model")
 ERRORS = {"name": "errors", "errors": {}, "margin": "1pp"}
@@ -62,8 +62,10 @@ def key_of(unit):
 
 
 def units_in(status, arm):
-    trial = routing_of(status).allocation
-    return (f"u{n}" for n in count() if trial.arm(bucket(trial.salt, key_of(f"u{n}"))) == arm)
+    allocation = routing_of(status).allocation
+    return (
+        f"u{n}" for n in count() if allocation.arm(bucket(allocation.salt, key_of(f"u{n}"))) == arm
+    )
 
 
 class RecordingController(Server):
@@ -76,7 +78,7 @@ class RecordingController(Server):
     def store(self, peer, request):
         batch = msgspec.msgpack.decode(request.body, type=Batch)
         self.stored[batch.boot, batch.sequence] = batch
-        return answer(msgspec.msgpack.encode(Receipt(self.calls, self.pause)))
+        return response(msgspec.msgpack.encode(Receipt(self.calls, self.pause)))
 
     @property
     def batches(self):
@@ -90,30 +92,30 @@ class RecordingController(Server):
 
     def cohorts(self, cohort=None):
         """Of one cohort, or of all but the baseline."""
-        tallies = self.all("cohorts")
-        return [t for t in tallies if (t.cohort == cohort if cohort else t.cohort != "baseline")]
+        batches = self.all("cohorts")
+        return [b for b in batches if (b.cohort == cohort if cohort else b.cohort != "baseline")]
 
     def values(self, arm, metric=0, cohort=None):
         """How many values an arm has had, and their total."""
-        tallies = self.cohorts(cohort)
-        rows = [i.values for tally in tallies for i in tally.increments if i.arm == arm]
-        rows += [tally.unenrolled for tally in tallies if arm == -1 and tally.unenrolled]
+        batches = self.cohorts(cohort)
+        rows = [i.values for batch in batches for i in batch.increments if i.arm == arm]
+        rows += [batch.unenrolled for batch in batches if arm == -1 and batch.unenrolled]
         return sum(row[2 * metric] for row in rows), sum(row[2 * metric + 1] for row in rows)
 
     def enrolled(self, cohort=None):
-        return {(i.unit, i.arm) for tally in self.cohorts(cohort) for i in tally.increments}
+        return {(i.unit, i.arm) for batch in self.cohorts(cohort) for i in batch.increments}
 
     def bad_events(self):
-        return [strike for tally in self.all("cohorts") for strike in tally.bad_events]
+        return [event for batch in self.all("cohorts") for event in batch.bad_events]
 
     def requests_by_arm(self):
-        return sum((Counter(tally.requests) for tally in self.cohorts()), Counter())
+        return sum((Counter(batch.requests) for batch in self.cohorts()), Counter())
 
 
 class RunningRouter:
     def __init__(self, secrets):
-        self.stable = Server(lambda peer, request: answer({"model": "stable"}))
-        self.candidate = Server(lambda peer, request: answer({"model": "candidate"}))
+        self.stable = Server(lambda peer, request: response({"model": "stable"}))
+        self.candidate = Server(lambda peer, request: response({"model": "candidate"}))
         self.controller = RecordingController()
         self.closing = [self.stable, self.candidate, self.controller]
         listener = socket.create_server(("127.0.0.1", 0))

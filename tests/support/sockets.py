@@ -103,7 +103,7 @@ def post(unit="u", body=b"{}", path="/predict", extra=""):
     return head.encode() + b"\r\n\r\n" + body
 
 
-def answer(body=b"{}", status=200, extra="", kind="application/json"):
+def response(body=b"{}", status=200, extra="", kind="application/json"):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
     head = f"HTTP/1.1 {status} X\r\nContent-Type: {kind}\r\n{extra}Content-Length: {len(body)}"
     return head.encode() + b"\r\n\r\n" + body
@@ -121,7 +121,7 @@ class Server:
     set it is called as soon as the head has come."""
 
     def __init__(self, respond=None, tls=None, address=("127.0.0.1", 0)):
-        self.respond = respond or (lambda peer, request: answer())
+        self.respond = respond or (lambda peer, request: response())
         self.streams = False
         self.requests, self.peers, self.malformed = [], [], []
         self._tls = tls

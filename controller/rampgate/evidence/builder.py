@@ -7,7 +7,7 @@ a judge's grades.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from rampgate.evidence.batch import BadEvent, CohortBatch, Increment
+from rampgate.evidence.batch import BadEvent, CohortBatch, Increment, bin_of
 from rampgate.routing import BASELINE, Cohort, cohorts_of
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
@@ -19,7 +19,7 @@ class CohortBuilder:
 
     __slots__ = (
         "_bad_events", "_cohort", "_increments", "_keep_times", "_metrics", "_unenrolled",
-        "histograms", "requests", "unreadable",
+        "_zeros", "histograms", "requests", "unreadable",
     )  # fmt: skip
 
     def __init__(self, cohort: Cohort, metrics: Sequence[Metric], keep_times: bool) -> None:
@@ -29,6 +29,8 @@ class CohortBuilder:
         self._increments: dict[int, dict[object, Increment]] = defaultdict(dict)
         self._bad_events: dict[object, BadEvent] = {}
         self._unenrolled: list[float] = []
+        # Whole numbers take one byte on the wire, and floats nine.
+        self._zeros: list[float] = [0] * (2 * len(metrics))
         self.requests: dict[int, int] = defaultdict(int)
         self.unreadable: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         self.histograms: dict[int, dict[int, dict[int | str, int]]] = defaultdict(
@@ -39,13 +41,13 @@ class CohortBuilder:
         """Gives the unit's totals, laid out as `Increment.values`."""
         if arm == UNENROLLED:
             if not self._unenrolled:
-                self._unenrolled = self._zeros()
+                self._unenrolled = self._zeros.copy()
             return self._unenrolled
         increments = self._increments[arm]
         key = (unit, time) if self._keep_times else unit
         increment = increments.get(key)
         if increment is None:
-            increment = increments[key] = Increment(unit, arm, time, self._zeros())
+            increment = increments[key] = Increment(unit, arm, time, self._zeros.copy())
         elif time < increment.time:
             increment.time = time
         return increment.values
@@ -74,6 +76,18 @@ class CohortBuilder:
             self._bad_events.setdefault(key, BadEvent(index, unit, at_fault, chance, time))
         return at_fault
 
+    def add_success(
+        self, unit: int, arm: int, time: float, seconds: float, zeros: list[int], timed: list[int]
+    ) -> None:
+        """A request with no bad event, as nearly all are, at a fraction of the cost of `add`. It
+        is a 0 on the metrics in `zeros`, and its duration enters the histograms of the `timed`."""
+        self.requests[arm] += 1
+        totals = self.enrol(unit, arm, time)
+        for index in zeros:
+            totals[2 * index] += 1
+        for index in timed:
+            self.histograms[index][arm][bin_of(seconds * 1000)] += 1
+
     @property
     def rows(self) -> int:
         return sum(map(len, self._increments.values())) + len(self._bad_events)
@@ -88,10 +102,6 @@ class CohortBuilder:
             self.histograms,
             self.unreadable,
         )
-
-    def _zeros(self) -> list[float]:
-        # Whole numbers take one byte on the wire, and floats nine.
-        return [0] * (2 * len(self._metrics))
 
     def _arm_at_fault(self, metric: Metric, values: Mapping[int, float]) -> int | None:
         """A pair tells the models apart only if it is whole, and just one of them is bad."""

@@ -1,4 +1,4 @@
-"""What a worker counts, and tells its pool."""
+"""What a worker counts, and tells its supervisor."""
 
 from operator import add
 from typing import Literal, get_args
@@ -9,6 +9,7 @@ Role = Literal["stable", "candidate", "shadow", "stable-shadow", "preview", "unm
 ROLES: tuple[Role, ...] = get_args(Role)
 RESULTS = ("failed", "abandoned", "2xx", "3xx", "4xx", "5xx", "5xx", "5xx", "5xx", "5xx")
 """After the first two, by the status's first digit. HTTP reads one above 599 as a 5xx."""
+FAILED, ABANDONED = 0, 1
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
@@ -26,24 +27,23 @@ class CallCounters(Struct):
 
 
 class WorkerCounters(Struct):
-    meters: dict[Role, CallCounters] = field(
+    calls: dict[Role, CallCounters] = field(
         default_factory=lambda: {role: CallCounters() for role in ROLES}
     )
     refused: int = 0
     anonymous: int = 0
     shed: int = 0
     lost: int = 0
-    unshipped: int = 0
-    """Tries to deliver a batch that failed."""
+    failed_deliveries: int = 0
 
     def add(self, other: "WorkerCounters") -> None:
-        for role, meter in other.meters.items():
-            self.meters[role].add(meter)
+        for role, calls in other.calls.items():
+            self.calls[role].add(calls)
         self.refused += other.refused
         self.anonymous += other.anonymous
         self.shed += other.shed
         self.lost += other.lost
-        self.unshipped += other.unshipped
+        self.failed_deliveries += other.failed_deliveries
 
 
 class WorkerStats(Struct):

@@ -1,7 +1,6 @@
-"""Where each request goes, and who watches it."""
+"""Where each request goes, and who observes it."""
 
 import logging
-import resource
 import secrets
 from functools import partial
 from itertools import count
@@ -9,20 +8,15 @@ from time import monotonic
 
 from rampgate.router import limits
 from rampgate.router.backends import BackendTarget
-from rampgate.router.call import CallObserver, CallsInFlight
-from rampgate.router.counters import WorkerCounters
-from rampgate.router.http1.downstream import Downstream
-from rampgate.router.http1.parse import Request
-from rampgate.router.interleaving import InterleavedCall
-from rampgate.router.mirror import MirrorCall, has_room
-from rampgate.router.outbox import BatchQueue
-from rampgate.router.recorder import RunRecorder
-from rampgate.router.relay import LiveCall
+from rampgate.router.calls import CallObserver, CallsInFlight
+from rampgate.router.clients import Client, LiveCall
+from rampgate.router.exchange import Request, Upload
+from rampgate.router.mirror import InterleavedCall, MirrorCall, reserve_mirrors
+from rampgate.router.observe import ExchangeObserver, RunRecorder
+from rampgate.router.routing_table import RoutingTable
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
-from rampgate.router.table import RoutingTable
-from rampgate.router.transcript import ByteBudget
-from rampgate.router.visits import PairObserver, SingleObserver
+from rampgate.router.ship import BatchQueue
 from rampgate.routing import Allocation, Routing
 from rampgate.spec.state import CANDIDATE
 
@@ -31,27 +25,16 @@ log = logging.getLogger(__name__)
 
 class Dispatcher:
     def __init__(
-        self,
-        settings: RouterSettings,
-        counters: WorkerCounters,
-        outbox: BatchQueue,
-        scoring: ScoringProcess,
+        self, settings: RouterSettings, queue: BatchQueue, scoring: ScoringProcess
     ) -> None:
-        self._settings, self._outbox, self._scoring = settings, outbox, scoring
-        self._clock, self._epoch = outbox.clock, outbox.clock.epoch
+        self._settings = settings
+        self._queue = queue
+        self._scoring = scoring
+        self._clock = queue.clock
         self._recorder: RunRecorder | None = None
-        self._ids = map((secrets.token_hex(8).encode() + b"-%x").__mod__, count(1))
-        self.counters = counters
+        self.request_ids = map((secrets.token_hex(8).encode() + b"-%x").__mod__, count(1))
         self.table: RoutingTable | None = None
-        self.clients: set[Downstream] = set()
-        self.flight = CallsInFlight()
-        self.uploads = ByteBudget()
-        self.leaving = False
-        """Each answer closes its connection, which moves the client to another router."""
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.most_clients = min(
-            limits.CLIENTS, (files - min(limits.MIRRORS + 100, files // 4)) // 2
-        )
+        self.in_flight = CallsInFlight()
 
     def follow(self, routing: Routing) -> None:
         """Requests in flight go on under the routing that they began with."""
@@ -59,176 +42,170 @@ class Dispatcher:
         if old and old.routing == routing:
             return
         origins = old.origins if old else {}
-        self.table = table = RoutingTable(routing, self._settings, origins, self.counters)
+        self.table = table = RoutingTable(routing, self._settings, origins, self._queue.counters)
         for url in origins.keys() - table.origins.keys():
-            origins[url].retire()
+            origins[url].retired = True
         if run is None:
             self._recorder = None
         elif self._recorder and self._recorder.records(run):
             self._recorder.update(run)
         else:
-            self._recorder = RunRecorder(run, self._outbox, self._scoring)
+            self._recorder = RunRecorder(run, self._queue, self._scoring)
         if not old or old.revision != table.revision:
             log.info(
                 "routing changed", extra={"stable": table.stable.name, "revision": table.revision}
             )
 
-    def new_id(self) -> bytes:
-        return next(self._ids)
+    def draining(self) -> int:
+        """Calls in flight that began under an earlier routing."""
+        revision = self.table.revision if self.table else None
+        return sum(call.target.context.revision != revision for call in self.in_flight.calls)
 
-    def serve(self, client: Downstream, request: Request) -> None:
-        request.id = next(self._ids)
+    def dispatch(self, client: Client, request: Request) -> None:
+        request.id = next(self.request_ids)
         table = self.table
         if table is None:
-            client.answer(503, "the router has no routing yet")
+            client.send_error(503, "the router has no routing yet")
         elif request.via and table.mark in request.via:
-            client.answer(508, "a backend leads back to the router; give the model's own address")
+            message = "a backend leads back to the router; give the model's own address"
+            client.send_error(508, message)
         elif not table.matches(request.method, request.target):
-            self._relay(client, request, table.unmatched)
-        elif request.upload is None:
-            self._route(client, request)
+            self._forward(client, request, table.unmatched)
+        elif request.upload and self._must_wait_for(request.upload, table):
+            request.upload.on_end = partial(self._route, client, request)
         else:
-            self._route_upload(client, request, table)
+            self._route(client, request)
 
-    def _route_upload(self, client: Downstream, request: Request, table: RoutingTable) -> None:
-        upload = request.upload
-        assert upload
-        whole = table.needs_body or (request.preview and table.preview and table.preview.rewrites)
-        recorder = self._recorder
-        if whole or (recorder and (recorder.reads_bodies or not table.split)):
+    def _must_wait_for(self, upload: Upload, table: RoutingTable) -> bool:
+        """It also has the body kept, if routing, a mirrored call or the scorer will need it."""
+        rewritten_preview = upload.request.preview and table.preview and table.preview.rewrites
+        needed_now = bool(table.needs_body or rewritten_preview)
+        needed_later = self._recorder and (self._recorder.reads_bodies or not table.split)
+        if needed_now or needed_later:
             upload.limit = limits.BODY
-        if whole and not upload.too_large:
-            upload.then = partial(self._route, client, request)
-        else:
-            self._route(client, request)
+        return needed_now and not upload.too_large
 
-    def _route(self, client: Downstream, request: Request) -> None:
+    def _route(self, client: Client, request: Request) -> None:
+        """A matched request, by the routing in force now that enough of it has come."""
         table, recorder = self.table, self._recorder
         assert table
-        if (
-            request.preview
-            and table.preview
-            and table.admits_tester(request.preview, self._clock())
-        ):
-            self._relay(client, request, table.preview)
-        elif recorder is None:
-            self._outbox.drafts[""].batch.matched += 1
-            self._relay(client, request, table.stable)
-        else:
-            batch = self._outbox.drafts[recorder.run].batch
-            batch.matched += 1
-            if not (text := recorder.read_unit(request)):
-                batch.anonymous += 1
-                self.counters.anonymous += 1
-                self._relay(client, request, table.stable)
-            elif table.split:
-                self._split(client, request, table, table.split, recorder, text)
-            elif not (
-                (table.stable.problem or request.upload) and _refused(client, request, table.stable)
-            ):
-                self._shadow(client, request, table, recorder, text)
-
-    def _split(
-        self,
-        client: Downstream,
-        request: Request,
-        table: RoutingTable,
-        trial: Allocation,
-        recorder: RunRecorder,
-        text: bytes,
-    ) -> None:
-        unit, arm = table.assigned.get(text) or table.assign(text)
-        if request.upload and _refused(client, request, table.serving[arm]):
+        token = request.preview
+        if token and table.preview and table.admits_tester(token, self._clock()):
+            self._forward(client, request, table.preview)
             return
-        relay = client.relay = LiveCall(self.flight, table.serving[arm], request)
-        relay.client = client
-        now = monotonic() + self._epoch
-        visit = SingleObserver(recorder, trial.cohort, unit, text, now, relay, arm, trial.share)
-        relay.watchers = (visit,)
-        if visit.time >= recorder.next_draw:
-            visit.draw()
+        batch = self._queue.open[recorder.run_id if recorder else ""].batch
+        batch.matched += 1
+        if recorder is None:
+            self._forward(client, request, table.stable)
+            return
+        unit_id = table.read_unit(request)
+        if not unit_id:
+            batch.anonymous += 1
+            self._queue.counters.anonymous += 1
+            self._forward(client, request, table.stable)
+            return
+        split = table.split
+        if split is None:
+            self._shadow(client, request, table, recorder, unit_id)
+            return
+        unit, arm = table.assigned.get(unit_id) or table.assign(unit_id)
+        target = table.serving[arm]
+        if request.upload and _refused(client, request, target):
+            return
+        live = client.call = LiveCall(self.in_flight, client.pool, target, request)
+        live.client = client
+        now = monotonic() + self._clock.epoch
+        observer = ExchangeObserver(
+            recorder, split.cohort, split.share, unit, unit_id, now, live, arm
+        )
+        live.observers = (observer,)
+        if now >= recorder.next_draw:
+            observer.draw()
         if recorder.measuring and arm < CANDIDATE:
-            visit.measure_baseline()
-        relay.start()
+            recorder.observe_baseline(live, unit, unit_id, now)
+        live.start()
 
     def _shadow(
         self,
-        client: Downstream,
+        client: Client,
         request: Request,
         table: RoutingTable,
         recorder: RunRecorder,
-        text: bytes,
+        unit_id: bytes,
     ) -> None:
-        """Stable serves. If the run has a trial, the candidate gets some units' requests too."""
-        unit, arm = table.assigned.get(text) or table.assign(text)
-        trial = table.allocation if arm == CANDIDATE and not request.websocket else None
-        if table.impaired and table.allocation:
-            self._outbox.lose(recorder.run)
-            trial = None
-        kind = InterleavedCall if trial and trial.mode == "interleave" else LiveCall
-        relay = client.relay = kind(self.flight, table.stable, request)
-        relay.client = client
-        now = monotonic() + self._epoch
-        visit = PairObserver(recorder, trial.cohort if trial else "", unit, text, now, relay)
+        """Stable serves. If the run has an allocation, the candidate gets some units' requests
+        too. The live call goes first, and never waits for its copy."""
+        upload = request.upload
+        if (table.stable.problem or upload) and _refused(client, request, table.stable):
+            return
+        unit, arm = table.assigned.get(unit_id) or table.assign(unit_id)
+        allocation = table.routing.allocation
+        if table.impaired and allocation:
+            self._queue.count_lost(recorder.run_id)
+        if table.impaired or arm != CANDIDATE or request.websocket:
+            allocation = None
+        kind = InterleavedCall if allocation and allocation.mode == "interleave" else LiveCall
+        live = client.call = kind(self.in_flight, client.pool, table.stable, request)
+        live.client = client
+        now = monotonic() + self._clock.epoch
         if recorder.measuring:
-            visit.measure_baseline()
-        if trial:
-            self._pair(visit, table, trial)
-        else:
-            relay.start()
-
-    def _pair(self, visit: PairObserver, table: RoutingTable, trial: Allocation) -> None:
-        """The live call goes first, and never waits for its copy."""
-        live, upload = visit.live, visit.live.request.upload
-        if visit.time >= visit.recorder.next_draw:
-            visit.draw()
-        if isinstance(live, InterleavedCall):
-            live.prepare(visit)
+            recorder.observe_baseline(live, unit, unit_id, now)
+        if allocation is None:
+            live.start()
+            return
+        observer = ExchangeObserver(
+            recorder, allocation.cohort, allocation.share, unit, unit_id, now, live
+        )
+        if now >= recorder.next_draw:
+            observer.draw()
+        if kind is InterleavedCall:
+            live.keeps_body = True
         live.start()
         if upload and not upload.too_large:
-            upload.then = partial(self._mirror, visit, table, trial)
+            upload.on_end = partial(self._mirror, observer, table, allocation)
         else:
-            self._mirror(visit, table, trial)
+            self._mirror(observer, table, allocation)
 
-    def _mirror(self, visit: PairObserver, table: RoutingTable, trial: Allocation) -> None:
-        live, recorder = visit.live, visit.recorder
+    def _mirror(
+        self, observer: ExchangeObserver, table: RoutingTable, allocation: Allocation
+    ) -> None:
+        live, recorder = observer.live, observer.recorder
         if live.finished:
             return
-        targets = table.copied[: 2 if recorder.repeats and trial.mode == "shadow" else 1]
-        if not has_room(self.flight, live.request, len(targets)):
-            self._outbox.drafts[recorder.run].batch.shed += 1
-            self.counters.shed += 1
+        copies = 2 if recorder.repeats and allocation.mode == "shadow" else 1
+        if not reserve_mirrors(self.in_flight, live.request, copies):
+            self._queue.open[recorder.run_id].batch.shed += 1
+            self._queue.counters.shed += 1
             return
-        warm = visit.time + self._clock.correction >= trial.counted_from
-        watchers: tuple[CallObserver, ...] = (visit,) if warm else ()
-        live.watchers += watchers
-        for target in targets:
-            mirror = MirrorCall(self.flight, target, live.request, watchers, live.keeps)
+        warm = observer.time + self._clock.correction >= allocation.counted_from
+        observers: tuple[CallObserver, ...] = (observer,) if warm else ()
+        live.observers += observers
+        for target in table.mirrored[:copies]:
+            mirror = MirrorCall(
+                self.in_flight, live.pool, target, live.request, observers, live.keeps_body
+            )
             mirror.live = live
-            visit.copies += (mirror,)
+            observer.mirrors += (mirror,)
             mirror.start()
-        if isinstance(live, InterleavedCall):
-            live.race(visit.copies[0])
+        if isinstance(live, InterleavedCall) and table.interleave:
+            live.merge_with(observer.mirrors[0], table.interleave, observer.record_impression)
 
-    def _relay(self, client: Downstream, request: Request, target: BackendTarget) -> None:
+    def _forward(self, client: Client, request: Request, target: BackendTarget) -> None:
+        """A request that is no evidence."""
         if not _refused(client, request, target):
-            client.relay = LiveCall(self.flight, target, request, client=client)
-            client.relay.start()
-
-    def draining(self) -> int:
-        """Calls in flight that began under an earlier routing."""
-        revision = self.table and self.table.revision
-        return sum(call.target.around.revision != revision for call in self.flight.calls)
+            client.call = LiveCall(self.in_flight, client.pool, target, request, client=client)
+            client.call.start()
 
 
-def _refused(client: Downstream, request: Request, target: BackendTarget) -> bool:
+def _refused(client: Client, request: Request, target: BackendTarget) -> bool:
     """Answer a request that cannot be sent as its backend must get it."""
     if target.problem:
-        client.answer(503, f"the router cannot read a header that {target.name} needs")
+        client.send_error(503, f"the router cannot read a header that {target.name} needs")
     elif not (request.upload and target.rewrites):
         return False
     elif max(request.upload.size, request.length) > limits.BODY:
-        client.answer(413, f"a body that is rewritten may have at most {limits.BODY >> 20} MiB")
+        most = limits.BODY // 2**20
+        client.send_error(413, f"a body that is rewritten may have at most {most} MiB")
     else:
-        client.answer(503, "the router is holding too many large requests; try again")
+        client.send_error(503, "the router is holding too many large requests; try again")
     return True

@@ -1,9 +1,17 @@
 """Messages between a router's own processes: a length, then that many bytes."""
 
 import asyncio
+from enum import Enum, auto
 from typing import BinaryIO
 
 _LENGTH = 4
+
+
+class WorkerCommand(Enum):
+    """What a supervisor tells its workers, besides each status."""
+
+    LEAVE = auto()
+    STOP = auto()
 
 
 def frame(data: bytes) -> bytes:

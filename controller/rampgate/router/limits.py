@@ -1,17 +1,17 @@
 """Every bound on what one worker holds and how long it waits, in bytes and seconds."""
 
 HEAD = 64 * 2**10
-"""A request's or an answer's first line and headers, and its trailers."""
+"""A request's or a response's first line and headers, and its trailers."""
 BODY = 32 * 2**20
 """A request body that is mirrored, rewritten or searched for a unit. Others have no limit."""
 JSON_VALUES = 2_000_000
 """In a body that is rewritten or searched."""
 UPLOADS = 256 * 2**20
 """All request bodies that are kept as they arrive, until they are answered."""
-ANSWER = 8 * 2**20
-"""An answer that is kept for scoring."""
-ANSWERS = 128 * 2**20
-"""All answers that are kept while they arrive."""
+RESPONSE = 8 * 2**20
+"""A response that is kept for scoring."""
+RESPONSES = 128 * 2**20
+"""All responses that are kept while they arrive."""
 BACKLOG = 256 * 2**10
 """What is read ahead of a peer that is not ready for it."""
 ACCEPT_QUEUE = 4096
@@ -29,7 +29,7 @@ times the live call's duration if that is more."""
 HEAD_TIMEOUT = 30.0
 """From a request's first byte to the end of its headers."""
 STALL_TIMEOUT = 60.0
-"""For a client to send more of a body, or to take more of an answer."""
+"""For a client to send more of a body, or to take more of a response."""
 CLIENT_IDLE = 620.0
 """Between requests. Cloud balancers keep connections for up to 600 s, and should close first."""
 CONNECT_TIMEOUT = 5.0
@@ -48,6 +48,8 @@ SCORING_TIMEOUT = 10.0
 """CPU time for one of them."""
 
 BATCH_ROWS = 20_000
-"""A batch is closed early once it has this many rows."""
-OUTBOX_BYTES = 64 * 2**20
+BATCH_BULK = 4 * 2**20
+"""A batch is sealed early once it has this many rows, or this many bytes of other things."""
+BATCH_CAPTURES = 50
+SEALED_BYTES = 64 * 2**20
 """Batches that wait for the controller."""

@@ -18,40 +18,41 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from rampgate.router.counters import BUCKETS, RESULTS, WorkerStats
-from rampgate.router.http1.parse import HttpError, parse_request
+from rampgate.router.exchange import HttpError
+from rampgate.router.http1.parse import parse_request
 from rampgate.spec.resources import Key
 
 _PREFIX = "rampgate_router_"
 _LABELS = ["namespace", "rollout"]
 
 
-class _Figures(Collector):
-    def __init__(self, key: Key, report: WorkerStats) -> None:
-        self._key, self._report = list(key), report
+class _RouterCollector(Collector):
+    def __init__(self, key: Key, stats: WorkerStats) -> None:
+        self._key = list(key)
+        self._stats = stats
 
     def collect(self) -> Iterator[Metric]:
         yield from self._calls()
-        report, counters = self._report, self._report.counters
-        for name, value, meaning in (
+        stats, counters = self._stats, self._stats.counters
+        totals = (
             ("refused_requests", counters.refused, "Requests that broke HTTP's rules or a limit."),
             ("anonymous_requests", counters.anonymous, "Matched requests with no unit id."),
             ("shed_mirrors", counters.shed, "Mirrored calls that were not made."),
             ("lost_evidence", counters.lost, "Requests whose evidence was lost."),
-            ("failed_deliveries", counters.unshipped, "Failed tries to deliver evidence."),
-        ):
-            counter = CounterMetricFamily(_PREFIX + name, meaning, labels=_LABELS)
-            counter.add_metric(self._key, value)
-            yield counter
-        for name, level, meaning in (
-            ("ready", report.ready, "1 while the router has a routing and is not stopping."),
-            ("connections", report.connections, "Open client connections."),
-            ("calls_in_flight", report.calls, "Calls to backends that have not ended."),
-            ("evidence_backlog_bytes", report.backlog, "Evidence that waits for the controller."),
-            ("last_delivery_timestamp_seconds", report.delivered_at, "When evidence last arrived."),
-        ):
-            gauge = GaugeMetricFamily(_PREFIX + name, meaning, labels=_LABELS)
-            gauge.add_metric(self._key, level)
-            yield gauge
+            ("failed_deliveries", counters.failed_deliveries, "Failed tries to deliver evidence."),
+        )
+        levels = (
+            ("ready", stats.ready, "1 while the router has a routing and is not stopping."),
+            ("connections", stats.connections, "Open client connections."),
+            ("calls_in_flight", stats.calls, "Calls to backends that have not ended."),
+            ("evidence_backlog_bytes", stats.backlog, "Evidence that waits for the controller."),
+            ("last_delivery_timestamp_seconds", stats.delivered_at, "When evidence last arrived."),
+        )
+        for kind, rows in ((CounterMetricFamily, totals), (GaugeMetricFamily, levels)):
+            for name, value, meaning in rows:
+                family = kind(_PREFIX + name, meaning, labels=_LABELS)
+                family.add_metric(self._key, value)
+                yield family
 
     def _calls(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(
@@ -63,21 +64,21 @@ class _Figures(Collector):
             labels=[*_LABELS, "arm"],
         )
         bounds = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
-        for role, meter in self._report.counters.meters.items():
+        for role, calls in self._stats.counters.calls.items():
             results: Counter[str] = Counter()
-            for result, count in zip(RESULTS, meter.results, strict=True):
+            for result, count in zip(RESULTS, calls.results, strict=True):
                 results[result] += count
             for result, count in results.items():
                 requests.add_metric([*self._key, role, result], count)
-            buckets = list(zip(bounds, accumulate(meter.durations), strict=True))
-            durations.add_metric([*self._key, role], buckets, meter.seconds)
+            buckets = list(zip(bounds, accumulate(calls.durations), strict=True))
+            durations.add_metric([*self._key, role], buckets, calls.seconds)
         yield from (requests, durations)
 
 
-def _page(path: bytes, key: Key, report: WorkerStats) -> tuple[int, bytes]:
+def _page(path: bytes, key: Key, stats: WorkerStats) -> tuple[int, bytes]:
     if path == b"/metrics":
-        return 200, generate_latest(_Figures(key, report))
-    if path == b"/healthz" or (path == b"/readyz" and report.ready):
+        return 200, generate_latest(_RouterCollector(key, stats))
+    if path == b"/healthz" or (path == b"/readyz" and stats.ready):
         return 200, b"ok\n"
     if path == b"/readyz":
         return 503, b"not ready: it has no usable routing, or is stopping\n"
@@ -87,7 +88,7 @@ def _page(path: bytes, key: Key, report: WorkerStats) -> tuple[int, bytes]:
 async def serve_metrics(
     listener: socket.socket, key: Key, total: Callable[[], WorkerStats]
 ) -> asyncio.Server:
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, EOFError, asyncio.LimitOverrunError, HttpError):
             request = parse_request(await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 10))
             status, body = _page(request.target.partition(b"?")[0], key, total())
@@ -98,4 +99,4 @@ async def serve_metrics(
             )
             writer.write(head.encode() + (b"" if request.method == b"HEAD" else body))
 
-    return await asyncio.start_server(answer, sock=listener)
+    return await asyncio.start_server(respond, sock=listener)

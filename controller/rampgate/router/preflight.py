@@ -3,78 +3,78 @@
 from collections import deque
 from collections.abc import Callable
 
-from msgspec import Struct
-
-from rampgate.evidence import batch
-from rampgate.router.call import BackendCall
+from rampgate.evidence.batch import PreflightCall, RawResponse, Receipt
+from rampgate.router.calls import BackendCall, ConnectionPool
 from rampgate.router.dispatch import Dispatcher
-from rampgate.router.http1.parse import HttpError, parse_request
-from rampgate.router.outbox import BatchQueue
+from rampgate.router.exchange import HttpError, Request
+from rampgate.router.ship import BatchQueue
 
 _AT_ONCE = 16
 _REMEMBERED = 100_000
 
 
-class _Errand(Struct):
-    done: Callable[[batch.RawResponse], None]
-
-    def waiting(self, now: float) -> None:
-        pass
-
-    def ended(self, call: BackendCall) -> None:
-        self.done(call.exchange())
-
-
 class PreflightCaller:
-    def __init__(self, proxy: Dispatcher, outbox: BatchQueue) -> None:
-        self._proxy, self._outbox = proxy, outbox
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        queue: BatchQueue,
+        pool: ConnectionPool,
+        json_post: Callable[[str, bytes], Request],
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._queue = queue
+        self._pool = pool
+        self._json_post = json_post
         self._seen: dict[tuple[str, str], None] = {}
-        self._queue: deque[batch.PreflightCall] = deque()
-        self._running = 0
+        self._waiting: deque[PreflightCall] = deque()
+        self._running: dict[BackendCall, PreflightCall] = {}
 
-    def accept(self, receipt: batch.Receipt) -> None:
-        table = self._proxy.table
-        run = table and table.routing.run
-        for order in receipt.calls:
+    def accept(self, receipt: Receipt) -> None:
+        for asked in receipt.calls:
             # A call for a run that this router has yet to hear of is left to be asked for again.
-            if run and order.run == run.id and (order.run, order.id) not in self._seen:
-                self._seen[order.run, order.id] = None
-                self._queue.append(order)
+            if self._is_current(asked) and (asked.run, asked.id) not in self._seen:
+                self._seen[asked.run, asked.id] = None
+                self._waiting.append(asked)
         while len(self._seen) > _REMEMBERED:
             del self._seen[next(iter(self._seen))]
         self._advance()
 
+    def _is_current(self, asked: PreflightCall) -> bool:
+        table = self._dispatcher.table
+        return bool(table and table.routing.run and table.routing.run.id == asked.run)
+
     def _advance(self) -> None:
-        while self._queue and self._running < _AT_ONCE:
-            self._begin(self._queue.popleft())
+        while self._waiting and len(self._running) < _AT_ONCE:
+            self._begin(self._waiting.popleft())
 
-    def _begin(self, order: batch.PreflightCall) -> None:
-        table = self._proxy.table
-        run = table and table.routing.run
-        if not (table and run and run.id == order.run and 0 <= order.arm < len(table.shadows)):
+    def _begin(self, asked: PreflightCall) -> None:
+        table = self._dispatcher.table
+        if not (table and self._is_current(asked) and 0 <= asked.arm < len(table.shadows)):
             return
-        target = table.shadows[order.arm]
+        target = table.shadows[asked.arm]
         if target.problem:
-            del self._seen[order.run, order.id]  # No fault of the model's, and batches report it.
+            del self._seen[asked.run, asked.id]  # No fault of the model's, and batches tell of it.
             return
-        head = f"POST {order.path} HTTP/1.1\r\nHost: -\r\nContent-Type: application/json\r\n\r\n"
         try:
-            request = parse_request(head.encode())
-        except HttpError as refusal:
-            self._report(order, batch.RawResponse(failure=str(refusal)))
+            request = self._json_post(asked.path, asked.body)
+        except HttpError as error:
+            self._record(asked, RawResponse(failure=str(error)))
             return
-        request.body, request.length, request.id = order.body, len(order.body), self._proxy.new_id()
+        request.id = next(self._dispatcher.request_ids)
+        in_flight = self._dispatcher.in_flight
+        call = BackendCall(in_flight, self._pool, target, request, (self,), keeps_body=True)
+        self._running[call] = asked
+        call.start()
 
-        def done(exchange: batch.RawResponse) -> None:
-            self._running -= 1
-            self._report(order, exchange)
-            self._advance()
+    def waiting(self, now: float) -> None:
+        """A call is still in flight."""
 
-        self._running += 1
-        BackendCall(self._proxy.flight, target, request, (_Errand(done),), keeps=True).start()
+    def ended(self, call: BackendCall) -> None:
+        self._record(self._running.pop(call), call.raw_response())
+        self._advance()
 
-    def _report(self, order: batch.PreflightCall, exchange: batch.RawResponse) -> None:
-        if not exchange.abandoned:
-            self._outbox.drafts[order.run].batch.answers[order.id] = exchange
-            self._outbox.grew(order.run, len(exchange.body) + 16 * len(exchange.arrivals))
-            self._outbox.urgent.set()
+    def _record(self, asked: PreflightCall, response: RawResponse) -> None:
+        if not response.abandoned:
+            self._queue.open[asked.run].batch.answers[asked.id] = response
+            self._queue.grew(asked.run, len(response.body) + 16 * len(response.arrivals))
+            self._queue.urgent.set()

@@ -1,33 +1,42 @@
-"""Has answers scored in a process of its own, so that no live request waits for that."""
+"""Has exchanges scored in a process of its own, so that no live request waits for that.
+
+Run as a module, this is that process: exchanges on standard input, and scores on standard output.
+"""
 
 import asyncio
 import logging
+import os
+import pickle
+import signal
 import sys
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
 
+from rampgate import logs
 from rampgate.metrics.exchange import Exchange, Scores
 from rampgate.router import limits
-from rampgate.router.ipc import frame, read_frame
+from rampgate.router.ipc import frame, read_frame, read_frame_from
+from rampgate.scoring.scorer import Scorer
 
-log = logging.getLogger(__name__)
+_MODULE = "rampgate.router.scoring_process"
+log = logging.getLogger(_MODULE)
 
-PLAN, SCENE = b"p", b"s"
-"""A frame's first byte. A plan holds for the scenes that follow it."""
+_PLAN, _EXCHANGE = b"p", b"s"
+"""A frame's first byte. A plan holds for the exchanges that follow it."""
 
-Scored = Callable[[Scores | None, int], None]
+OnScored = Callable[[Scores | None, int], None]
 """Takes the scores, or None if the exchange hung or killed the scorer, and their size in bytes."""
-
-_decode = msgspec.msgpack.Decoder(Scores).decode
 
 
 class _Job(NamedTuple):
     plan: bytes
     frame: bytes
-    scored: Scored
+    on_scored: OnScored
 
 
 class ScoringProcess:
@@ -48,11 +57,11 @@ class ScoringProcess:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    def submit(self, plan: bytes, scene: Exchange, scored: Scored) -> bool:
+    def submit(self, plan: bytes, exchange: Exchange, on_scored: OnScored) -> bool:
         """False if there is no room for it."""
         if len(self.jobs) >= limits.SCORING_JOBS or self._size > limits.SCORING_BYTES:
             return False
-        job = _Job(plan, frame(SCENE + msgspec.msgpack.encode(scene)), scored)
+        job = _Job(plan, frame(_EXCHANGE + msgspec.msgpack.encode(exchange)), on_scored)
         self.jobs.append(job)
         self._size += len(job.frame)
         self.start()
@@ -63,21 +72,21 @@ class ScoringProcess:
         if self._pipe and not self._pipe.is_closing():
             if job.plan is not self._plan:
                 self._plan = job.plan
-                self._pipe.write(frame(PLAN + job.plan))
+                self._pipe.write(frame(_PLAN + job.plan))
             self._pipe.write(job.frame)
 
     async def _keep_running(self) -> None:
         while True:
             try:
-                await self._one_life()
+                await self._run_process()
             except OSError as error:
                 self.problem = f"the process that scores answers does not start: {error}"
                 log.error(self.problem)
                 await asyncio.sleep(1)
 
-    async def _one_life(self) -> None:
+    async def _run_process(self) -> None:
         pipe = asyncio.subprocess.PIPE
-        command = ("-P", "-m", "rampgate.router.scoring_main", str(limits.SCORING_TIMEOUT))
+        command = ("-P", "-m", _MODULE, str(limits.SCORING_TIMEOUT))
         process = await asyncio.create_subprocess_exec(
             sys.executable, *command, stdin=pipe, stdout=pipe
         )
@@ -85,7 +94,9 @@ class ScoringProcess:
         try:
             if await read_frame(process.stdout) is None:
                 raise OSError("see the router's log")
-            self._pipe, self._plan, self.problem = process.stdin, b"", None
+            self._pipe = process.stdin
+            self._plan = b""
+            self.problem = None
             for job in self.jobs:
                 self._write(job)
             while (data := await read_frame(process.stdout)) is not None:
@@ -102,11 +113,53 @@ class ScoringProcess:
     def _finish(self, scores: Scores | None, size: int) -> None:
         job = self.jobs.popleft()
         self._size -= len(job.frame)
-        job.scored(scores, size)
+        job.on_scored(scores, size)
 
 
 def _decoded(data: bytes) -> Scores | None:
     try:
-        return _decode(data)
+        return msgspec.msgpack.decode(data, type=Scores)
     except (msgspec.DecodeError, RecursionError):
         return None
+
+
+@lru_cache(4)
+def _scorer(plan: bytes) -> Scorer:
+    return Scorer(pickle.loads(plan))
+
+
+def _score(plan: bytes, exchange: memoryview) -> bytes:
+    try:
+        scores = _scorer(plan).score(msgspec.msgpack.decode(exchange, type=Exchange))
+        return msgspec.msgpack.encode(scores)
+    except Exception as error:
+        # The error's own text might quote a user's.
+        log.error("an answer could not be scored", extra={"error": type(error).__name__})
+        return b""
+
+
+def _reply(data: bytes) -> None:
+    sys.stdout.buffer.write(frame(data))
+    sys.stdout.buffer.flush()
+
+
+def main(timeout: float) -> None:
+    logs.configure()
+    os.nice(5)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)  # It ends with its input, once the worker has drained.
+    plan = b""
+    _reply(b"")
+    while message := read_frame_from(sys.stdin.buffer):
+        if message.startswith(_PLAN):
+            plan = message[1:]
+            continue
+        # The watchdog. Unhandled, this signal ends the process even inside a C extension, and it
+        # counts CPU time, so a busy machine does not set it off.
+        signal.setitimer(signal.ITIMER_PROF, timeout)
+        _reply(_score(plan, memoryview(message)[1:]))
+
+
+if __name__ == "__main__":
+    with suppress(BrokenPipeError):
+        main(float(sys.argv[1]))

@@ -1,6 +1,5 @@
 """How a router is set up."""
 
-from enum import Enum, auto
 from pathlib import Path
 
 from msgspec import Struct
@@ -28,10 +27,3 @@ class RouterSettings(Struct, frozen=True, kw_only=True):
     """Seconds that requests in flight get to finish when the router stops."""
     linger: float = 0.0
     """Seconds before that in which it is unready but serves, while balancers forget it."""
-
-
-class WorkerCommand(Enum):
-    """What a pool tells its workers, besides each status."""
-
-    LEAVE = auto()
-    STOP = auto()

@@ -1,4 +1,5 @@
-"""A router as its supervising process sees it: one port, and the workers that serve it."""
+"""A router as its supervising process sees it: one port, the workers that serve it, and the cache
+of the last routing, with which it can start while nothing else is up."""
 
 import asyncio
 import logging
@@ -16,19 +17,18 @@ from pydantic import BaseModel, ValidationError
 from rampgate.errors import UserError
 from rampgate.router import limits
 from rampgate.router.counters import WorkerStats
-from rampgate.router.ipc import frame, read_frame
+from rampgate.router.ipc import WorkerCommand, frame, read_frame
 from rampgate.router.monitoring import serve_metrics
-from rampgate.router.settings import RouterSettings, WorkerCommand
+from rampgate.router.settings import RouterSettings
 from rampgate.spec.resources import Key
 from rampgate.spec.router_status import read_router_status
 from rampgate.spec.status import Status
 
 log = logging.getLogger(__name__)
 
-_SILENCE = 60.0
-"""A worker reports several times a second. One that is silent for this long is hung."""
-
-_OVERTIME = 15.0
+_LONGEST_SILENCE = 60.0
+"""A worker sends stats several times a second. One that is silent for this long is hung."""
+_SHIPPING_GRACE = 15.0
 """What a worker may take, after its drain, to hand in its evidence."""
 
 
@@ -42,10 +42,9 @@ class Supervisor:
         self._settings = settings
         self._status: Status | None = None
         self._channels: set[asyncio.StreamWriter] = set()
-        self._reports: dict[int, WorkerStats] = {}
+        self._stats: dict[int, WorkerStats] = {}
         """By worker."""
-        self._past = WorkerStats()
-        """The counts of workers that have ended."""
+        self._of_ended_workers = WorkerStats()
         self._workers: list[asyncio.Task[None]] = []
         self._saving: asyncio.Task[None] | None = None
         self._started = asyncio.Event()
@@ -54,7 +53,7 @@ class Supervisor:
 
     @property
     def ready(self) -> bool:
-        return not self._leaving and any(report.ready for report in self._reports.values())
+        return not self._leaving and any(stats.ready for stats in self._stats.values())
 
     def publish(self, status: Status) -> None:
         """Route by this status from now on. One that is published before the context is entered
@@ -63,9 +62,9 @@ class Supervisor:
         if status.state is None or status == self._status:
             return
         self._status = status
-        self._tell(status)
+        self._broadcast(status)
         if self._settings.cache and (self._saving is None or self._saving.done()):
-            self._saving = asyncio.create_task(self._save())
+            self._saving = asyncio.create_task(self._save(self._settings.cache))
 
     async def __aenter__(self) -> Self:
         settings = self._settings
@@ -79,7 +78,8 @@ class Supervisor:
                 self.metrics_address = listener.getsockname()[:2]
                 server = await serve_metrics(listener, settings.key, self._total)
                 self._resources.callback(server.close)
-            self._workers = [asyncio.create_task(self._keep(n)) for n in range(settings.workers)]
+            for number in range(settings.workers):
+                self._workers.append(asyncio.create_task(self._keep_running(number)))
             await self._await_workers()
         except BaseException:
             await self._end()
@@ -89,12 +89,12 @@ class Supervisor:
     async def __aexit__(self, *_: object) -> None:
         try:
             self._leaving = True
-            self._tell(WorkerCommand.LEAVE)
+            self._broadcast(WorkerCommand.LEAVE)
             await asyncio.sleep(self._settings.linger)
             self._stopping = True
             self._listener.close()
-            self._tell(WorkerCommand.STOP)
-            await asyncio.wait(self._workers, timeout=self._settings.drain + _OVERTIME)
+            self._broadcast(WorkerCommand.STOP)
+            await asyncio.wait(self._workers, timeout=self._settings.drain + _SHIPPING_GRACE)
         finally:
             await self._end()
 
@@ -113,23 +113,23 @@ class Supervisor:
             await self._saving
         self._resources.close()
 
-    def _tell(self, message: Status | WorkerCommand) -> None:
+    def _broadcast(self, message: Status | WorkerCommand) -> None:
         data = frame(pickle.dumps(message))
         for channel in self._channels:
             if not channel.is_closing():
                 channel.write(data)
 
-    async def _save(self) -> None:
-        saved, path = None, self._settings.cache
-        while path and self._status and saved is not self._status:
+    async def _save(self, path: Path) -> None:
+        saved = None
+        while self._status and saved is not self._status:
             saved = self._status
             await asyncio.to_thread(save_cached_status, path, self._settings.key, saved)
 
-    async def _keep(self, number: int) -> None:
+    async def _keep_running(self, number: int) -> None:
         """Connections wait in the listening socket's queue while a worker is replaced."""
         while not self._stopping:
             try:
-                ending = f"exit code {await self._one_life(number)}"
+                ending = f"exit code {await self._run_worker(number)}"
             except OSError as error:
                 ending = str(error)
             if self._stopping:
@@ -139,7 +139,7 @@ class Supervisor:
                 return
             await asyncio.sleep(0.2)
 
-    async def _one_life(self, number: int) -> int:
+    async def _run_worker(self, number: int) -> int:
         ours, theirs = socket.socketpair()
         reader, channel = await asyncio.open_connection(sock=ours)
         channel.write(frame(pickle.dumps((self._settings, self._status))))
@@ -148,13 +148,13 @@ class Supervisor:
             with theirs:
                 inherited = (self._listener.fileno(), theirs.fileno())
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "rampgate.router.worker_main"),
+                    *(sys.executable, "-P", "-m", "rampgate.router.worker"),
                     *map(str, inherited),
                     stdin=asyncio.subprocess.DEVNULL,
                     pass_fds=inherited,
                 )
             try:
-                await self._hear(number, reader)
+                await self._read_stats(number, reader)
             finally:
                 with suppress(ProcessLookupError):
                     process.kill()
@@ -163,19 +163,19 @@ class Supervisor:
         finally:
             self._channels.discard(channel)
             channel.close()
-            self._past.counters.add(self._reports.pop(number, WorkerStats()).counters)
+            self._of_ended_workers.counters.add(self._stats.pop(number, WorkerStats()).counters)
 
-    async def _hear(self, number: int, reader: asyncio.StreamReader) -> None:
+    async def _read_stats(self, number: int, reader: asyncio.StreamReader) -> None:
         with suppress(TimeoutError):
-            while message := await asyncio.wait_for(read_frame(reader), _SILENCE):
-                self._reports[number] = pickle.loads(message)
-                if len(self._reports) == self._settings.workers:
+            while message := await asyncio.wait_for(read_frame(reader), _LONGEST_SILENCE):
+                self._stats[number] = pickle.loads(message)
+                if len(self._stats) == self._settings.workers:
                     self._started.set()
 
     def _total(self) -> WorkerStats:
         total = WorkerStats(ready=self.ready)
-        for report in (self._past, *self._reports.values()):
-            total.add(report)
+        for stats in (self._of_ended_workers, *self._stats.values()):
+            total.add(stats)
         return total
 
 
@@ -190,9 +190,6 @@ def _listen(address: tuple[str, int]) -> socket.socket:
         code = getattr(error, "errno", None) or 0
         cause = os.strerror(code).lower() if code > 0 else error
         raise UserError(f"cannot listen on {host}:{port}: {cause}; give another address") from None
-
-
-# The last routing, on disk, so that a router can start while nothing else is up.
 
 
 class _CachedStatus(BaseModel, defer_build=True):
@@ -218,13 +215,13 @@ def save_cached_status(path: Path, key: Key, status: Status) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.touch(0o600)
-            with draft.open("w", encoding="utf-8") as file:
+            temporary = Path(folder, path.name)
+            temporary.touch(0o600)
+            with temporary.open("w", encoding="utf-8") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
     except OSError as error:
         log.warning("the routing cannot be cached", extra={"error": str(error)})
         try:

@@ -1,82 +1,104 @@
-"""One event loop's worth of router: its proxy, its evidence, and their upkeep."""
+"""One event loop's worth of router: its connections, its dispatcher, its evidence and their upkeep.
+
+Run as a module, this is a worker process. It inherits the listening socket, and a channel to its
+supervisor. It chooses the HTTP version that clients and backends speak.
+"""
 
 import asyncio
+import gc
 import logging
+import math
+import pickle
+import resource
+import signal
 import socket
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from time import monotonic
 
+import uvloop
+
+from rampgate import logs
 from rampgate.router import limits
+from rampgate.router.clients import Frontend
 from rampgate.router.counters import WorkerCounters, WorkerStats
 from rampgate.router.dispatch import Dispatcher
 from rampgate.router.http1.downstream import Downstream
-from rampgate.router.outbox import BatchQueue, WorkerState
+from rampgate.router.http1.parse import json_post
+from rampgate.router.http1.pool import UpstreamPool
+from rampgate.router.ipc import WorkerCommand, frame, read_frame
 from rampgate.router.preflight import PreflightCaller
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
-from rampgate.router.ship import Shipper
+from rampgate.router.ship import BatchQueue, Shipper, WorkerState
 from rampgate.routing import routing_of
 from rampgate.spec.status import Status
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("rampgate.router.worker")
 
 _TICK = 0.05
-_TICKS_TO_A_CHORE = 10
-_LAST_CALL = 1.0
+_TICKS_BETWEEN_CHECKS = 10
+_IDLE_WHILE_STOPPING = 1.0
 """How long a stopping router keeps an idle connection, whose client may be about to use it."""
 _WIND_DOWN = 3.0
 """For each of the last mirrored calls, the last scores and the last batches."""
+_ORPHAN_DRAIN = 5.0
+_STATS_INTERVAL = 0.25
 
 
 class Worker:
     def __init__(self, settings: RouterSettings) -> None:
         self._counters = WorkerCounters()
         self._scoring = ScoringProcess()
-        self._outbox = BatchQueue(self._counters, self._situation)
-        self._proxy = Dispatcher(settings, self._counters, self._outbox, self._scoring)
-        preflight = PreflightCaller(self._proxy, self._outbox)
-        self._shipper = Shipper(settings, self._outbox, self._counters, preflight.accept)
-        self._longest_idle = limits.CLIENT_IDLE
+        self._queue = BatchQueue(self._counters, self._state)
+        self._dispatcher = Dispatcher(settings, self._queue, self._scoring)
+        self._frontend = Frontend(self._dispatcher.dispatch, self._counters)
+        self._pool = UpstreamPool()
+        preflight = PreflightCaller(self._dispatcher, self._queue, self._pool, json_post)
+        self._shipper = Shipper(settings, self._queue, preflight.accept)
         self._was_draining = False
         self._stop = asyncio.Event()
-        self._deadline = float("inf")
+        self._deadline = math.inf
 
     def publish(self, status: Status) -> None:
         if routing := routing_of(status):
-            before = self._situation()
-            self._proxy.follow(routing)
-            if self._situation() != before:
+            before = self._state()
+            self._dispatcher.follow(routing)
+            if self._state() != before:
                 self._was_draining = True
-                self._outbox.urgent.set()
+                self._queue.urgent.set()
 
     def leave(self) -> None:
         """Go on serving, and send clients elsewhere for their next request."""
-        self._proxy.leaving = True
+        self._frontend.leaving = True
 
     def stop(self, drain: float) -> None:
         self._deadline = min(self._deadline, monotonic() + drain)
         self._stop.set()
 
     def stats(self) -> WorkerStats:
-        proxy = self._proxy
+        table = self._dispatcher.table
         return WorkerStats(
             self._counters,
-            ready=bool(proxy.table and not proxy.table.stable.problem and not proxy.leaving),
-            connections=len(proxy.clients),
-            calls=len(proxy.flight.calls),
-            backlog=self._outbox.size,
+            ready=bool(table and not table.stable.problem and not self._frontend.leaving),
+            connections=len(self._frontend.connections),
+            calls=len(self._dispatcher.in_flight.calls),
+            backlog=self._queue.size,
             delivered_at=self._shipper.delivered_at,
         )
 
     async def serve(self, listener: socket.socket) -> None:
         """Returns once it has been stopped and has drained."""
-        self._outbox.seal_all()  # An empty batch goes first, to learn the controller's time.
+        self._queue.seal_all()  # An empty batch goes first, to learn the controller's time.
         server = await asyncio.get_running_loop().create_server(
-            lambda: Downstream(self._proxy), sock=listener, backlog=limits.ACCEPT_QUEUE
+            lambda: Downstream(self._frontend, self._pool),
+            sock=listener,
+            backlog=limits.ACCEPT_QUEUE,
         )
         async with asyncio.TaskGroup() as tasks:
-            upkeep = tasks.create_task(self._keep_up())
+            upkeep = tasks.create_task(self._keep_sweeping())
             shipping = tasks.create_task(self._shipper.run())
             await self._stop.wait()
             server.close()
@@ -86,55 +108,122 @@ class Worker:
         await self._shipper.close(_WIND_DOWN)
 
     async def _drain(self) -> None:
-        proxy = self._proxy
-        proxy.leaving, self._longest_idle = True, _LAST_CALL
+        connections = self._frontend.connections
+        calls = self._dispatcher.in_flight.calls
+        self.leave()
+        self._frontend.longest_idle = _IDLE_WHILE_STOPPING
         await asyncio.sleep(_TICK)  # For connections that have only just been accepted.
-        await _until(lambda: not proxy.clients or monotonic() > self._deadline)
-        if proxy.clients:
-            log.warning("the drain timed out", extra={"connections": len(proxy.clients)})
-        for client in list(proxy.clients):
-            client.reset()
-        await _until(lambda: not proxy.flight.calls, _WIND_DOWN)
-        for call in list(proxy.flight.calls):
+        await _until(lambda: not connections or monotonic() > self._deadline)
+        if connections:
+            log.warning("the drain timed out", extra={"connections": len(connections)})
+        for connection in list(connections):
+            connection.reset()
+        await _until(lambda: not calls, _WIND_DOWN)
+        for call in list(calls):
             call.abandon()
         await _until(lambda: not self._scoring.jobs, _WIND_DOWN)
         await self._scoring.stop()
-        for origin in proxy.table.origins.values() if proxy.table else ():
-            origin.retire()
+        for origin in self._pool.idle:
+            origin.retired = True
+        self._pool.sweep(monotonic())
 
-    async def _keep_up(self) -> None:
+    async def _keep_sweeping(self) -> None:
         for tick in count():
             await asyncio.sleep(_TICK)
             try:
-                self._sweep(monotonic(), tick % _TICKS_TO_A_CHORE == 0 or self._stop.is_set())
+                self._sweep(monotonic(), tick % _TICKS_BETWEEN_CHECKS == 0 or self._stop.is_set())
             except Exception:
                 log.exception("upkeep failed")  # One request's trouble must not end the others.
 
-    def _sweep(self, now: float, chores: bool) -> None:
-        proxy, table = self._proxy, self._proxy.table
-        proxy.flight.sweep(now)
-        self._outbox.seal_full()
-        if self._was_draining and not proxy.draining():
+    def _sweep(self, now: float, thorough: bool) -> None:
+        self._dispatcher.in_flight.sweep(now)
+        self._queue.seal_full()
+        if self._was_draining and not self._dispatcher.draining():
             self._was_draining = False
-            self._outbox.urgent.set()
-        for origin in table.origins.values() if table else ():
-            origin.sweep(now)
-        if chores:
-            for client in list(proxy.clients):
-                client.check(now, self._longest_idle)
-            if table:
-                table.refresh()
+            self._queue.urgent.set()
+        self._pool.sweep(now)
+        if thorough:
+            for connection in list(self._frontend.connections):
+                connection.check(now)
+            if self._dispatcher.table:
+                self._dispatcher.table.refresh()
 
-    def _situation(self) -> WorkerState:
-        table = self._proxy.table
+    def _state(self) -> WorkerState:
+        table = self._dispatcher.table
         if table is None:
             return WorkerState()
-        run, scoring = table.routing.run, self._scoring.problem
-        problems = table.problems + ([scoring] if scoring else [])
-        return WorkerState(table.revision, run.id if run else "", self._proxy.draining(), problems)
+        run = table.routing.run
+        problems = [problem for problem in (*table.problems, self._scoring.problem) if problem]
+        draining = self._dispatcher.draining()
+        return WorkerState(table.revision, run.id if run else "", draining, problems)
 
 
-async def _until(condition: Callable[[], bool], timeout: float = float("inf")) -> None:
+async def _until(condition: Callable[[], bool], timeout: float = math.inf) -> None:
     deadline = monotonic() + timeout
     while not condition() and monotonic() < deadline:
         await asyncio.sleep(0.01)
+
+
+async def _work(listener: socket.socket, channel: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel)
+    greeting = await read_frame(reader)
+    if not greeting:
+        return
+    settings, status = pickle.loads(greeting)
+    worker = Worker(settings)
+    if status:
+        worker.publish(status)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.stop, settings.drain)
+    # What start-up made is never garbage, and requests make few cycles.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    async with asyncio.TaskGroup() as tasks:
+        obeying = tasks.create_task(_obey(reader, writer, worker, settings.drain))
+        sending = tasks.create_task(_keep_sending_stats(writer, worker))
+        await worker.serve(listener)
+        obeying.cancel()
+        sending.cancel()
+
+
+async def _obey(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, worker: Worker, drain: float
+) -> None:
+    while message := await read_frame(reader):
+        match pickle.loads(message):
+            case Status() as status:
+                worker.publish(status)
+                _send_stats(writer, worker)
+            case WorkerCommand.LEAVE:
+                worker.leave()
+            case WorkerCommand.STOP:
+                worker.stop(drain)
+    # The supervisor was killed. Its successor needs the port, and nobody could tell this worker
+    # of a rollback.
+    worker.stop(min(drain, _ORPHAN_DRAIN))
+
+
+async def _keep_sending_stats(writer: asyncio.StreamWriter, worker: Worker) -> None:
+    while True:
+        _send_stats(writer, worker)
+        await asyncio.sleep(_STATS_INTERVAL)
+
+
+def _send_stats(writer: asyncio.StreamWriter, worker: Worker) -> None:
+    if not (writer.is_closing() or writer.transport.get_write_buffer_size()):
+        writer.write(frame(pickle.dumps(worker.stats())))
+
+
+def main(listener: int, channel: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor, which drains.
+    logs.configure()
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 10_240, most))
+    sockets = socket.socket(fileno=listener), socket.socket(fileno=channel)
+    for inherited in sockets:
+        inherited.set_inheritable(False)
+    uvloop.run(_work(*sockets))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

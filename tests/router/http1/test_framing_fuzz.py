@@ -8,37 +8,39 @@ h11 reads what comes out, and what went in.
 import asyncio
 import contextlib
 import random
+from types import SimpleNamespace
 
 import h11
 import pytest
 
 from rampgate.router.backends import Origin
+from rampgate.router.clients import Frontend
 from rampgate.router.counters import WorkerCounters
 from rampgate.router.dispatch import Dispatcher
 from rampgate.router.http1.downstream import Downstream
-from rampgate.router.http1.upstream import Upstream
-from rampgate.router.outbox import BatchQueue, WorkerState
+from rampgate.router.http1.pool import UpstreamPool
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
+from rampgate.router.ship import BatchQueue, WorkerState
 from rampgate.routing import routing_of
 from tests.support.router import KEY, status_of, version
-from tests.support.sockets import answer, post
+from tests.support.sockets import post, response
 
-SPLINTERS = [
+FRAGMENTS = [
     b"\r\n", b"\n", b"\r", b"\r\n\r\n", b" ", b"\t", b":", b";", b",", b"\0", b"\x0b", b"\x85",
     b"0", b"5", b"-", b"+", b"0x", b"0\r\n\r\n", b"9" * 20, b'"', b"\r\n ", b"chunked",
     b"\r\nContent-Length: 3", b"\r\ncontent-length:0", b"\r\nTransfer-Encoding: chunked",
     b"\r\nTransfer-Encoding: identity", b"\r\nTransfer-Encoding:", b"\nTransfer-Encoding: chunked",
     b"\r\nConnection: content-length, transfer-encoding", b"\r\nConnection: close",
     b"\r\nConnection: upgrade\r\nUpgrade: h2c", b"\r\nExpect: 100-continue", b"\r\nx-rampgate-a",
-    post(None, b"smuggled"), answer(b"stray"),
+    post(None, b"smuggled"), response(b"stray"),
 ]  # fmt: skip
 CASES = [2000, pytest.param(50_000, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])]
 
 
 def framed(chance, line):
     """A valid message, whose body looks like framing."""
-    parts = chance.choices(SPLINTERS, k=chance.randrange(4))
+    parts = chance.choices(FRAGMENTS, k=chance.randrange(4))
     head = line + b"\r\nHost: r\r\nA: b"
     if chance.random() < 0.5:
         return head + b"\r\nContent-Length: %d\r\n\r\n%b" % (sum(map(len, parts)), b"".join(parts))
@@ -51,7 +53,7 @@ def damaged(chance, data):
     for _ in range(chance.choice([0, 1, 1, 2, 3])):
         breaks = [i for i in range(len(data)) if data[i : i + 2] == b"\r\n"] or [0]
         at = chance.choice([chance.choice(breaks), chance.randrange(len(data) + 1)])
-        data = data[:at] + chance.choice([b"", *SPLINTERS]) + data[at + chance.choice([0, 0, 1]) :]
+        data = data[:at] + chance.choice([b"", *FRAGMENTS]) + data[at + chance.choice([0, 0, 1]) :]
     return data
 
 
@@ -115,26 +117,29 @@ class Wire:
 
 @pytest.fixture
 async def proxy(monkeypatch):
-    async def connect(origin, timeout):
-        proxy.wires.append(Wire(Upstream(origin)))
+    async def connect(origin, factory, timeout):
+        proxy.wires.append(Wire(factory()))
         return proxy.wires[-1].protocol
 
     monkeypatch.setattr(Origin, "connect", connect)
-    counters, settings = WorkerCounters(), RouterSettings(key=KEY, listen=("", 0), controller="")
-    proxy = Dispatcher(settings, counters, BatchQueue(counters, WorkerState), ScoringProcess())
+    counters = WorkerCounters()
+    settings = RouterSettings(key=KEY, listen=("", 0), controller="")
+    dispatcher = Dispatcher(settings, BatchQueue(counters, WorkerState), ScoringProcess())
     backend = version("v1", "http://127.0.0.1:1")
-    proxy.follow(routing_of(status_of(backend, backend)))
+    dispatcher.follow(routing_of(status_of(backend, backend)))
+    frontend = Frontend(dispatcher.dispatch, counters)
+    proxy = SimpleNamespace(dispatcher=dispatcher, frontend=frontend, pool=UpstreamPool())
     return proxy
 
 
 @contextlib.contextmanager
 def connection(proxy):
-    proxy.wires, client = [], Wire(Downstream(proxy))
+    proxy.wires, client = [], Wire(Downstream(proxy.frontend, proxy.pool))
     yield client
     client.protocol.connection_lost(None)
     for wire in proxy.wires:
         wire.protocol.close()
-    assert (proxy.flight.calls, proxy.uploads.held) == (set(), 0)
+    assert (proxy.dispatcher.in_flight.calls, proxy.frontend.uploads.held) == (set(), 0)
 
 
 async def answer_whole_requests(proxy, served):
@@ -149,7 +154,7 @@ async def answer_whole_requests(proxy, served):
                 assert (len(requests), rest) == (1, b""), wire.written
                 wire.written, quiet = b"", 0
                 served += requests
-                wire.protocol.data_received(answer())
+                wire.protocol.data_received(response())
 
 
 @pytest.mark.parametrize("cases", CASES)
@@ -166,8 +171,8 @@ async def test_a_backend_reads_each_request_as_the_proxy_did(proxy, cases):
                     await answer_whole_requests(proxy, served)
             await answer_whole_requests(proxy, served)
             # A connection is pooled only if the backend, too, is between requests.
-            idle = proxy.table.stable.origin.idle
-            assert not any(link.transport.written for link in idle), seed
+            idle = proxy.pool.idle[proxy.dispatcher.table.stable.origin]
+            assert not any(upstream.transport.written for upstream in idle), seed
         statuses = [status for status, _ in parsed(client.written, h11.CLIENT)[0]]
         assert statuses.count(200) == len(served), seed
         meant = parsed(data, h11.SERVER)[0]
@@ -178,7 +183,7 @@ async def test_a_backend_reads_each_request_as_the_proxy_did(proxy, cases):
 
 
 @pytest.mark.parametrize("cases", CASES)
-async def test_a_client_reads_one_answer_as_the_backend_meant_it_or_sees_it_fail(proxy, cases):
+async def test_a_client_reads_one_response_as_the_backend_meant_it_or_sees_it_fail(proxy, cases):
     outcomes = set()
     for seed in range(cases):
         chance = random.Random(seed)

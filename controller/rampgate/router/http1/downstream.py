@@ -1,90 +1,92 @@
-"""One client's connection: it reads requests, one at a time, and holds the client to its limits."""
+"""One client's connection: it reads requests one at a time, writes their responses, and holds the
+client to its limits."""
 
 import asyncio
 import socket
 import struct
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from rampgate.router import limits
-from rampgate.router.http1.parse import (
-    CHUNKED,
-    HttpError,
-    Request,
-    check_syntax,
-    own_answer,
-    parse_request,
-)
-from rampgate.router.upload import Upload
+from rampgate.router.calls import ConnectionPool
+from rampgate.router.clients import Frontend, LiveCall
+from rampgate.router.exchange import HttpError, Response, Upload
+from rampgate.router.http1 import parse, relay, tunnel
+from rampgate.router.http1.parse import CHUNKED, ChunkReader, Http1Request
+from rampgate.router.http1.relay import Reframing
 
-if TYPE_CHECKING:
-    from rampgate.router.dispatch import Dispatcher
-    from rampgate.router.relay import LiveCall
-
-_PARTING = 2.0
+_LINGER = 2.0
 """Seconds for which a client that is being closed may go on sending. Closing with bytes unread
-would reset the connection, and the answer might be lost."""
+would reset the connection, and the response might be lost."""
 
 
 class Downstream(asyncio.Protocol):
     __slots__ = (
-        "_backlog", "_closing", "_kept", "_proxy", "_scanned", "_since", "_unsent", "_upload",
-        "congested", "relay", "request", "transport", "tunnelled",
+        "_backlog", "_chunks", "_closing", "_frontend", "_reframing", "_request", "_scanned",
+        "_tunnelled", "_unsent", "_upload", "_uploading", "_waiting_since", "call", "congested",
+        "pool", "transport",
     )  # fmt: skip
 
     transport: asyncio.Transport
 
-    def __init__(self, proxy: "Dispatcher") -> None:
-        self._proxy = proxy
+    def __init__(self, frontend: Frontend, pool: ConnectionPool) -> None:
+        self._frontend = frontend
         self._backlog = bytearray()
         """Part of a head, or requests that wait their turn."""
         self._scanned = 0
-        self._upload: Upload | None = None
-        """The body that is arriving."""
-        self._kept: Upload | None = None
-        """That of the request that has not been answered yet."""
-        self._since = 0.0
-        """When a sweep first saw the present wait. Progress sets it to zero."""
-        self._unsent = 0
-        self._closing = self.tunnelled = False
-        self.request: Request | None = None
+        self._request: Http1Request | None = None
         """The request that has not been answered yet."""
-        self.relay: LiveCall | None = None
+        self._upload: Upload | None = None
+        """Its body, if that did not come with its head."""
+        self._uploading: Upload | None = None
+        """The body that is arriving, which may outlast the response."""
+        self._chunks: ChunkReader | None = None
+        self._reframing: Reframing | None = None
+        self._waiting_since = 0.0
+        """When a check first saw the present wait. Progress sets it to zero."""
+        self._unsent = 0
+        self._closing = self._tunnelled = False
+        self.pool = pool
+        self.call: LiveCall | None = None
         self.congested = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        if len(self._proxy.clients) >= self._proxy.most_clients:
+        if len(self._frontend.connections) >= self._frontend.most_connections:
             self._refuse(HttpError(503, "the router has too many connections"))
             self.transport.close()
-        self._proxy.clients.add(self)
+        self._frontend.connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._proxy.clients.discard(self)
+        self._frontend.connections.discard(self)
         self._give_up()
+
+    # Reading requests
 
     def data_received(self, data: bytes) -> None:
         try:
-            if self._upload is not None:
-                self._read_upload(self._upload, data)
+            if self._uploading is not None:
+                self._read_upload(self._uploading, data)
             elif self._closing:
                 pass
-            elif self.request is not None or self._backlog or self.congested:
+            elif self._request is not None or self._backlog or self.congested:
                 self._backlog += data
                 self._read_backlog()
             else:
                 self._read_request(data)
-        except HttpError as refusal:
-            self._refuse(refusal)
+        except HttpError as error:
+            self._refuse(error)
 
     def _read_request(self, data: bytes) -> None:
-        if data[0] <= 13 and not (data := data.lstrip(b"\r\n")):
-            return
-        end = data.find(b"\r\n\r\n", 0, limits.HEAD) + 4
-        if end == 3:
+        if data[0] <= 13:  # Empty lines may come before a request.
+            data = data.lstrip(b"\r\n")
+            if not data:
+                return
+        end = data.find(b"\r\n\r\n") + 4
+        if not 4 <= end <= limits.HEAD:
             self._await_head(data)
             return
-        self._since = 0.0
-        self.request = request = parse_request(data[:end])
+        self._waiting_since = 0.0
+        self._request = request = parse.parse_request(data[:end])
         length = request.length
         if length == CHUNKED or end + length > len(data):
             self._begin_upload(request, data[end:])
@@ -94,122 +96,225 @@ class Downstream(asyncio.Protocol):
             end += length
         if end < len(data):
             self._backlog += data[end:]
-        self._proxy.serve(self, request)
+        self._frontend.dispatch(self, request)
 
     def _await_head(self, data: bytes) -> None:
         if len(data) >= limits.HEAD:
             raise HttpError(431, f"the request's headers are larger than {limits.HEAD // 1024} KiB")
-        check_syntax(data)
+        parse.check_syntax(data)
         self._backlog += data
-        self._scanned, self._since = len(data), 0.0
+        self._scanned = len(data)
+        self._waiting_since = 0.0
 
     def _read_backlog(self) -> None:
         backlog = self._backlog
-        if backlog and not (self.request or self._upload or self.congested or self._closing):
-            end = backlog.find(b"\r\n\r\n", max(self._scanned - 3, 0))
-            if end < 0 and 0 < self._scanned <= len(backlog) < limits.HEAD:
+        if backlog and not (self._request or self._uploading or self.congested or self._closing):
+            blank = backlog.find(b"\r\n\r\n", max(self._scanned - 3, 0))
+            if blank < 0 and 0 < self._scanned <= len(backlog) < limits.HEAD:
                 self._scanned = len(backlog)
             else:
-                self._backlog, self._scanned = bytearray(), 0
+                self._backlog = bytearray()
+                self._scanned = 0
                 try:
                     self._read_request(bytes(backlog))
-                except HttpError as refusal:
-                    self._refuse(refusal)
-        self.regulate()
+                except HttpError as error:
+                    self._refuse(error)
+        self.regulate_reading()
 
-    def _begin_upload(self, request: Request, data: bytes) -> None:
-        upload = Upload(self, request, self._proxy.uploads)
-        self._upload = self._kept = request.upload = upload
+    def _begin_upload(self, request: Http1Request, data: bytes) -> None:
+        upload = Upload(request, self._frontend.uploads)
+        self._upload = self._uploading = request.upload = upload
+        self._chunks = ChunkReader() if request.length == CHUNKED else None
         # What has come is read first, so that no backend sees a request already known to be bad.
         if data:
             self._read_upload(upload, data)
-        self._proxy.serve(self, request)
-        if request.expects and self._upload and self.request:
-            self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._frontend.dispatch(self, request)
+        if request.expects_continue and self._uploading and self._request:
+            self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _read_upload(self, upload: Upload, data: bytes) -> None:
-        self._since = 0.0
-        self._backlog += upload.read(data)
+        self._waiting_since = 0.0
+        if self._chunks:
+            content = self._chunks.read(data)
+            rest = self._chunks.rest
+            upload.add(content, done=rest is not None)
+            if upload.done:
+                upload.request.trailers = self._chunks.request_trailers()
+        else:
+            remaining = upload.request.length - upload.size
+            content, rest = data[:remaining], data[remaining:]
+            upload.add(content, done=len(content) == remaining)
+        if self.call:
+            self.call.forward_upload(upload, content)
+        upload.settle()
+        self._backlog += rest or b""
         if upload.done:
-            self._upload = None
+            self._uploading = self._chunks = None
         self._read_backlog()
 
-    def regulate(self) -> None:
-        """Read no faster than the backend takes what is read."""
-        full = len(self._backlog) > limits.BACKLOG
-        if self._upload and self.relay:
-            link = self.relay.link
-            full = link.congested if link else self._upload.size > limits.BACKLOG
+    def regulate_reading(self) -> None:
+        if not (self._uploading and self.call):
+            full = len(self._backlog) > limits.BACKLOG
+        elif self.call.connection:
+            full = self.call.connection.congested
+        else:
+            full = self._uploading.size > limits.BACKLOG
         if full:
             self.transport.pause_reading()
         else:
             self.transport.resume_reading()
 
-    def write(self, data: bytes) -> None:
+    # Writing responses
+
+    def send(
+        self, call: LiveCall, response: Response | None, content: bytes, framed: bytes
+    ) -> None:
+        request = self._request
+        if request is None:
+            return
+        head = b""
+        if response is not None:
+            if response.length >= 0:
+                framing = b"\r\nContent-Length: %d" % response.length
+            else:
+                framing, self._reframing = relay.unsized_framing(request, response)
+                request.keep_alive &= self._reframing is not Reframing.UNTIL_CLOSE
+            head = b"".join((
+                response.status_line, response.headers, framing,
+                call.target.response_headers, request.id, self._end_of_head(),
+            ))  # fmt: skip
+        if self._reframing is not None:
+            framed = relay.chunk(content) if self._reframing is Reframing.CHUNKS else content
+        elif call.pieces > 1:
+            call.shortcut = self.transport
+        if not self.transport.is_closing():
+            self.transport.write(head + framed)
+
+    def send_interim(self, response: Response) -> None:
+        if self._request and not self._request.legacy:
+            self._write(response.status_line + response.headers + b"\r\n\r\n")
+
+    def send_error(self, status: int, message: str, headers: bytes = b"") -> None:
+        head, body = relay.format_error(status, message)
+        if self._request:
+            self._request.keep_alive &= not self._uploading
+            if self._request.method == b"HEAD":
+                body = b""
+        self._write(head + headers + self._end_of_head() + body)
+        self.end_response()
+
+    def _end_of_head(self) -> bytes:
+        """It says whether the connection will stay open."""
+        request = self._request
+        if request is not None and request.keep_alive:
+            if not self._frontend.leaving:
+                return b"\r\nConnection: keep-alive\r\n\r\n" if request.legacy else b"\r\n\r\n"
+            request.keep_alive = False
+        return b"\r\nConnection: close\r\n\r\n"
+
+    def end_response(self) -> None:
+        if self._tunnelled:
+            return
+        if self._reframing is not None:
+            if self._reframing is Reframing.CHUNKS:
+                self._write(relay.last_chunk())
+            self._reframing = None
+        request = self._request
+        self._request = self.call = None
+        self._waiting_since = 0.0
+        if self._upload:
+            self._upload.discard()
+            self._upload = None
+        if request is None or not request.keep_alive:
+            self._linger()
+        elif self._uploading:
+            self.regulate_reading()
+        elif self._backlog:
+            asyncio.get_running_loop().call_soon(self._read_backlog)
+
+    def break_off(self) -> None:
+        self._request = self.call = None
+        if self._reframing is Reframing.UNTIL_CLOSE:
+            self.reset()  # An orderly close would look like the body's end.
+        else:
+            self._linger()
+
+    def open_tunnel(self, response: Response, backend: asyncio.Transport, rest: bytes) -> None:
+        head = response.status_line + response.headers + relay.WEBSOCKET_HEADERS
+        self._write(head + b"\r\n\r\n" + rest)
+        early = bytes(self._backlog)
+        self._backlog.clear()
+        self._tunnelled = True
+        self.call = None
+        if self.transport.is_closing():
+            backend.abort()
+        else:
+            tunnel.join(self.transport, backend, backend_left=self._close)
+            backend.write(early)
+
+    def _write(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.transport.write(data)
 
     def pause_writing(self) -> None:
-        self.congested, self._since = True, 0.0
-        if self.relay and self.relay.link:
-            self.relay.link.transport.pause_reading()
+        self.congested = True
+        self._waiting_since = 0.0
+        if self.call and self.call.connection:
+            self.call.connection.pause_reading()
 
     def resume_writing(self) -> None:
-        self.congested, self._since = False, 0.0
-        if self.relay and self.relay.link:
-            self.relay.link.transport.resume_reading()
+        self.congested = False
+        self._waiting_since = 0.0
+        if self.call and self.call.connection:
+            self.call.connection.resume_reading()
         asyncio.get_running_loop().call_soon(self._read_backlog)
 
-    def head_end(self) -> bytes:
-        """The end of an answer's head, which says whether the connection will stay open."""
-        request = self.request
-        if request is None or not request.keep_alive or self._proxy.leaving:
-            if request:
-                request.keep_alive = False
-            return b"\r\nConnection: close\r\n\r\n"
-        return b"\r\nConnection: keep-alive\r\n\r\n" if request.legacy else b"\r\n\r\n"
+    # Timeouts and closing
 
-    def answer(self, status: int, reason: str, fields: bytes = b"") -> None:
-        """Answer in the router's own name."""
-        head, body = own_answer(status, reason)
-        if request := self.request:
-            request.keep_alive &= not self._upload
-            body = b"" if request.method == b"HEAD" else body
-        self.write(head + fields + self.head_end() + body)
-        self.answered()
+    def check(self, now: float) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if not self._waiting_since or unsent < self._unsent:
+            self._waiting_since = now
+        self._unsent = unsent
+        waited = now - self._waiting_since
+        awaits_body = self._uploading and self.transport.is_reading()
+        if unsent:
+            if waited >= limits.STALL_TIMEOUT:
+                self.reset()
+        elif self._closing:
+            if waited >= _LINGER:
+                self.transport.abort()
+        elif self._tunnelled or (self._request and not awaits_body):
+            self._waiting_since = 0.0
+        elif self._uploading or self._backlog:
+            if waited >= (limits.STALL_TIMEOUT if self._uploading else limits.HEAD_TIMEOUT):
+                self._refuse(HttpError(408, "the request did not arrive in time"))
+        elif waited >= self._frontend.longest_idle:
+            self._close()
 
-    def answered(self) -> None:
-        request = self.request
-        self.request = self.relay = None
-        self._since = 0.0
-        if self._kept:
-            self._kept.discard()
-            self._kept = None
-        if request is None or not request.keep_alive:
-            self._part()
-        elif self._upload:
-            self.regulate()
-        elif self._backlog:
-            asyncio.get_running_loop().call_soon(self._read_backlog)
-
-    def break_off(self, framed: bool) -> None:
-        """End an answer so that the client can tell that it is incomplete."""
-        self.request = self.relay = None
-        if framed:
-            self._part()
-        else:
+    def _refuse(self, error: HttpError) -> None:
+        """The client has broken a rule, so nothing more that it sends can be trusted."""
+        response_began = self.call.status if self.call else self._uploading and not self._request
+        self._give_up()
+        self._frontend.counters.refused += 1
+        if response_began:
             self.reset()
+        else:
+            self.send_error(error.status, str(error))
 
-    def hand_over(self) -> bytes:
-        """Stop reading HTTP, and return what has come since the request."""
-        self.tunnelled, self.relay = True, None
-        early, self._backlog = bytes(self._backlog), bytearray()
-        return early
-
-    def close(self) -> None:
+    def _close(self) -> None:
         """Close once what has been written is sent."""
-        self._closing, self._since = True, 0.0
+        self._closing = True
+        self._waiting_since = 0.0
         self.transport.close()
+
+    def _linger(self) -> None:
+        """Write no more, and discard what the client still sends."""
+        self._give_up()
+        self._waiting_since = 0.0
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self.transport.write_eof()
 
     def reset(self) -> None:
         if not self.transport.is_closing():
@@ -219,50 +324,12 @@ class Downstream(asyncio.Protocol):
         self._give_up()
         self.transport.abort()
 
-    def _refuse(self, refusal: HttpError) -> None:
-        """The client has broken a rule, so nothing more that it sends can be trusted."""
-        begun = self.relay.status if self.relay else self._upload and not self.request
-        self._give_up()
-        self._proxy.counters.refused += 1
-        if begun:
-            self.reset()
-        else:
-            self.answer(refusal.status, str(refusal))
-
     def _give_up(self) -> None:
-        relay, upload = self.relay, self._kept
-        self.request = self.relay = self._upload = self._kept = None
+        call, upload = self.call, self._upload
+        self._request = self.call = self._uploading = self._upload = None
         self._closing = True
         self._backlog.clear()
         if upload:
             upload.discard()
-        if relay and not relay.finished:
-            relay.abandon()
-
-    def _part(self) -> None:
-        self._give_up()
-        self._since = 0.0
-        if not self.transport.is_closing():
-            self.transport.resume_reading()
-            self.transport.write_eof()
-
-    def check(self, now: float, longest_idle: float) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        if not self._since or unsent < self._unsent:
-            self._since = now
-        self._unsent, waited = unsent, now - self._since
-        if unsent:
-            if waited >= limits.STALL_TIMEOUT:
-                self.reset()
-        elif self._closing:
-            if waited >= _PARTING:
-                self.transport.abort()
-        elif self.tunnelled or (
-            self.request and not (self._upload and self.transport.is_reading())
-        ):
-            self._since = 0.0
-        elif self._upload or self._backlog:
-            if waited >= (limits.STALL_TIMEOUT if self._upload else limits.HEAD_TIMEOUT):
-                self._refuse(HttpError(408, "the request did not arrive in time"))
-        elif waited >= longest_idle:
-            self.close()
+        if call and not call.finished:
+            call.abandon()

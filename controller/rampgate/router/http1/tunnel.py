@@ -3,16 +3,12 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from rampgate.router.http1.downstream import Downstream
 
 
-class _End(asyncio.Protocol):
-    def __init__(self, other: asyncio.Transport, closed: Callable[[], None]) -> None:
+class _TunnelEnd(asyncio.Protocol):
+    def __init__(self, other: asyncio.Transport, on_closed: Callable[[], None]) -> None:
         self._other = other
-        self._closed = closed
+        self._on_closed = on_closed
 
     def data_received(self, data: bytes) -> None:
         if not self._other.is_closing():
@@ -25,23 +21,22 @@ class _End(asyncio.Protocol):
         self._other.resume_reading()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._closed()
+        self._on_closed()
 
 
-def join(client: "Downstream", backend: asyncio.Transport) -> None:
-    early, front = client.hand_over(), client.transport
-    if front.is_closing():
-        backend.abort()
-        return
+def join(
+    client: asyncio.Transport, backend: asyncio.Transport, backend_left: Callable[[], None]
+) -> None:
+    """The client's present protocol still hears when its connection is lost."""
+    protocol = client.get_protocol()
 
     def client_left() -> None:
-        client.connection_lost(None)
+        protocol.connection_lost(None)
         backend.close()
 
-    front.set_protocol(_End(backend, client_left))
-    backend.set_protocol(_End(front, client.close))
-    for transport in (front, backend):
+    client.set_protocol(_TunnelEnd(backend, client_left))
+    backend.set_protocol(_TunnelEnd(client, backend_left))
+    for transport in (client, backend):
         # A tunnel may be quiet for hours, so only TCP can tell that a peer has vanished.
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         transport.resume_reading()
-    backend.write(early)

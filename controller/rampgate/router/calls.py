@@ -1,0 +1,280 @@
+"""One request to one backend, from connecting to the response's end.
+
+An HTTP version reaches backends by providing a `ConnectionPool` of `BackendConnection`s. Every
+call ends in `finish`, exactly once, and that is where it is counted.
+"""
+
+import asyncio
+import os
+import ssl
+from bisect import bisect_left
+from time import monotonic
+from typing import Protocol
+
+from msgspec import Struct
+
+from rampgate.evidence.batch import RawResponse
+from rampgate.router import limits
+from rampgate.router.backends import BackendTarget, Origin
+from rampgate.router.counters import ABANDONED, BUCKETS, FAILED
+from rampgate.router.exchange import BodyBuffer, ByteBudget, HttpError, Request, Response, header
+
+_LONGEST_UNCHECKED = 1.0
+
+
+class BackendConnection(Protocol):
+    """Carries one call at a time. It gives the response to the call's `receive`, and then lets go
+    of the call and calls `finish`, or else calls `fail` or `resend`."""
+
+    congested: bool
+    """The backend takes the request more slowly than it is sent."""
+
+    def send(self, call: "BackendCall", request: Request) -> None:
+        """Send the request, with as much of its body as has come."""
+
+    def send_body(self, content: bytes, done: bool) -> None: ...
+
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
+
+    def hand_over(self) -> asyncio.Transport:
+        """Stop reading HTTP, for a tunnel."""
+
+    def close(self) -> None: ...
+
+
+class ConnectionPool(Protocol):
+    def take(self, origin: Origin) -> BackendConnection | None:
+        """One that is open and free."""
+
+    async def connect(self, origin: Origin, timeout: float) -> BackendConnection | None:
+        """A new one, or None if the backend closed it at once. Raises OSError or ValueError."""
+
+
+class CallObserver(Protocol):
+    def waiting(self, now: float) -> None:
+        """The call is still in flight."""
+
+    def ended(self, call: "BackendCall") -> None: ...
+
+
+class CallsInFlight:
+    """All of a worker's calls that have not ended, and what they hold."""
+
+    def __init__(self) -> None:
+        self.calls: set[BackendCall] = set()
+        self.responses = ByteBudget()
+        self.mirrors = 0
+        self.mirror_bytes = 0
+
+    def sweep(self, now: float) -> None:
+        """Checking the calls a few times a second costs far less than a timer for each. The
+        older a call is, the less often it is checked, so thousands of streams cost little."""
+        for call in [call for call in self.calls if call.due <= now]:
+            call.due = now + min((now - call.started) / 20, _LONGEST_UNCHECKED)
+            call.check(now)
+
+
+class BackendCall(Struct, eq=False):
+    in_flight: CallsInFlight
+    pool: ConnectionPool
+    target: BackendTarget
+    request: Request
+    observers: tuple[CallObserver, ...] = ()
+    keeps_body: bool = False
+    """Whether the whole response is kept. Its first piece always is, which costs nothing."""
+
+    connection: BackendConnection | None = None
+    connecting: asyncio.Task[None] | None = None
+    started: float = 0.0
+    quiet_since: float = 0.0
+    """Progress sets it to zero, which costs less than reading the clock."""
+    due: float = 0.0
+    sent: bool = False
+    hides_usage: bool = False
+
+    response: Response | None = None
+    status: int = 0
+    first_piece: bytes = b""
+    pieces: int = 0
+    """How many pieces of the body have come. Counting may stop at two."""
+    shortcut: asyncio.WriteTransport | None = None
+    """Once a client sets it, the connection may write further pieces straight there, and add them
+    to the buffer, in place of calling `receive`."""
+    buffer: BodyBuffer | None = None
+    finished: float = 0.0
+    seconds: float = 0.0
+    failure: str | None = None
+    failure_status: int = 0
+    """What a client is told, if no response has begun."""
+    abandoned: bool = False
+
+    def start(self) -> None:
+        self.started = self.quiet_since = monotonic()
+        self.in_flight.calls.add(self)
+        connection = self.pool.take(self.target.origin)
+        if connection is None:
+            self.connecting = asyncio.create_task(self._connect())
+        else:
+            self._send(connection)
+
+    async def _connect(self) -> None:
+        timeout = min(self.target.timeout, limits.CONNECT_TIMEOUT)
+        try:
+            connection = await self.pool.connect(self.target.origin, timeout)
+        except (OSError, ValueError) as error:
+            self.connecting = None
+            self.fail(f"it cannot be connected to ({_cause(error)})")
+            return
+        self.connecting = None
+        if connection is None:
+            self.fail("it closed the connection at once")
+        else:
+            self._send(connection)
+            self.resume_upload()
+
+    def _send(self, connection: BackendConnection) -> None:
+        self.connection = connection
+        request = self.request
+        if self.target.rewrites:
+            try:
+                request, self.hides_usage = self.target.rewritten(request)
+            except HttpError as error:
+                self.fail(str(error), error.status)
+                return
+        self.sent = True
+        connection.send(self, request)
+
+    def resend(self) -> None:
+        """The pooled connection turned out to be closed before the request reached it."""
+        self.sent = False
+        if self.request.upload and self.request.upload.kept is None:
+            self.fail("it closed the connection before the request arrived")
+        else:
+            self._disconnect()
+            self.connecting = asyncio.create_task(self._connect())
+
+    def resume_upload(self) -> None:
+        """The backend is ready for more of the request's body."""
+
+    def receive_interim(self, response: Response) -> None:
+        """A 1xx response, which is of use only to a client."""
+
+    def switch_protocols(self, response: Response, rest: bytes) -> None:
+        self.fail("it switched protocols unasked")
+
+    def receive(self, response: Response | None, content: bytes, framed: bytes) -> None:
+        """A piece of the body, as content and as it was framed. `response` comes with the first."""
+        if response is not None:
+            self.response = response
+            self.status = response.status
+            if self.keeps_body:
+                self.buffer = BodyBuffer(self.in_flight.responses)
+        if content:
+            self.pieces += 1
+            if self.buffer is not None:
+                self.buffer.add(content, monotonic() - self.started)
+            elif self.pieces == 1:
+                self.first_piece = content
+        self.pass_on(response, content, framed)
+
+    def pass_on(self, response: Response | None, content: bytes, framed: bytes) -> None:
+        """Only a live call has a client to give it to."""
+
+    def check(self, now: float) -> None:
+        if self.finished:
+            return
+        if not self.quiet_since or self.may_be_silent():
+            self.quiet_since = now
+        elif now - self.quiet_since >= self.target.timeout:
+            self.time_out(self.target.timeout)
+            return
+        for observer in self.observers:
+            observer.waiting(now)
+
+    def may_be_silent(self) -> bool:
+        """Whether the backend's silence is no fault of its own, or has a timeout of its own."""
+        return self.connection is None
+
+    def awaits_client(self) -> bool:
+        if self.request.upload is None or self.request.upload.done:
+            return False
+        return not (self.connection and self.connection.congested)
+
+    def time_out(self, seconds: float) -> None:
+        self.fail(f"it timed out after {seconds:g} s of silence", 504)
+
+    def fail(self, failure: str, status: int = 502) -> None:
+        self.failure = failure
+        self.failure_status = status
+        self._disconnect()
+        self.finish(monotonic())
+
+    def abandon(self) -> None:
+        """Closing the connection is what tells a model server to stop generating."""
+        self.abandoned = True
+        if self.awaits_client():
+            self.started = monotonic()  # The time so far was the client's, not the model's.
+        self._disconnect()
+        self.finish(monotonic())
+
+    def _disconnect(self) -> None:
+        if self.connecting:
+            self.connecting.cancel()
+        if self.connection:
+            self.connection.close()
+        self.connection = self.connecting = None
+
+    def finish(self, now: float) -> None:
+        self.finished = now
+        self.seconds = seconds = now - self.started
+        self.in_flight.calls.discard(self)
+        self.conclude()
+        counters = self.target.counters
+        if self.failure:
+            counters.results[FAILED] += 1
+        elif self.abandoned:
+            counters.results[ABANDONED] += 1
+        else:
+            counters.results[self.status // 100] += 1
+        counters.durations[bisect_left(BUCKETS, seconds)] += 1
+        counters.seconds += seconds
+        if self.buffer is not None:
+            self.buffer.release()
+        observers = self.observers
+        self.observers = ()  # They refer to the call, and a cycle would wait for the collector.
+        for observer in observers:
+            observer.ended(self)
+
+    def conclude(self) -> None:
+        """The call has ended, and its observers are about to hear of it."""
+
+    def raw_response(self) -> RawResponse:
+        headers = self.response.headers if self.response else b""
+        buffer = self.buffer
+        milliseconds = self.seconds * 1000
+        return RawResponse(
+            status=self.status,
+            content_type=header(headers, "content-type"),
+            content_encoding=header(headers, "content-encoding"),
+            body=buffer.body if buffer else self.first_piece,
+            milliseconds=milliseconds,
+            arrivals=buffer.arrivals if buffer else [(len(self.first_piece), milliseconds)],
+            failure=self.failure,
+            abandoned=self.abandoned,
+            clipped=buffer.clipped if buffer else self.pieces > 1,
+        )
+
+
+def _cause(error: OSError | ValueError) -> str:
+    """Clients read this, so it names no address."""
+    if isinstance(error, ssl.SSLError):
+        return f"TLS: {error.reason}"
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    if isinstance(error, ValueError):
+        return "TLS does not accept its name"
+    if error.errno:
+        return os.strerror(error.errno)
+    return str(error) or "the handshake failed"

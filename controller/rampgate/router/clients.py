@@ -1,0 +1,156 @@
+"""The client's side of an exchange, and the live call, whose response the client gets.
+
+An HTTP version serves clients by joining its connections to the `Frontend`, and by dispatching
+each request with a `Client` that takes the response.
+"""
+
+import asyncio
+import resource
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from rampgate.responses.rewrite import UsageFilter
+from rampgate.router import limits
+from rampgate.router.backends import BackendTarget
+from rampgate.router.calls import BackendCall, ConnectionPool
+from rampgate.router.counters import WorkerCounters
+from rampgate.router.exchange import UNSTATED, ByteBudget, Request, Response, Upload, header
+
+
+class Client(Protocol):
+    """Waits for the response to one request."""
+
+    pool: ConnectionPool
+    """Reaches backends in this client's HTTP version."""
+    call: "LiveCall | None"
+    """The client abandons it if it leaves."""
+    congested: bool
+    """The client takes the response more slowly than it is sent."""
+
+    def send_error(self, status: int, message: str, headers: bytes = b"") -> None:
+        """A whole response in the router's own name."""
+
+    def send_interim(self, response: Response) -> None: ...
+
+    def send(
+        self, call: "LiveCall", response: Response | None, content: bytes, framed: bytes
+    ) -> None:
+        """A piece of the response, in the form that `BackendCall.receive` takes."""
+
+    def end_response(self) -> None: ...
+
+    def break_off(self) -> None:
+        """End a response so that the client can tell that it is incomplete."""
+
+    def open_tunnel(self, response: Response, backend: asyncio.Transport, rest: bytes) -> None: ...
+
+    def regulate_reading(self) -> None:
+        """Read no faster than the backend takes what is read."""
+
+
+class ClientConnection(Protocol):
+    def check(self, now: float) -> None:
+        """Hold the connection to its timeouts."""
+
+    def reset(self) -> None: ...
+
+
+class Frontend:
+    """What all of a worker's client connections share."""
+
+    def __init__(
+        self, dispatch: Callable[[Client, Request], None], counters: WorkerCounters
+    ) -> None:
+        self.dispatch = dispatch
+        self.counters = counters
+        self.connections: set[ClientConnection] = set()
+        self.uploads = ByteBudget()
+        self.longest_idle = limits.CLIENT_IDLE
+        self.leaving = False
+        """Each response closes its connection, which moves the client to another router."""
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        reserved = min(limits.MIRRORS + 100, files // 4)
+        self.most_connections = min(limits.CLIENTS, (files - reserved) // 2)
+
+
+class LiveCall(BackendCall):
+    client: Client = None  # type: ignore[assignment]  # A default, since it follows others.
+    usage_filter: UsageFilter | None = None
+
+    def forward_upload(self, upload: Upload, content: bytes) -> None:
+        """Pass on more of the request's body."""
+        if self.connection:
+            self.connection.send_body(content, upload.done)
+            if upload.size > limits.BACKLOG and upload.too_large:
+                upload.drop_copy()
+        if not self.status:
+            # Latency runs from the request's last byte: a slow sender is not a slow model.
+            self.started = monotonic()
+        self.quiet_since = 0.0
+
+    def resume_upload(self) -> None:
+        if self.request.upload:
+            self.client.regulate_reading()
+
+    def receive_interim(self, response: Response) -> None:
+        # The router says 100 Continue itself, since it may need the body to pick a backend.
+        if response.status != 100:
+            self.client.send_interim(response)
+
+    def switch_protocols(self, response: Response, rest: bytes) -> None:
+        if not (self.request.websocket and self.connection):
+            BackendCall.switch_protocols(self, response, rest)
+            return
+        backend = self.connection.hand_over()
+        self.connection = None
+        self.status = 200
+        headers = response.headers + self.target.response_headers + self.request.id
+        self.client.open_tunnel(replace(response, headers=headers), backend, rest)
+        self.finish(monotonic())
+
+    def pass_on(self, response: Response | None, content: bytes, framed: bytes) -> None:
+        if self.hides_usage and response and _is_uncompressed_stream(response):
+            self.usage_filter = UsageFilter()
+            response = replace(response, length=UNSTATED)
+        if self.usage_filter:
+            content = framed = self.usage_filter.feed(content)
+        self.client.send(self, response, content, framed)
+
+    def may_be_silent(self) -> bool:
+        return self.connection is None or self.client.congested or self.awaits_client()
+
+    def conclude(self) -> None:
+        if self.failure:
+            self._handle_failure()
+        elif not self.abandoned:
+            if self.usage_filter:
+                rest = self.usage_filter.flush()
+                self.client.send(self, None, rest, rest)
+            self.client.end_response()
+
+    def _handle_failure(self) -> None:
+        client, request = self.client, self.request
+        if self.status:
+            client.break_off()
+        elif fallback := self._fallback():
+            client.call = LiveCall(self.in_flight, self.pool, fallback, request, client=client)
+            client.call.start()
+        else:
+            message = f"{self.target.name} did not answer: {self.failure}"
+            headers = self.target.response_headers + request.id
+            client.send_error(self.failure_status, message, headers)
+
+    def _fallback(self) -> BackendTarget | None:
+        """Only for a request that cannot have been received, and that can still be sent whole."""
+        fallback, upload = self.target.fallback, self.request.upload
+        if self.sent or fallback is None:
+            return None
+        return None if upload and (fallback.rewrites or upload.kept is None) else fallback
+
+
+def _is_uncompressed_stream(response: Response) -> bool:
+    streamed = header(response.headers, "content-type").lower().startswith("text/event-stream")
+    return streamed and header(response.headers, "content-encoding") in ("", "identity")
