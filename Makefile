@@ -40,7 +40,7 @@ image:
 	docker build -t $(IMAGE) .
 
 test-cluster: $(VENV)/.tools  ## A rollout under load on the current kubectl context, which has the image
-	$(BIN)/python -m tests.kube.scenario --image $(IMAGE)
+	$(BIN)/python -m tests.e2e.on_cluster --image $(IMAGE)
 
 clean:
 	rm -rf $(VENV) build dist

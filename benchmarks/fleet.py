@@ -3,7 +3,7 @@
     python -m benchmarks.fleet [ROLLOUTS]
 
 Each has a workload, routers' objects and a run in a canary stage, looked at every 5 s. No pods run
-here, so this script speaks for two routers of each, which report two new users a second apiece.
+here, so this script speaks for two routers of each, which ship two new users a second apiece.
 """
 
 import asyncio
@@ -41,47 +41,49 @@ def megabytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def api_requests(site):
-    lines = site.kubectl("get", "--raw=/metrics").splitlines()
+def api_requests(tenant):
+    lines = tenant.kubectl("get", "--raw=/metrics").splitlines()
     return sum(
         float(line.split()[-1]) for line in lines if line.startswith("apiserver_request_total")
     )
 
 
-def declare(site, name):
+def declare(tenant, name):
     labels = {"app": name}
     pod = {"containers": [{"name": "model", "image": "model:1"}]}
     template = {"metadata": {"labels": labels}, "spec": pod}
-    site.create(DEPLOYMENTS, name, spec={"selector": {"matchLabels": labels}, "template": template})
+    tenant.create(
+        DEPLOYMENTS, name, spec={"selector": {"matchLabels": labels}, "template": template}
+    )
     stable, candidate = ({"name": v, "service": {"name": f"{name}-{v}"}} for v in ("v1", "v2"))
     candidate["workload"] = {"name": name}
-    site.apply(LASTING | {"interval": "5s"}, name, stable=stable, candidate=candidate)
+    tenant.apply(LASTING | {"interval": "5s"}, name, stable=stable, candidate=candidate)
 
 
 def main(count, folder, stack):
-    site = Tenant(stack.enter_context(ControlPlane(folder)), contextlib.ExitStack())
-    site.cluster.install()
+    tenant = Tenant(stack.enter_context(ControlPlane(folder)), contextlib.ExitStack())
+    tenant.cluster.install()
     for number in range(count):
-        declare(site, f"bot-{number}")
-    controller = stack.enter_context(ControllerProcess(site.cluster, f"sqlite:///{folder}/db"))
+        declare(tenant, f"bot-{number}")
+    controller = stack.enter_context(ControllerProcess(tenant.cluster, f"sqlite:///{folder}/db"))
 
     def every(kind):
-        return site.send(kind.list(site.namespace))["items"]
+        return tenant.send(kind.list(tenant.namespace))["items"]
 
     eventually(lambda: len(every(SERVICES)) == count, 900, 2)
     for found in every(DEPLOYMENTS):  # No pod runs here.
         status = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas"), 2)
         status["observedGeneration"] = found["metadata"]["generation"]
-        site.patch(DEPLOYMENTS, found["metadata"]["name"], {"status": status}, "status")
+        tenant.patch(DEPLOYMENTS, found["metadata"]["name"], {"status": status}, "status")
     eventually(
         lambda: all(r["status"]["state"]["run"]["enteredAt"] for r in every(ROLLOUTS)), 900, 5
     )
     print(f"Setting up {count} rollouts took {cpu_seconds(controller.process.pid):.0f} s of CPU.")
 
-    uvloop.run(under_traffic(site, controller, every(ROLLOUTS)))
+    uvloop.run(under_traffic(tenant, controller, every(ROLLOUTS)))
 
 
-async def report(session, url, run, number):
+async def ship(session, url, run, number):
     """One router's batches, as often as the controller allows."""
     chance, sent = random.Random(number), time.time()
     await asyncio.sleep(chance.uniform(0, 6))
@@ -91,25 +93,26 @@ async def report(session, url, run, number):
             Increment(chance.getrandbits(63), index % 2, now, [1, 0])
             for index in range(2 * max(round(now - sent), 1))
         ]
-        tallies, sent = [CohortBatch(CANARY, users)], now
-        batch = Batch(f"boot-{number}", sequence, now, "", run, matched=len(users), cohorts=tallies)
+        sent = now
+        cohorts = [CohortBatch(CANARY, users)]
+        batch = Batch(f"boot-{number}", sequence, now, "", run, matched=len(users), cohorts=cohorts)
         async with session.post(url, data=msgpack.encode(batch), raise_for_status=True) as answer:
             pause = msgpack.decode(await answer.read(), type=Receipt).pause
         await asyncio.sleep(max(pause, SHIP_INTERVAL))
 
 
-async def under_traffic(site, controller, rollouts):
-    token = site.cluster.token_of(
-        site.namespace, site.cluster.account(site.namespace, "rampgate-router")
+async def under_traffic(tenant, controller, rollouts):
+    token = tenant.cluster.token_of(
+        tenant.namespace, tenant.cluster.account(tenant.namespace, "rampgate-router")
     )
-    api = f"{controller.url}/v1/rollouts/{site.namespace}"
+    api = f"{controller.url}/v1/rollouts/{tenant.namespace}"
     async with (
         aiohttp.ClientSession(headers={"authorization": f"Bearer {token}"}) as session,
         asyncio.TaskGroup() as group,
     ):
         routers = [
             group.create_task(
-                report(
+                ship(
                     session,
                     f"{api}/{rollout['metadata']['name']}/evidence",
                     rollout["status"]["state"]["run"]["id"],
@@ -119,7 +122,7 @@ async def under_traffic(site, controller, rollouts):
             for number, rollout in enumerate(rollouts * 2)
         ]
         await asyncio.sleep(25)
-        await asyncio.to_thread(measure, site, controller)
+        await asyncio.to_thread(measure, tenant, controller)
         for router in routers:
             router.cancel()
 
@@ -132,12 +135,12 @@ def counters(controller):
     ]
 
 
-def measure(site, controller):
+def measure(tenant, controller):
     pid, before = controller.process.pid, counters(controller)
-    requests, cpu, began = api_requests(site), cpu_seconds(pid), time.monotonic()
+    requests, cpu, began = api_requests(tenant), cpu_seconds(pid), time.monotonic()
     time.sleep(SECONDS)
     cores = (cpu_seconds(pid) - cpu) / (seconds := time.monotonic() - began)
-    rate = (api_requests(site) - requests) / seconds
+    rate = (api_requests(tenant) - requests) / seconds
     print(f"Then: {cores:.2f} cores, {megabytes(pid):.0f} MB, {rate:.1f} API requests a second.")
     looks, late, batches = (b - a for a, b in zip(before, counters(controller), strict=True))
     print(
@@ -146,7 +149,7 @@ def measure(site, controller):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as parts:
-        main(int(sys.argv[1]) if sys.argv[1:] else 500, Path(temporary), parts)
+    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as resources:
+        main(int(sys.argv[1]) if sys.argv[1:] else 500, Path(temporary), resources)
         with contextlib.redirect_stdout(None):  # The processes' logs.
-            parts.close()
+            resources.close()

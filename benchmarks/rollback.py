@@ -38,12 +38,12 @@ def moment_of(backend, router, user):
     raise TimeoutError(f"{backend} did not answer")
 
 
-def rounds(count, site, routers, user, roll_back):
+def rounds(count, tenant, routers, user, roll_back):
     """For each: the seconds that `roll_back` took, and from its end to the last router's change."""
     results = []
     with ThreadPoolExecutor(len(routers)) as pool:
         for _ in range(count):
-            site.command(rollback=None)
+            tenant.command(rollback=None)
             for router in routers:
                 moment_of("v2", router, user)
             changes = [pool.submit(moment_of, "v1", router, user) for router in routers]
@@ -72,33 +72,33 @@ def show(what, seconds):
 
 
 def main(count, folder, stack):
-    site = Tenant(stack.enter_context(ControlPlane(folder)), stack)
-    site.cluster.install()
+    tenant = Tenant(stack.enter_context(ControlPlane(folder)), stack)
+    tenant.cluster.install()
     postgres = stack.enter_context(Postgres())
-    controller = ControllerProcess(site.cluster, postgres.database(), "--external-routers")
+    controller = ControllerProcess(tenant.cluster, postgres.database(), "--external-routers")
     stack.enter_context(controller)
-    site.apply(LASTING, stable=site.backend("v1"), candidate=site.backend("v2"))
-    routers = [stack.enter_context(RouterProcess(site, controller.url, folder)) for _ in range(2)]
+    tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=tenant.backend("v2"))
+    routers = [stack.enter_context(RouterProcess(tenant, controller.url, folder)) for _ in range(2)]
     user = eventually(lambda: "v2" in (arms := routers[0].arms()) and arms).index("v2")
     controller.process.kill()
     postgres.stop()
 
-    patch, spread = rounds(count, site, routers, user, lambda: site.command(rollback={}))
+    patch, spread = rounds(count, tenant, routers, user, lambda: tenant.command(rollback={}))
     show("The status patch", patch)
     show("From its answer until both routers serve stable", spread)
 
     def plugin():
-        done = site.cli("rollback", NAME, "--reason=a drill")
+        done = tenant.cli("rollback", NAME, "--reason=a drill")
         assert done.returncode == 0, done.stderr
 
     plain = ("patch", f"mr/{NAME}", "--subresource=status", "--type=merge")
     plain += ('-p={"status":{"commands":{"rollback":{}}}}',)
-    time_command("kubectl patch", lambda: site.kubectl(*plain))
+    time_command("kubectl patch", lambda: tenant.kubectl(*plain))
     time_command("rampgate rollback", plugin)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as parts:
-        main(int(sys.argv[1]) if sys.argv[1:] else 300, Path(temporary), parts)
+    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as resources:
+        main(int(sys.argv[1]) if sys.argv[1:] else 300, Path(temporary), resources)
         with contextlib.redirect_stdout(None):  # The processes' logs.
-            parts.close()
+            resources.close()

@@ -16,6 +16,6 @@ def test_the_demo_stops_one_in_shadow_rolls_one_back_and_promotes_one(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", [name for name in SCENARIOS if name != "support-bot"])
-def test_each_other_scenario_ends_as_its_story_says(scenario):
+def test_each_other_scenario_ends_as_its_summary_says(scenario):
     result = rampgate("demo", "--scenario", scenario, timeout=230)
     assert result.returncode == 0, result.stdout + result.stderr

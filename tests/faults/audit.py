@@ -8,8 +8,8 @@ from sqlalchemy import func, select
 from rampgate.routing import CANARY
 from rampgate.spec.state import CANDIDATE
 from rampgate.store.tables import OutcomeRow
+from tests.faults.observations import measure_until
 from tests.faults.promises import COUNTS, OUTCOMES
-from tests.faults.record import settled
 
 
 @dataclass
@@ -30,29 +30,33 @@ class Count:
         return f"{self.stored:,.0f} of {self.seen:,} {self.name} are stored{gap}"
 
 
-def audit(story):
+def audit(scenario):
     """With the clients at rest, so that both sides stand still."""
-    with story.clients.resting():
-        story.application.note("nobody", time.time(), 0)  # The feed is alive, though no one buys.
-        status = story.world.status()
-        counts = settled(lambda: list(_counts(story, status)), lambda c: all(n.right for n in c))
+    with scenario.clients.resting():
+        scenario.application.note(
+            "nobody", time.time(), 0
+        )  # The feed is alive, though no one buys.
+        status = scenario.installation.status()
+        counts = measure_until(
+            lambda: list(_counts(scenario, status)), lambda c: all(n.right for n in c)
+        )
     for count in counts:
-        story.verdicts.judge(count.check, count.right, f"run {status.run}: {count}")
+        scenario.results.record(count.check, count.right, f"run {status.run}: {count}")
     return counts[0]
 
 
-def _counts(story, status):
-    world, application = story.world, story.application
-    evidence = world.store.evidence.gather(world.key, status.state.run, time.time())
-    calls = [call for call in story.models.calls if call.time >= story.run_began]
+def _counts(scenario, status):
+    installation, application = scenario.installation, scenario.application
+    evidence = installation.store.evidence.gather(installation.key, status.state.run, time.time())
+    calls = [call for call in scenario.models.calls if call.time >= scenario.run_began]
     live, lost = [call for call in calls if not call.mirrored], evidence.coverage.lost
     yield Count(COUNTS, "requests", evidence.coverage.matched, len(live), lost)
-    stored = sum(ledger.requests.get(CANDIDATE, 0) for ledger in evidence.cohorts.values())
+    stored = sum(sums.requests.get(CANDIDATE, 0) for sums in evidence.cohorts.values())
     yield Count(COUNTS, "calls to v2", stored, sum(call.model == "v2" for call in calls), lost)
     canary, users = evidence.cohorts[CANARY], {call.user for call in live if call.model == "v2"}
     yield Count(COUNTS, "users of v2", canary.enrolled[CANDIDATE], len(users), lost)
 
-    with world.store.database.read() as connection:
+    with installation.store.database.read() as connection:
         rows = connection.scalar(select(func.count()).select_from(OutcomeRow))
     yield Count(OUTCOMES, "acknowledged outcomes", rows, len(application.acknowledged))
     sales = sum(sale.model == "v2" for sale in application.sales)

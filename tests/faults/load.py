@@ -29,7 +29,7 @@ class Answer(NamedTuple):
     failure: str = ""
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     time: float
     model: str
     user: str
@@ -70,7 +70,7 @@ class Models:
 
     def _answer(self, model, request):
         headers = request.headers
-        call = Call(time.time(), model, headers["x-user-id"], "x-rampgate-shadow" in headers)
+        call = ModelCall(time.time(), model, headers["x-user-id"], "x-rampgate-shadow" in headers)
         self.calls.append(call)
         if not call.mirrored:
             self._application.saw(call)
@@ -128,14 +128,18 @@ class Application(Workers):
     """A user may buy once a run, on first meeting a model. Each sale is posted until it is
     acknowledged, and now and then once more."""
 
-    def __init__(self, world, seed):
+    def __init__(self, installation, seed):
         self.sales, self.acknowledged = [], set()
         self.reporting = True
         self._met, self._waiting, self._ids = {}, deque(), itertools.count()
         self._random = random.Random(seed)
-        self._path = f"/v1/rollouts/{world.key}/outcomes"
-        self._headers = {"authorization": f"Bearer {world.token('rampgate-outcome-reporter')}"}
-        self._connection = http.client.HTTPConnection("127.0.0.1", world.admin.port, timeout=7)
+        self._path = f"/v1/rollouts/{installation.key}/outcomes"
+        self._headers = {
+            "authorization": f"Bearer {installation.token('rampgate-outcome-reporter')}"
+        }
+        self._connection = http.client.HTTPConnection(
+            "127.0.0.1", installation.admin.port, timeout=7
+        )
         super().__init__([self._report], 0.25)
 
     @property

@@ -13,9 +13,9 @@ import traceback
 from pathlib import Path
 
 from tests.faults import promises
-from tests.faults.parts import lacking
-from tests.faults.story import Story
-from tests.faults.world import World
+from tests.faults.installation import Installation
+from tests.faults.processes import missing_requirement
+from tests.faults.scenario import Scenario
 
 _OUTSIDE = "RAMPGATE_FAULTS_OUTER_MOUNTS"
 
@@ -25,18 +25,18 @@ def say(text):
 
 
 def run(seed, minutes, folder):
-    """Whether the story came to its end with every promise kept."""
+    """Whether the scenario came to its end with every promise kept."""
     with contextlib.ExitStack() as stack:
-        story, finished = Story(World(folder, stack), stack, seed, minutes, say), False
+        scenario, finished = Scenario(Installation(folder, stack), stack, seed, minutes, say), False
         try:
-            story.play()
+            scenario.run()
             finished = True
         except Exception:
             traceback.print_exc()
-        print(f"\nSeed {seed}: {len(story.faults.spells)} faults", end=", ")
-        print(f"{len(story.clients.answers):,} requests")
-        print(*story.verdicts.lines(promises.ALL), sep="\n", flush=True)
-        return finished and story.verdicts.kept(promises.ALL)
+        print(f"\nSeed {seed}: {len(scenario.faults.periods)} faults", end=", ")
+        print(f"{len(scenario.clients.answers):,} requests")
+        print(*scenario.results.lines(promises.ALL), sep="\n", flush=True)
+        return finished and scenario.results.kept(promises.ALL)
 
 
 def main():
@@ -46,18 +46,20 @@ def main():
     options = parser.parse_args()
     if not 0 < options.minutes <= 60:
         parser.error("--minutes must be above 0 and at most 60")
-    if lack := lacking():
-        parser.error(f"a fault run {lack}")
+    if missing := missing_requirement():
+        parser.error(f"a fault run {missing}")
     mounts = os.readlink("/proc/self/ns/mnt")
     if os.environ.setdefault(_OUTSIDE, mounts) == mounts:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:]]
         os.execvp("unshare", ["unshare", "--mount", *command])
     # Killed processes leave shared memory behind, which this way ends with the namespace.
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", "/dev/shm"], check=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the parts are ended too.
+    signal.signal(
+        signal.SIGTERM, signal.default_int_handler
+    )  # So that the processes are ended too.
     folder = Path(tempfile.mkdtemp(prefix="rampgate-faults-"))
     if not run(options.seed, options.minutes, folder):
-        sys.exit(f"The parts' logs are in {folder}")
+        sys.exit(f"The processes' logs are in {folder}")
     shutil.rmtree(folder)
 
 

@@ -26,18 +26,18 @@ def weights(route, index=0):
     return {each["name"]: each.get("weight", 1) for each in refs}
 
 
-def add_service(site, name, port=80):
-    site.create(SERVICES, name, spec={"ports": [{"name": "http", "port": port}]})
-    set_endpoint(site, name, port)
+def add_service(tenant, name, port=80):
+    tenant.create(SERVICES, name, spec={"ports": [{"name": "http", "port": port}]})
+    set_endpoint(tenant, name, port)
 
 
-def set_endpoint(site, name, port=80, ready=True):
+def set_endpoint(tenant, name, port=80, ready=True):
     """What the EndpointSlice controller would write."""
     body = SLICES.new(
-        site.key(name),
+        tenant.key(name),
         {"labels": {SERVICE_LABEL: name}},
         addressType="IPv4",
         ports=[{"name": "http", "port": port}],
         endpoints=[{"addresses": [ADDRESS], "conditions": {"ready": ready}}],
     )
-    site.send(SLICES.apply(body))
+    tenant.send(SLICES.apply(body))

@@ -1,12 +1,16 @@
 """A namespace with model servers, and Rampgate's processes under their own service accounts."""
 
+import contextlib
 import itertools
 import threading
 from collections import Counter
 
 import httpx
+import pytest
 
+from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import POLICIES, ROLLOUTS, Kind, dig
+from rampgate.kube.client import load_credentials
 from rampgate.spec.resources import Key
 from tests.support.cluster import SYSTEM
 from tests.support.models import ModelServer, Reply
@@ -46,14 +50,14 @@ class ControllerProcess:
 
 
 class RouterProcess:
-    def __init__(self, site, controller, folder):
+    def __init__(self, tenant, controller, folder):
         self.url, self._health = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-        account = site.cluster.account(site.namespace, "rampgate-router")
+        account = tenant.cluster.account(tenant.namespace, "rampgate-router")
         self._command = (
             *(RAMPGATE, "router", NAME, f"--listen={self.url[7:]}", "--workers=1"),
             *(f"--metrics={self._health[7:]}", f"--controller={controller}"),
             f"--cache={folder / f'routing-{account}.json'}",
-            f"--kubeconfig={site.cluster.kubeconfig_of(site.namespace, account)}",
+            f"--kubeconfig={tenant.cluster.kubeconfig_of(tenant.namespace, account)}",
         )
         self._client = httpx.Client(timeout=30, verify=False)
 
@@ -197,3 +201,24 @@ class Tenant:
                     *("-n", self.namespace, "patch", "modelrollout", name, "--type=merge"),
                     '-p={"metadata":{"finalizers":null}}',
                 )
+
+
+@pytest.fixture
+def tenant(cluster):
+    with contextlib.ExitStack() as stack:
+        yield Tenant(cluster, stack)
+
+
+@pytest.fixture
+async def api(cluster):
+    async with AsyncKubeClient(load_credentials(cluster.kubeconfig)) as api:
+        yield api
+
+
+@pytest.fixture(scope="module")
+def controller(request, cluster, tmp_path_factory):
+    """It runs router pods only for a module that sets RUNS_ROUTERS."""
+    database = f"sqlite:///{tmp_path_factory.mktemp('controller')}/rampgate.db"
+    arguments = () if hasattr(request.module, "RUNS_ROUTERS") else ("--external-routers",)
+    with ControllerProcess(cluster, database, *arguments) as running:
+        yield running

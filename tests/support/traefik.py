@@ -101,22 +101,22 @@ class Clients:
 class RouterPod:
     """Runs a router while its Deployment asks for one, and kills it, with no grace, when not."""
 
-    def __init__(self, site, controller, folder):
-        self._site, self._port, self._health = site, free_port(), f"127.0.0.1:{free_port()}"
-        account = site.cluster.account(site.namespace, "rampgate-router")
+    def __init__(self, tenant, controller, folder):
+        self._tenant, self._port, self._health = tenant, free_port(), f"127.0.0.1:{free_port()}"
+        account = tenant.cluster.account(tenant.namespace, "rampgate-router")
         self._command = (
-            *resolving(folder, [f"bot-v{n}.{site.namespace}.svc" for n in (1, 2, 3)]),
+            *resolving(folder, [f"bot-v{n}.{tenant.namespace}.svc" for n in (1, 2, 3)]),
             *(RAMPGATE, "router", "bot", f"--listen={ADDRESS}:{self._port}", "--workers=1"),
             *(f"--metrics={self._health}", f"--controller={controller.url}"),
             f"--cache={folder / 'routing.json'}",
-            f"--kubeconfig={site.cluster.kubeconfig_of(site.namespace, account)}",
+            f"--kubeconfig={tenant.cluster.kubeconfig_of(tenant.namespace, account)}",
         )
         self.process, self._stop = None, threading.Event()
         self._thread = threading.Thread(target=self._follow)
 
     def _follow(self):
         while not self._stop.wait(0.1):
-            found = self._site.get(DEPLOYMENTS, "bot-rampgate")
+            found = self._tenant.get(DEPLOYMENTS, "bot-rampgate")
             replicas = found["spec"]["replicas"] if found else 0
             if replicas and not self.process:
                 self.process = Process(*self._command)
@@ -134,8 +134,8 @@ class RouterPod:
         counts = ("replicas", "readyReplicas", "updatedReplicas", "availableReplicas")
         status = dict.fromkeys(counts, replicas)
         status["observedGeneration"] = deployment["metadata"]["generation"]
-        self._site.patch(DEPLOYMENTS, "bot-rampgate", {"status": status}, "status")
-        set_endpoint(self._site, "bot", self._port, ready=bool(replicas))
+        self._tenant.patch(DEPLOYMENTS, "bot-rampgate", {"status": status}, "status")
+        set_endpoint(self._tenant, "bot", self._port, ready=bool(replicas))
 
     def __enter__(self):
         self._thread.start()

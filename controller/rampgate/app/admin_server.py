@@ -1,8 +1,7 @@
-"""The features that join the loop."""
+"""What `controller` and `run` share: the loop with its extensions, behind the admin address."""
 
 import asyncio
 import contextlib
-import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 
@@ -11,43 +10,17 @@ import uvicorn
 from rampgate.control.access import Authorizer, SharedToken
 from rampgate.control.extension import Extension
 from rampgate.control.loop import ControlLoop
-from rampgate.control.source import RolloutSource
+from rampgate.control.reconcile import RolloutSource
 from rampgate.errors import UserError
 from rampgate.judge.extension import JudgeExtension, judge_clients
 from rampgate.notify.extension import NotifyExtension
 from rampgate.preflight.extension import PreflightExtension
 from rampgate.providers.poller import ProviderPoller
-from rampgate.signals import until_signalled
 from rampgate.spec.config import Config
 from rampgate.store.store import Store
 from rampgate.web.app import create_app
 from rampgate.web.dependencies import AdminContext, is_loopback
 from rampgate.web.telemetry import Telemetry
-
-
-def extensions_for(config: Config, store: Store) -> list[Extension]:
-    clock = store.clock
-    judges = judge_clients(config.judges, store, clock)
-    notifying = NotifyExtension(config.notifiers, store, config.dashboard_url, clock)
-    return [
-        JudgeExtension(judges, store, clock),
-        PreflightExtension(judges, store),
-        ProviderPoller(config, store, clock),
-        notifying,
-        Telemetry(notifying),
-    ]
-
-
-# A controller: the loop, behind its admin address.
-
-log = logging.getLogger(__name__)
-
-
-class _UvicornServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's, whose routers must drain before this address closes."""
-        yield
 
 
 @contextlib.asynccontextmanager
@@ -67,6 +40,27 @@ async def running_controller(
     with bind(admin) as listener:
         async with loop.running(), serving_asgi(app, listener) as url:
             yield url
+
+
+def extensions_for(config: Config, store: Store) -> list[Extension]:
+    """The features that join the loop."""
+    clock = store.clock
+    judges = judge_clients(config.judges, store, clock)
+    notify = NotifyExtension(config.notifiers, store, config.dashboard_url, clock)
+    return [
+        JudgeExtension(judges, store, clock),
+        PreflightExtension(judges, store),
+        ProviderPoller(config, store, clock),
+        notify,
+        Telemetry(notify),
+    ]
+
+
+class _UvicornServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's, whose routers must drain before this address closes."""
+        yield
 
 
 @contextlib.asynccontextmanager
@@ -90,19 +84,6 @@ async def serving_asgi(app: object, listener: socket.socket) -> AsyncIterator[st
     finally:
         server.should_exit = True
         await task
-
-
-async def serve(
-    source: RolloutSource,
-    store: Store,
-    authorizer: Authorizer,
-    config: Config,
-    admin: tuple[str, int],
-) -> None:
-    """Until SIGTERM or SIGINT."""
-    async with running_controller(source, store, authorizer, config, admin) as url:
-        log.info("The admin address is %s", url)
-        await until_signalled()
 
 
 def bind(address: tuple[str, int]) -> socket.socket:

@@ -1,6 +1,7 @@
-"""`rampgate controller`: the parts, put together."""
+"""`rampgate controller`: a cluster as the source, with leader election and RBAC."""
 
 import contextlib
+import logging
 import os
 import socket
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from importlib.metadata import version
 import uvloop
 
 from rampgate import logs
-from rampgate.app.admin_server import serve
+from rampgate.app.admin_server import running_controller
 from rampgate.cluster.rbac import ClusterAuthorizer
 from rampgate.cluster.routers.manifests import RouterPodSettings
 from rampgate.cluster.source import ClusterSource
@@ -17,9 +18,12 @@ from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import PODS, Object, dig
 from rampgate.kube.client import Credentials
 from rampgate.kube.leader_election import LeaderElection
+from rampgate.signals import until_signalled
 from rampgate.spec.config import Config
 from rampgate.spec.resources import Key
 from rampgate.store.store import Store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +49,18 @@ async def _serve(credentials: Credentials, settings: ControllerSettings, store: 
     # Reviews have connections of their own, so that a flood of tokens cannot starve the Lease.
     async with AsyncKubeClient(credentials) as api, AsyncKubeClient(credentials) as reviews:
         election = LeaderElection(api, Key(credentials.namespace, "rampgate"), identity)
-        routers = None if settings.external_routers else await _router_setup(api, settings)
+        routers = None if settings.external_routers else await _router_pods(api, settings)
         source = ClusterSource(api, election, routers)
-        await serve(source, store, ClusterAuthorizer(reviews), settings.config, settings.admin)
+        rbac = ClusterAuthorizer(reviews)
+        async with running_controller(source, store, rbac, settings.config, settings.admin) as url:
+            log.info("The admin address is %s", url)
+            await until_signalled()
 
 
-async def _router_setup(api: AsyncKubeClient, settings: ControllerSettings) -> RouterPodSettings:
+async def _router_pods(api: AsyncKubeClient, settings: ControllerSettings) -> RouterPodSettings:
     """Routers run the controller's own image, so an upgrade of the one upgrades the others."""
-    namespace, name = api.credentials.namespace, os.environ.get("POD_NAME")
+    namespace = api.credentials.namespace
+    name = os.environ.get("POD_NAME")
     pod = await api.send(PODS.get(Key(namespace, name))) if name else {}
     containers = dig(pod, "spec", "containers", default=())
     own: Object = next((each for each in containers if each["name"] == "controller"), {})

@@ -1,4 +1,4 @@
-"""Controller and router together, with a file in place of a cluster."""
+"""`rampgate run`: controller and router together, with a file in place of a cluster."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -44,10 +44,9 @@ async def standalone(settings: StandaloneSettings) -> AsyncIterator[Standalone]:
         except StoreUnavailable as error:
             raise UserError(str(error)) from None
         access = SharedToken(settings.token)
-        async with running_controller(
-            source, store, access, settings.config, settings.admin
-        ) as admin:
-            pool = RouterSettings(
+        controller = running_controller(source, store, access, settings.config, settings.admin)
+        async with controller as admin:
+            router_settings = RouterSettings(
                 key=source.key,
                 listen=settings.listen,
                 controller=admin,
@@ -56,7 +55,7 @@ async def standalone(settings: StandaloneSettings) -> AsyncIterator[Standalone]:
                 workers=settings.workers,
                 secrets=settings.secrets,
             )
-            routers = Supervisor(pool)
-            source.follow(routers.publish)
-            async with routers:
-                yield Standalone(source, url_of(routers.address), admin)
+            router = Supervisor(router_settings)
+            source.follow(router.publish)
+            async with router:
+                yield Standalone(source, url_of(router.address), admin)

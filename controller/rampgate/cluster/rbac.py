@@ -1,10 +1,13 @@
-"""Asking the API server who holds a token, and what they may do."""
+"""Kubernetes RBAC as the admin API's only permission system.
+
+The API server is asked who holds a token, and what they may do.
+"""
 
 import asyncio
 import hashlib
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from rampgate.control.access import Right, Unauthenticated
 from rampgate.errors import Unreachable
@@ -16,30 +19,76 @@ from rampgate.spec.resources import Key
 
 AUDIENCE = "rampgate"
 """A token for this audience is of no use against the API server, so it is the one to send."""
-
+_PERMISSIONS = {
+    Right.VIEW: ("get", ""),
+    Right.READ_TEXT: ("get", "captures"),
+    Right.REVIEW: ("create", "labels"),
+    Right.REPORT: ("create", "outcomes"),
+    Right.SHIP: ("create", "evidence"),
+    Right.COMMAND: ("patch", "status"),
+}
+"""An RBAC verb on modelrollouts, and a subresource, which need not exist."""
 _TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
-
 _ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
-
-_NOWHERE = Key("", "")
-
+_LONGEST_TOKEN = 32_768
 _KEEP_YES, _KEEP_NO = 30, 2
 
 _KEEP_IN_OUTAGE = 600
 """While the API server is away, a yes stands this long, so that evidence is not lost."""
-
 _MOST_ANSWERS = 20_000
-
 _MOST_WAITING = 2048
-
 T = TypeVar("T")
 
 
-class Permission(NamedTuple):
-    """An RBAC verb on modelrollouts, or on a subresource, which need not exist."""
+class ClusterAuthorizer:
+    """Raises Unreachable where the API server must be asked and does not answer."""
 
-    verb: str
-    subresource: str = ""
+    def __init__(self, api: AsyncKubeClient) -> None:
+        self._api = api
+        self._users = _ReviewCache[Object | None]()
+        self._grants = _ReviewCache[bool]()
+
+    async def identify(self, token: str | None) -> str:
+        return str((await self._user(token))["username"])
+
+    async def allows(self, token: str | None, right: Right, key: Key) -> bool:
+        user = await self._user(token)
+        question = (repr(user), right, key)
+        return await self._grants.get(question, lambda: self._review_access(user, right, key))
+
+    async def _user(self, token: str | None) -> Object:
+        """The holder's username, uid, groups and extra."""
+        if not token:
+            raise Unauthenticated("send a Kubernetes token as `Authorization: Bearer TOKEN`")
+        if len(token) <= _LONGEST_TOKEN:
+            hashed = hashlib.sha256(token.encode()).digest()
+            if user := await self._users.get(hashed, lambda: self._review_token(token)):
+                return user
+        raise Unauthenticated("the cluster does not accept this token; it may have expired")
+
+    async def _review_token(self, token: str) -> Object | None:
+        if token.startswith(certificate_tokens.PREFIX):
+            call = certificate_tokens.SIGNING_REQUESTS.get(certificate_tokens.request_key(token))
+            return certificate_tokens.requester_of(await self._api.send(call))
+        for audiences in ([AUDIENCE], []):  # None at all means the API server's own.
+            status = await self._review(_TOKEN_REVIEWS, {"token": token, "audiences": audiences})
+            if status.get("authenticated") and set(audiences) <= set(status.get("audiences", ())):
+                user: Object = status["user"]
+                return user
+        return None
+
+    async def _review_access(self, user: Object, right: Right, key: Key) -> bool:
+        verb, subresource = _PERMISSIONS[right]
+        target = {"group": GROUP, "resource": ROLLOUTS.plural, "subresource": subresource}
+        spec = {field: user.get(field) for field in ("uid", "groups", "extra")}
+        spec["user"] = user["username"]
+        spec["resourceAttributes"] = target | key._asdict() | {"verb": verb}
+        return bool((await self._review(_ACCESS_REVIEWS, spec)).get("allowed"))
+
+    async def _review(self, kind: Kind, spec: Object) -> Object:
+        answer = await self._api.send(kind.create(kind.new(Key("", ""), spec=spec)), timeout=5)
+        status: Object = dig(answer, "status", default={})
+        return status
 
 
 class _ReviewCache(Generic[T]):
@@ -80,76 +129,3 @@ class _ReviewCache(Generic[T]):
         if len(self._known) > _MOST_ANSWERS:
             del self._known[next(iter(self._known))]
         return answer
-
-
-class AccessReviews:
-    def __init__(self, api: AsyncKubeClient) -> None:
-        self._api = api
-        self._users = _ReviewCache[Object | None]()
-        self._grants = _ReviewCache[bool]()
-
-    async def user(self, token: str) -> Object | None:
-        """The holder's username, uid, groups and extra. None if the token is not valid."""
-        hashed = hashlib.sha256(token.encode()).digest()
-        return await self._users.get(hashed, lambda: self._identify(token))
-
-    async def allows(self, user: Object, permission: Permission, key: Key) -> bool:
-        question = (repr(user), permission, key)
-        return await self._grants.get(question, lambda: self._authorize(user, permission, key))
-
-    async def _identify(self, token: str) -> Object | None:
-        if token.startswith(certificate_tokens.PREFIX):
-            call = certificate_tokens.SIGNING_REQUESTS.get(certificate_tokens.request_key(token))
-            return certificate_tokens.requester_of(await self._api.send(call))
-        for audiences in ([AUDIENCE], []):  # None at all means the API server's own.
-            status = await self._review(_TOKEN_REVIEWS, {"token": token, "audiences": audiences})
-            if status.get("authenticated") and set(audiences) <= set(status.get("audiences", ())):
-                user: Object = status["user"]
-                return user
-        return None
-
-    async def _authorize(self, user: Object, permission: Permission, key: Key) -> bool:
-        target = {"group": GROUP, "resource": ROLLOUTS.plural} | key._asdict()
-        spec = {field: user.get(field) for field in ("uid", "groups", "extra")}
-        spec |= {"user": user["username"], "resourceAttributes": target | permission._asdict()}
-        return bool((await self._review(_ACCESS_REVIEWS, spec)).get("allowed"))
-
-    async def _review(self, kind: Kind, spec: Object) -> Object:
-        answer = await self._api.send(kind.create(kind.new(_NOWHERE, spec=spec)), timeout=5)
-        status: Object = dig(answer, "status", default={})
-        return status
-
-
-# Kubernetes RBAC as the admin API's only permission system.
-
-PERMISSIONS = {
-    Right.VIEW: Permission("get"),
-    Right.READ_TEXT: Permission("get", "captures"),
-    Right.REVIEW: Permission("create", "labels"),
-    Right.REPORT: Permission("create", "outcomes"),
-    Right.SHIP: Permission("create", "evidence"),
-    Right.COMMAND: Permission("patch", "status"),
-}
-
-_LONGEST_TOKEN = 32_768
-
-
-class ClusterAuthorizer:
-    """Raises Unreachable where the API server must be asked and does not answer."""
-
-    def __init__(self, api: AsyncKubeClient) -> None:
-        self._reviews = AccessReviews(api)
-
-    async def identify(self, token: str | None) -> str:
-        return str((await self._user(token))["username"])
-
-    async def allows(self, token: str | None, right: Right, key: Key) -> bool:
-        return await self._reviews.allows(await self._user(token), PERMISSIONS[right], key)
-
-    async def _user(self, token: str | None) -> Object:
-        if not token:
-            raise Unauthenticated("send a Kubernetes token as `Authorization: Bearer TOKEN`")
-        user = await self._reviews.user(token) if len(token) <= _LONGEST_TOKEN else None
-        if not user:
-            raise Unauthenticated("the cluster does not accept this token; it may have expired")
-        return user

@@ -3,25 +3,30 @@
 import asyncio
 import contextlib
 import logging
+import textwrap
 from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
 
-from rampgate.cluster.resource_cache import CachedRollout, ResourceCache
 from rampgate.cluster.routers.manager import RouterManager
 from rampgate.cluster.routers.manifests import RouterPodSettings
 from rampgate.cluster.routes.manager import RouteManager
-from rampgate.cluster.services import ServiceIndex, destination, leads_back, onward
+from rampgate.cluster.services import ServiceIndex, backends_of, destination
 from rampgate.cluster.workloads import WorkloadKey, WorkloadWatch
-from rampgate.control.source import Conflict
+from rampgate.control.reconcile import Conflict
 from rampgate.errors import UserError
 from rampgate.kube.async_client import AsyncKubeClient
-from rampgate.kube.calls import ROLLOUTS, ApiRefused, version_guard
+from rampgate.kube.calls import POLICIES, ROLLOUTS, ApiRefused, Object, dig, version_guard
 from rampgate.kube.events import EventRecorder
-from rampgate.kube.informer import Informer
+from rampgate.kube.informer import Informer, cancel
 from rampgate.kube.leader_election import LeaderElection
-from rampgate.kube.rollouts import NOT_INSTALLED, command_call
+from rampgate.kube.rollouts import NOT_INSTALLED, command_call, read_status
 from rampgate.lifecycle.snapshot import Snapshot
-from rampgate.spec.backend import Workload
-from rampgate.spec.base import GROUP
+from rampgate.spec.backend import Backend, Workload
+from rampgate.spec.base import GROUP, Model
+from rampgate.spec.load import parse
+from rampgate.spec.policy import PolicySpec
+from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import HistoryEntry
@@ -30,25 +35,54 @@ from rampgate.spec.status import Commands, Status
 log = logging.getLogger(__name__)
 
 FINALIZER = f"{GROUP}/hand-over"
-_SWEEP_SECONDS = 0.5
+_FINALIZE_SECONDS = 0.5
+
+
+AnyModel = TypeVar("AnyModel", bound=Model)
+
+
+@dataclass(slots=True)
+class CachedRollout:
+    item: Object
+    spec: RolloutSpec | str
+    """Or why it is not valid."""
+    status: Status
+    damaged: tuple[str, ...] = ()
+    """The fields of the stored status that are not valid. `status` has the last good `state`."""
+
+    @property
+    def version(self) -> str:
+        return str(self.item["metadata"]["resourceVersion"])
+
+    @property
+    def deleting(self) -> bool:
+        return "deletionTimestamp" in self.item["metadata"]
+
+    @property
+    def finalizers(self) -> list[str]:
+        return list(self.item["metadata"].get("finalizers", ()))
+
+    @property
+    def backends(self) -> list[Backend]:
+        return backends_of(None if isinstance(self.spec, str) else self.spec, self.status.state)
 
 
 class ClusterSource:
     def __init__(
-        self, api: AsyncKubeClient, election: LeaderElection, routers: RouterPodSettings | None
+        self, api: AsyncKubeClient, election: LeaderElection, pods: RouterPodSettings | None
     ) -> None:
-        """With no `routers`, somebody else runs them."""
-        self._api, self._election = api, election
+        """With no `pods`, somebody else runs the routers."""
+        self._api = api
+        self._election = election
         self._on_change: Callable[[Key], None] = lambda key: None
         self._on_delete: Callable[[Key], None] = lambda key: None
-        self._resources = ResourceCache(api, self._wake, self._gone)
+        self._resources = ResourceCache(api, self._wake, self._deleted)
         self._services = ServiceIndex(api, self._wake)
         self._workloads = WorkloadWatch(api, self._workload_changed)
+        self._workloads_of: dict[Key, set[WorkloadKey]] = {}
         self._events = EventRecorder(api)
-        self._targets: dict[Key, set[WorkloadKey]] = {}
-        self._runs_routers = routers is not None
-        pods = RouterManager(api, self._services, routers, self._wake) if routers else None
-        self._carrier = RouteManager(api, self._services, pods, self._wake)
+        self._routers = RouterManager(api, self._services, pods, self._wake) if pods else None
+        self._routes = RouteManager(api, self._services, self._routers, self._wake)
 
     @property
     def leading(self) -> bool:
@@ -58,24 +92,25 @@ class ClusterSource:
     async def watching(
         self, changed: Callable[[Key], None], deleted: Callable[[Key], None]
     ) -> AsyncIterator[None]:
-        caches = [self._resources.rollout_cache, self._resources.policy_cache]
-        caches += [self._services.cache, self._workloads.autoscalers]
-        caches += self._carrier.caches
-        tasks = [asyncio.create_task(cache.follow()) for cache in caches]
+        informers = [self._resources.rollout_informer, self._resources.policy_informer]
+        informers += [self._services.informer, self._workloads.autoscalers]
+        informers += self._routes.watch.informers.values()
+        if self._routers:
+            informers.append(self._routers.deployments)
+        tasks: list[asyncio.Task[None]] = []
         try:
-            for cache in caches:
-                await _listed(cache)
+            await _start_all(informers)
             await self._election.attempt()
             self._on_change, self._on_delete = changed, deleted
-            work = (self._election.stand(self._wake_all), self._events.send(), self._sweep())
+            work = (self._election.run(self._wake_all), self._events.send(), self._finalize_all())
             tasks += map(asyncio.create_task, work)
             yield
         finally:
             self._on_change = self._on_delete = lambda key: None
-            for task in tasks:
-                task.cancel()
-            closing = (self._workloads.close(), self._carrier.close())
-            await asyncio.gather(*tasks, *closing, return_exceptions=True)
+            stops = [each.stop() for each in (*informers, self._routes.endpoints.informer)]
+            if self._routers:
+                stops.append(self._routers.close())
+            await asyncio.gather(cancel(*tasks), self._workloads.close(), *stops)
 
     def keys(self) -> list[Key]:
         return list(self._resources.rollouts)
@@ -88,12 +123,12 @@ class ClusterSource:
         rollout = self._resources.rollouts.get(key)
         if rollout is None or not self._is_readable(rollout):
             return None
-        named = {backend.workload for backend in rollout.backends() if backend.workload}
-        self._targets[key] = {(each.kind, Key(key.namespace, each.name)) for each in named}
+        named = {backend.workload for backend in rollout.backends if backend.workload}
+        self._workloads_of[key] = {(each.kind, Key(key.namespace, each.name)) for each in named}
         workloads = {each: await self._workloads.pods(key.namespace, each) for each in named}
         if isinstance(rollout.spec, RolloutSpec) and rollout.spec.traffic:
-            await self._carrier.informed()
-        spec = self._vetted(key, rollout.spec)
+            await self._routes.list_endpoints()
+        spec = self._admitted(key, rollout.spec)
         policy = self._resources.policy(Key(key.namespace, rollout.item["spec"]["policy"]))
         return Snapshot(
             key,
@@ -104,8 +139,8 @@ class ClusterSource:
             None if isinstance(policy, str) else policy,
             "\n".join(part for part in (spec, policy) if isinstance(part, str)) or None,
             workloads,
-            None if isinstance(spec, str) else self._carrier.unready(key, spec, rollout.status),
-            self._carrier.carried(key),
+            None if isinstance(spec, str) else self._routes.unready(key, spec, rollout.status),
+            self._routes.carried(key),
         )
 
     async def write(self, snapshot: Snapshot, status: Status) -> None:
@@ -113,9 +148,9 @@ class ClusterSource:
             await self._resources.write_status(snapshot.key, snapshot.version, status)
 
     async def command(self, key: Key, commands: Commands) -> None:
-        self._resources.rollout_cache.offer(await self._api.send(command_call(key, commands)))
+        await self._resources.rollout_informer.write(command_call(key, commands))
 
-    async def announce(self, key: Key, entry: HistoryEntry) -> None:
+    def emit_event(self, key: Key, entry: HistoryEntry) -> None:
         if rollout := self._resources.rollouts.get(key):
             warning = entry.alert or (entry.kind == "transition" and entry.phase == "RolledBack")
             self._events.add(rollout.item, entry.id, entry.reason, entry.message, warning)
@@ -124,17 +159,17 @@ class ClusterSource:
         with self._as_leader():
             await self._workloads.scale(key.namespace, workload, replicas)
 
-    async def arrange(self, snapshot: Snapshot, status: Status) -> None:
-        key, rollout = snapshot.key, self._resources.rollouts.get(snapshot.key)
+    async def sync_traffic(self, snapshot: Snapshot, status: Status) -> None:
+        rollout = self._resources.rollouts.get(snapshot.key)
         if rollout is None or rollout.deleting or not self.leading:
             return
         if rollout.damaged:
             await self.write(snapshot, status)
-        in_the_path = snapshot.rollout and (self._runs_routers or snapshot.rollout.traffic)
-        if in_the_path and FINALIZER not in _finalizers(rollout):
+        in_the_path = snapshot.rollout and (self._routers or snapshot.rollout.traffic)
+        if in_the_path and FINALIZER not in rollout.finalizers:
             with self._as_leader():
-                await self._set_finalizers(key, rollout, [*_finalizers(rollout), FINALIZER])
-        await self._carrier.arrange(key, snapshot.rollout, status)
+                await self._set_finalizers(snapshot.key, rollout, [*rollout.finalizers, FINALIZER])
+        await self._routes.sync(snapshot.key, snapshot.rollout, status)
 
     @contextlib.contextmanager
     def _as_leader(self) -> Iterator[None]:
@@ -153,60 +188,49 @@ class ClusterSource:
             "status.state cannot be read, so nothing is decided. If a later release wrote it, "
             "run that; otherwise remove it, and it is rebuilt from the database."
         )
-        self._events.add(rollout.item, rollout.version, "UnreadableStatus", message, warning=True)
+        reason = Reason.UNREADABLE_STATUS
+        self._events.add(rollout.item, rollout.version, reason, message, warning=True)
         return False
 
-    def _vetted(self, key: Key, spec: RolloutSpec | str) -> RolloutSpec | str:
+    def _admitted(self, key: Key, spec: RolloutSpec | str) -> RolloutSpec | str:
+        """The spec, or why this cluster cannot serve it."""
         if isinstance(spec, str):
             return spec
-        routed = {} if spec.by_weights else spec.backend_paths()
-        for path, backend in routed.items():
+        called_by_routers = {} if spec.by_weights else spec.backend_paths()
+        for path, backend in called_by_routers.items():
             start = destination(backend, key.namespace, self._services.get)
-            if start and leads_back(key, start, self._following):
+            if start and self._services.leads_back(key, start, self._resources.backends):
                 return (
                     f"spec.{path}.{backend.kind}: {start.name} leads back to this rollout's "
                     "routers; name a Service that selects the model's own pods"
                 )
-        return self._carrier.refusal(key, spec) or spec
+        return self._routes.refusal(key, spec) or spec
 
-    def _following(self, place: Key) -> Iterator[Key]:
-        """Where a request to this Service may go next, through another rollout too."""
-        yield from onward(place, self._services.get)
-        rollout = self._resources.rollouts.get(place)
-        if rollout and self._services.fronts(place):
-            found = (
-                destination(b, place.namespace, self._services.get) for b in rollout.backends()
-            )
-            yield from filter(None, found)
-
-    async def _sweep(self) -> None:
+    async def _finalize_all(self) -> None:
         """Deletion is apart from the looks, so that it needs no database and no valid spec."""
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.sleep(_FINALIZE_SECONDS)
             rollouts = self._resources.rollouts.items() if self.leading else ()
-            due = [(k, r) for k, r in rollouts if r.deleting and FINALIZER in _finalizers(r)]
-            await asyncio.gather(*(self._release(key, rollout) for key, rollout in due))
+            due = [(key, r) for key, r in rollouts if r.deleting and FINALIZER in r.finalizers]
+            await asyncio.gather(*(self._finalize(key, rollout) for key, rollout in due))
 
-    async def _release(self, key: Key, rollout: CachedRollout) -> None:
+    async def _finalize(self, key: Key, rollout: CachedRollout) -> None:
         if not self._is_readable(rollout):
             return
         try:
-            if left := await self._carrier.release(key, rollout.status):
+            if left := await self._routes.release(key, rollout.status):
                 log.warning("%s", left, extra={"rollout": str(key)})
-                self._events.add(rollout.item, "deleted", "LeftRunning", left, warning=True)
+                self._events.add(rollout.item, "deleted", Reason.LEFT_RUNNING, left, warning=True)
             rollout = self._resources.rollouts.get(key, rollout)
-            others = [name for name in _finalizers(rollout) if name != FINALIZER]
+            others = [name for name in rollout.finalizers if name != FINALIZER]
             await self._set_finalizers(key, rollout, others)
         except Exception as error:  # It is tried again, and holds up no other deletion.
             log.warning("Handing over: %s", error, extra={"rollout": str(key)})
 
-    async def _set_finalizers(
-        self, key: Key, rollout: CachedRollout, finalizers: list[str]
-    ) -> None:
-        changes = {"metadata": version_guard(rollout.item) | {"finalizers": finalizers}}
-        changed = await self._api.send(ROLLOUTS.patch(key, changes))
-        if not rollout.deleting:
-            self._resources.rollout_cache.offer(changed)
+    async def _set_finalizers(self, key: Key, rollout: CachedRollout, names: list[str]) -> None:
+        changes = {"metadata": version_guard(rollout.item) | {"finalizers": names}}
+        write = self._api.send if rollout.deleting else self._resources.rollout_informer.write
+        await write(ROLLOUTS.patch(key, changes))
 
     def _wake(self, key: Key) -> None:
         if key in self._resources.rollouts:
@@ -216,23 +240,105 @@ class ClusterSource:
         for key in self.keys():
             self._on_change(key)
 
-    def _gone(self, key: Key) -> None:
-        self._targets.pop(key, None)
+    def _deleted(self, key: Key) -> None:
+        self._workloads_of.pop(key, None)
         self._on_delete(key)
 
-    def _workload_changed(self, target: WorkloadKey) -> None:
-        for key, targets in self._targets.items():
-            if target in targets:
+    def _workload_changed(self, workload: WorkloadKey) -> None:
+        for key, workloads in self._workloads_of.items():
+            if workload in workloads:
                 self._wake(key)
 
 
-def _finalizers(rollout: CachedRollout) -> list[str]:
-    return list(rollout.item["metadata"].get("finalizers", ()))
-
-
-async def _listed(cache: Informer) -> None:
+async def _start_all(informers: list[Informer]) -> None:
     """Waits out an outage. A missing right or resource is the installer's to mend."""
-    while not cache.listed:
-        if isinstance(cache.problem, ApiRefused) and cache.problem.code in (401, 403, 404):
-            raise UserError(NOT_INSTALLED if cache.problem.code == 404 else str(cache.problem))
-        await asyncio.sleep(0.02)
+    for informer in informers:
+        informer.start()
+    for informer in informers:
+        while not informer.listed:
+            problem = informer.problem
+            if isinstance(problem, ApiRefused) and problem.code in (401, 403, 404):
+                raise UserError(NOT_INSTALLED if problem.code == 404 else str(problem))
+            await asyncio.sleep(0.02)
+
+
+class ResourceCache:
+    """Rollouts and policies as the watch delivers them, each parsed once for each change."""
+
+    def __init__(
+        self, api: AsyncKubeClient, changed: Callable[[Key], None], deleted: Callable[[Key], None]
+    ) -> None:
+        self._changed = changed
+        self._deleted = deleted
+        self.rollouts: dict[Key, CachedRollout] = {}
+        self._policies: dict[Key, PolicySpec | str] = {}
+        self._writing: set[Key] = set()
+        self.rollout_informer = Informer(api, ROLLOUTS, self._rollout_changed)
+        self.policy_informer = Informer(api, POLICIES, self._policy_changed)
+
+    def backends(self, key: Key) -> list[Backend]:
+        return self.rollouts[key].backends if key in self.rollouts else []
+
+    def policy(self, key: Key) -> PolicySpec | str:
+        """Or why there is none."""
+        if key not in self._policies:
+            return f"spec.policy: there is no RolloutPolicy {key.name} in {key.namespace}; apply it"
+        return self._policies[key]
+
+    async def write_status(self, key: Key, version: str, status: Status) -> None:
+        """The write's echo, which may come before its answer, is neither parsed nor reported."""
+        body = ROLLOUTS.new(key, {"resourceVersion": version}, status=status.dump())
+        self._writing.add(key)
+        try:
+            written = await self.rollout_informer.write(ROLLOUTS.replace(body, "status"))
+            if (rollout := self.rollouts.get(key)) and _uid(rollout.item) == _uid(written):
+                self.rollouts[key] = CachedRollout(written, rollout.spec, status)
+        finally:
+            self._writing.discard(key)
+            if item := self.rollout_informer.get(key):
+                self._rollout_changed(key, None, item)
+
+    def _rollout_changed(self, key: Key, _: Object | None, item: Object | None) -> None:
+        known = self.rollouts.get(key)
+        if known and (item is None or _uid(item) != _uid(known.item)):
+            del self.rollouts[key]
+            self._deleted(key)
+            known = None
+        if item is None or (known and key in self._writing):
+            return
+        if known and known.version == item["metadata"]["resourceVersion"]:
+            known.item = item
+            return
+        same_spec = known and known.item.get("spec") == item.get("spec")
+        spec = known.spec if known and same_spec else _parsed(RolloutSpec, item)
+        status, damaged = read_status(item)
+        if known and "state" in damaged:
+            status = status.replace(state=known.status.state)
+        self.rollouts[key] = CachedRollout(item, spec, status, damaged)
+        self._changed(key)
+
+    def _policy_changed(self, key: Key, before: Object | None, item: Object | None) -> None:
+        if item is None:
+            self._policies.pop(key, None)
+        elif key not in self._policies or dig(before, "spec") != item.get("spec"):
+            policy = _parsed(PolicySpec, item)
+            if isinstance(policy, str):
+                policy = textwrap.indent(policy, f"RolloutPolicy {key.name}: ")
+            self._policies[key] = policy
+        for name, rollout in self.rollouts.items():
+            if key == (name.namespace, dig(rollout.item, "spec", "policy")):
+                self._changed(name)
+
+
+def _parsed(model: type[AnyModel], item: Object) -> AnyModel | str:
+    try:
+        return parse(model, item.get("spec"), "spec")
+    except UserError as error:
+        return str(error)
+    except Exception as error:  # Whatever a tenant writes, it is only that tenant's problem.
+        log.exception("Parsing %s", item["metadata"]["name"])
+        return f"spec: cannot be read ({type(error).__name__})"
+
+
+def _uid(item: Object) -> str:
+    return str(item["metadata"]["uid"])

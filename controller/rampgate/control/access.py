@@ -31,11 +31,10 @@ class Authorizer(Protocol):
         """Raises Unauthenticated as `identify` does."""
 
 
-# Access with no cluster: everyone on this machine, or whoever has the one token.
-
-
 @dataclass(frozen=True, slots=True)
 class SharedToken:
+    """Access with no cluster: everyone on this machine, or whoever has the one token."""
+
     token: str | None = field(repr=False)
 
     async def identify(self, token: str | None) -> str:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from rampgate.control.source import Conflict
+from rampgate.control.reconcile import Conflict
 from rampgate.errors import UserError
 from rampgate.lifecycle.admission import refusals
 from rampgate.lifecycle.snapshot import Snapshot
@@ -33,22 +33,23 @@ class FileSource:
     leading = True
 
     def __init__(self, path: Path, store: Store) -> None:
-        self._path, self._store = path, store
+        self._path = path
+        self._store = store
         self._content = read_bytes(path)
         self.key, self._rollout, self._policy = _parse(self._content, path)
         self._problem: str | None = None
-        self._spare = StatusBackupFile(store.database.file)
-        self._status = self._spare.load(self.key) or store.statuses.load(self.key) or Status()
+        self._backup = StatusBackupFile(store.database.file)
+        self._status = self._backup.load(self.key) or store.statuses.load(self.key) or Status()
         self._generation = max(self._status.observed_generation, 0) + 1
         self._version = 0
         self._lock = asyncio.Lock()
         self._changed: Callable[[Key], None] = lambda key: None
-        self._followers: list[Callable[[Status], None]] = []
+        self._publish: Callable[[Status], None] = lambda status: None
 
-    def follow(self, follower: Callable[[Status], None]) -> None:
+    def follow(self, publish: Callable[[Status], None]) -> None:
         """Be told of the status, now and at each change, as a router is by its watch."""
-        self._followers.append(follower)
-        follower(self._status)
+        self._publish = publish
+        publish(self._status)
 
     @contextlib.asynccontextmanager
     async def watching(
@@ -93,29 +94,28 @@ class FileSource:
             self._changed(key)
             await self._save(self._status)
 
-    async def announce(self, key: Key, entry: HistoryEntry) -> None:
+    def emit_event(self, key: Key, entry: HistoryEntry) -> None:
         """The log and the history already have it."""
 
     async def scale(self, key: Key, workload: Workload, replicas: int) -> None:
         """A file's snapshots show no workloads, so none is ever to be scaled."""
 
-    async def arrange(self, snapshot: Snapshot, status: Status) -> None:
+    async def sync_traffic(self, snapshot: Snapshot, status: Status) -> None:
         """The router follows the status itself."""
 
     def _set(self, status: Status) -> None:
         self._status = status
         self._version += 1
-        for follower in self._followers:
-            follower(status)
+        self._publish(status)
 
     async def _save(self, status: Status) -> None:
         """A full disk must neither stop a rollback nor let a restart undo it."""
         try:
             await asyncio.to_thread(self._store.statuses.save, self.key, status)
         except StoreUnavailable:
-            await asyncio.to_thread(self._spare.save, self.key, status)
+            await asyncio.to_thread(self._backup.save, self.key, status)
         else:
-            await asyncio.to_thread(self._spare.clear)
+            await asyncio.to_thread(self._backup.clear)
 
     async def _poll(self) -> None:
         while True:
@@ -137,7 +137,9 @@ class FileSource:
             log.warning("Keeping the file as it last was valid. %s", error)
             self._problem = str(error)
         else:
-            self._rollout, self._policy, self._problem = rollout, policy, None
+            self._rollout = rollout
+            self._policy = policy
+            self._problem = None
         self._generation += 1
         self._version += 1
         self._changed(self.key)

@@ -17,41 +17,41 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 1.0
 MAX_WAITING_ENTRIES = 1000
 
-Line = tuple[HistoryEntry, list[Notice]]
+EntryWithNotices = tuple[HistoryEntry, list[Notice]]
 
 
 @dataclass(slots=True)
-class _Work:
+class _Write:
     status: Status | None
     """None once the rollout has been deleted."""
     time: float = 0.0
     changed: bool = False
-    lines: list[Line] = field(default_factory=list)
+    entries: list[EntryWithNotices] = field(default_factory=list)
 
 
 class HistoryWriter:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waiting: dict[Key, list[_Work]] = {}
+        self._waiting: dict[Key, list[_Write]] = {}
         self._writers: dict[Key, asyncio.Task[None]] = {}
 
     def record(
-        self, key: Key, status: Status, now: float, changed: bool, lines: list[Line]
+        self, key: Key, status: Status, now: float, changed: bool, entries: list[EntryWithNotices]
     ) -> None:
         """`changed` says that more than the numbers has."""
-        work = _Work(status, now, changed, lines)
+        write = _Write(status, now, changed, entries)
         waiting = self._waiting.setdefault(key, [])
         if len(waiting) > 1 and waiting[-1].status:  # The first is being written.
             older = waiting.pop()
-            work.changed |= older.changed
-            work.lines = [*older.lines, *lines][-MAX_WAITING_ENTRIES:]
-        self._add(key, work)
+            write.changed |= older.changed
+            write.entries = [*older.entries, *entries][-MAX_WAITING_ENTRIES:]
+        self._add(key, write)
 
     def forget(self, key: Key) -> None:
-        self._add(key, _Work(None))
+        self._add(key, _Write(None))
 
     def forgetting(self, key: Key) -> bool:
-        return any(work.status is None for work in self._waiting.get(key, ()))
+        return any(write.status is None for write in self._waiting.get(key, ()))
 
     async def close(self) -> None:
         if writers := list(self._writers.values()):
@@ -59,8 +59,8 @@ class HistoryWriter:
         for writer in writers:
             writer.cancel()
 
-    def _add(self, key: Key, work: _Work) -> None:
-        self._waiting.setdefault(key, []).append(work)
+    def _add(self, key: Key, write: _Write) -> None:
+        self._waiting.setdefault(key, []).append(write)
         if key not in self._writers:
             self._writers[key] = asyncio.create_task(self._drain(key))
 
@@ -77,23 +77,24 @@ class HistoryWriter:
             del waiting[0]
         del self._waiting[key], self._writers[key]
 
-    def _write(self, key: Key, work: _Work) -> None:
-        status, store = work.status, self._store
+    def _write(self, key: Key, write: _Write) -> None:
+        status = write.status
+        store = self._store
         if status is None:
             store.statuses.forget(key)
             return
-        if work.changed:
+        if write.changed:
             store.statuses.catch_up(key, status)
         run = status.state and status.state.run
         if run and status.stage and status.metrics:
-            store.looks.add(key, run.id, work.time, status.stage.index, status.metrics)
-        if work.lines:
-            self._write_history(key, status, work.lines)
+            store.looks.add(key, run.id, write.time, status.stage.index, status.metrics)
+        if write.entries:
+            self._write_history(key, status, write.entries)
 
-    def _write_history(self, key: Key, status: Status, lines: list[Line]) -> None:
+    def _write_history(self, key: Key, status: Status, entries: list[EntryWithNotices]) -> None:
         # After a restart the whole journal comes again, and must not notify anyone twice.
-        known = {entry.id for entry in self._store.history.read(key, limit=len(lines) + 50)}
-        new = [(entry, notices) for entry, notices in lines if entry.id not in known]
+        known = {entry.id for entry in self._store.history.read(key, limit=len(entries) + 50)}
+        new = [(entry, notices) for entry, notices in entries if entry.id not in known]
         latest = {entry.run: entry for entry, _ in new if entry.kind == "transition"}
         for number, entry in latest.items():
             self._update_run(key, number, status, entry)

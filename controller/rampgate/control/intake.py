@@ -13,24 +13,27 @@ from rampgate.spec.state import CONTROL, State
 async def receive_batch(
     loop: ControlLoop, key: Key, state: State, batch: Batch, correction: float
 ) -> Receipt:
-    run, now = state.run, await loop.now()
+    run = state.run
+    now = await loop.now()
     await asyncio.to_thread(loop.store.evidence.ingest, key, run, batch, now, correction)
-    receipt = Receipt(pause=loop.pace.pause_for(batch.boot, batch.matched, now))
+    receipt = Receipt(pause=loop.pacer.pause_for(batch.boot, batch.matched, now))
     if run and run.id == batch.run:
         for extension in loop.extensions:
             receipt.calls += await extension.receive(key, run, batch, now)
         if batch.cohorts or batch.answers:
-            harm = any(s.arm > CONTROL for tally in batch.cohorts for s in tally.bad_events)
+            harm = any(
+                event.arm > CONTROL for cohort in batch.cohorts for event in cohort.bad_events
+            )
             loop.request_look(key, urgent=harm)
     receipt.time = loop.clock()
     return receipt
 
 
 async def receive_outcomes(
-    loop: ControlLoop, key: Key, state: State, reports: Sequence[Outcome]
+    loop: ControlLoop, key: Key, state: State, outcomes: Sequence[Outcome]
 ) -> OutcomeCounts:
     add = loop.store.outcomes.add
-    added = await asyncio.to_thread(add, key, state.key, state.run, reports, loop.clock())
+    added = await asyncio.to_thread(add, key, state.key, state.run, outcomes, loop.clock())
     if state.run and added.stored:
         loop.request_look(key)
     return added

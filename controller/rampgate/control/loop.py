@@ -1,7 +1,6 @@
-"""How often routers should send their evidence.
+"""When each rollout gets a look: on a change, on new evidence, and on its own interval.
 
-A batch costs milliseconds however small it is, so the more routers, the rarer their batches. And
-units share the database's pages, so heavy traffic costs less a request in larger batches.
+The loop also paces the routers' batches, so that evidence cannot crowd the looks out.
 """
 
 import asyncio
@@ -18,59 +17,33 @@ from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from rampgate.control.extension import Extension, ExtensionContext
 from rampgate.control.history import HistoryWriter
-from rampgate.control.reconcile import Reconciler
-from rampgate.control.source import Conflict, RolloutSource
+from rampgate.control.reconcile import Conflict, Reconciler, RolloutSource
 from rampgate.errors import UserError
 from rampgate.spec.resources import Key
 from rampgate.spec.state import Run
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.store import Store
 
-BATCHES_PER_SECOND = 60
+log = logging.getLogger(__name__)
 
+LEAST_SPACING = 0.1
+"""The least seconds between two looks that new evidence brings on."""
+EXTRA_LOOKS_PER_SECOND = 50
+"""The most such looks for all rollouts together, where the evidence shows no harm."""
+RETRY_SECONDS = 1.0
+PRUNE_SECONDS = 60
+
+BATCHES_PER_SECOND = 60
 LONGEST_PAUSE = 6.0
 """Well inside the time after which a router counts as silent."""
-
 HEAVY_RATE = 3000
 """Requests a second."""
-
 HEAVY_PAUSE = 0.7
-
 _FORGOTTEN_AFTER = 30.0
 
 
-class BatchPacer:
-    def __init__(self) -> None:
-        self._heard: OrderedDict[str, float] = OrderedDict()
-
-    def pause_for(self, boot: str, requests: int, now: float) -> float:
-        """How long this router should wait before its next batch, unless it has urgent news."""
-        rate = requests / max(now - self._heard.get(boot, 0.0), 0.1)
-        self._heard[boot] = now
-        self._heard.move_to_end(boot)
-        while next(iter(self._heard.values())) < now - _FORGOTTEN_AFTER:
-            self._heard.popitem(last=False)
-        for_number = min(len(self._heard) / BATCHES_PER_SECOND, LONGEST_PAUSE)
-        return max(for_number, HEAVY_PAUSE * min(rate / HEAVY_RATE, 1))
-
-
-# When each rollout gets a look: on a change, on new evidence, and on its own interval.
-
-log = logging.getLogger(__name__)
-
-SOONEST = 0.1
-"""The least seconds between two looks that new evidence brings on."""
-
-EXTRA_LOOKS_PER_SECOND = 50
-"""The most such looks for all rollouts together, where the evidence shows no harm."""
-
-RETRY_SECONDS = 1.0
-
-PRUNE_SECONDS = 60
-
-
 @dataclass(slots=True)
-class _Slot:
+class _Worker:
     """One rollout's place in the loop. It has one look at a time."""
 
     task: asyncio.Task[None] = field(init=False)
@@ -79,7 +52,7 @@ class _Slot:
     timer_at: float = 0.0
     looked_at: float = 0.0
     interval: float | None = None
-    weighing: bool = False
+    preemptible: bool = False
     """The look under way began before any rollback was waiting."""
 
 
@@ -91,11 +64,14 @@ class ControlLoop:
         extensions: Sequence[Extension] = (),
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self.source, self.store, self.extensions, self.clock = source, store, extensions, clock
-        self._recorder = HistoryWriter(store)
-        self._reconciler = Reconciler(source, store, self._recorder, extensions, clock)
-        self.pace = BatchPacer()
-        self._slots: dict[Key, _Slot] = {}
+        self.source = source
+        self.store = store
+        self.extensions = extensions
+        self.clock = clock
+        self._history = HistoryWriter(store)
+        self._reconciler = Reconciler(source, store, self._history, extensions, clock)
+        self.pacer = BatchPacer()
+        self._workers: dict[Key, _Worker] = {}
         self._scheduler = AsyncIOScheduler(
             timezone=UTC, job_defaults={"coalesce": True, "misfire_grace_time": None}
         )
@@ -106,19 +82,19 @@ class ControlLoop:
         self._scheduler.start()
         self._scheduler.add_job(self._prune, "interval", seconds=PRUNE_SECONDS)
         async with self.source.watching(self._changed, self._deleted):
-            workers = [asyncio.create_task(_keep_working(e, context)) for e in self.extensions]
-            workers.append(asyncio.create_task(self._learn_time()))
+            background = [asyncio.create_task(_run_extension(e, context)) for e in self.extensions]
+            background.append(asyncio.create_task(self._learn_time()))
             for key in self.source.keys():  # noqa: SIM118
                 self._changed(key)
             try:
                 yield
             finally:
                 self._scheduler.shutdown(wait=False)
-                tasks = [*workers, *(slot.task for slot in self._slots.values())]
+                tasks = [*background, *(worker.task for worker in self._workers.values())]
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
-                await self._recorder.close()
+                await self._history.close()
 
     async def now(self) -> float:
         """For what is to be stored: never by a clock that has yet to be set."""
@@ -129,76 +105,82 @@ class ControlLoop:
     def runs(self) -> dict[Key, Run]:
         """The runs that this replica decides."""
         keys = self.source.keys() if self.source.leading else []
-        return {key: run for key in keys if (run := self.run_of(key))}
-
-    def run_of(self, key: Key) -> Run | None:
-        status = self.source.status(key)
-        return status.state.run if status and status.state else None
+        states = {key: status.state for key in keys if (status := self.source.status(key))}
+        return {key: state.run for key, state in states.items() if state and state.run}
 
     def request_look(self, key: Key, urgent: bool = False) -> None:
         """New evidence has come. Look sooner than the interval would, but not for every batch."""
-        if (slot := self._slots.get(key)) is None:
+        if (worker := self._workers.get(key)) is None:
             return
-        spacing = SOONEST if urgent else max(SOONEST, len(self._slots) / EXTRA_LOOKS_PER_SECOND)
-        when = slot.looked_at + spacing
-        if slot.timer and slot.timer_at <= when:
+        spacing = (
+            LEAST_SPACING
+            if urgent
+            else max(LEAST_SPACING, len(self._workers) / EXTRA_LOOKS_PER_SECOND)
+        )
+        when = worker.looked_at + spacing
+        if worker.timer and worker.timer_at <= when:
             return
-        if slot.timer:
-            slot.timer.cancel()
-        slot.timer, slot.timer_at = asyncio.get_running_loop().call_at(when, slot.due.set), when
+        if worker.timer:
+            worker.timer.cancel()
+        worker.timer = asyncio.get_running_loop().call_at(when, worker.due.set)
+        worker.timer_at = when
 
     def _changed(self, key: Key) -> None:
-        slot, status = self._slots.get(key), self.source.status(key)
-        if slot is None:
-            slot = self._slots[key] = _Slot()
-            slot.task = asyncio.create_task(self._attend(key, slot))
-        elif slot.weighing and status and status.pending.rollback:
+        worker = self._workers.get(key)
+        if worker is None:
+            worker = self._workers[key] = _Worker()
+            worker.task = asyncio.create_task(self._look_when_due(key, worker))
+        elif worker.preemptible and self._rollback_waits(key):
             # That look may be stuck on the database, and its write would be refused anyway.
-            slot.weighing = False
-            slot.task.cancel()
-            slot.task = asyncio.create_task(self._attend(key, slot))
-        slot.due.set()
+            worker.preemptible = False
+            worker.task.cancel()
+            worker.task = asyncio.create_task(self._look_when_due(key, worker))
+        worker.due.set()
+
+    def _rollback_waits(self, key: Key) -> bool:
+        status = self.source.status(key)
+        return bool(status and status.pending.rollback)
 
     def _deleted(self, key: Key) -> None:
-        if slot := self._slots.pop(key, None):
-            slot.task.cancel()
-            if slot.interval:
+        if worker := self._workers.pop(key, None):
+            worker.task.cancel()
+            if worker.interval:
                 self._scheduler.remove_job(str(key))
         if self.source.leading:
             self._reconciler.forget(key)
 
-    async def _attend(self, key: Key, slot: _Slot) -> None:
+    async def _look_when_due(self, key: Key, worker: _Worker) -> None:
         while True:
-            await slot.due.wait()
-            slot.due.clear()
-            if slot.timer:
-                slot.timer.cancel()
-            slot.timer, slot.looked_at = None, asyncio.get_running_loop().time()
-            status = self.source.status(key)
-            slot.weighing = not (status and status.pending.rollback)
-            interval = await self._look(key, slot) if self.source.leading else RETRY_SECONDS
-            slot.weighing = False
-            self._schedule(key, slot, interval or RETRY_SECONDS)
+            await worker.due.wait()
+            worker.due.clear()
+            if worker.timer:
+                worker.timer.cancel()
+            worker.timer = None
+            worker.looked_at = asyncio.get_running_loop().time()
+            worker.preemptible = not self._rollback_waits(key)
+            interval = await self._look(key, worker) if self.source.leading else RETRY_SECONDS
+            worker.preemptible = False
+            self._schedule(key, worker, interval or RETRY_SECONDS)
 
-    async def _look(self, key: Key, slot: _Slot) -> float | None:
+    async def _look(self, key: Key, worker: _Worker) -> float | None:
         """One rollout's trouble is never another's."""
         try:
             return await self._reconciler.reconcile(key)
         except Conflict:
             self.request_look(key, urgent=True)
-            return slot.interval
+            return worker.interval
         except UserError as error:
             log.warning("%s", error, extra={"rollout": str(key)})
         except Exception:
             log.exception("A look failed", extra={"rollout": str(key)})
         return None
 
-    def _schedule(self, key: Key, slot: _Slot, interval: float) -> None:
+    def _schedule(self, key: Key, worker: _Worker, interval: float) -> None:
         async def tick() -> None:
-            slot.due.set()
+            worker.due.set()
 
-        if interval != slot.interval:
-            slot.interval = interval
+        if interval != worker.interval:
+            worker.interval = interval
             # Or all the rollouts that were listed together would look together, for good.
             first = datetime.now(UTC) + timedelta(seconds=interval * random.random())
             self._scheduler.add_job(
@@ -219,7 +201,7 @@ class ControlLoop:
                 await asyncio.to_thread(self.store.prune, await self.now())
 
 
-async def _keep_working(extension: Extension, context: ExtensionContext) -> None:
+async def _run_extension(extension: Extension, context: ExtensionContext) -> None:
     while True:
         try:
             await extension.work(context)
@@ -229,3 +211,21 @@ async def _keep_working(extension: Extension, context: ExtensionContext) -> None
         except Exception:
             log.exception("%s failed, and starts again", type(extension).__name__)
         await asyncio.sleep(RETRY_SECONDS)
+
+
+class BatchPacer:
+    """A batch costs milliseconds however small it is, so the more routers, the rarer their batches.
+    And units share the database's pages, so heavy traffic costs less in larger batches."""
+
+    def __init__(self) -> None:
+        self._heard: OrderedDict[str, float] = OrderedDict()
+
+    def pause_for(self, boot: str, requests: int, now: float) -> float:
+        """How long this router should wait before its next batch, unless it has urgent news."""
+        rate = requests / max(now - self._heard.get(boot, 0.0), 0.1)
+        self._heard[boot] = now
+        self._heard.move_to_end(boot)
+        while next(iter(self._heard.values())) < now - _FORGOTTEN_AFTER:
+            self._heard.popitem(last=False)
+        for_number = min(len(self._heard) / BATCHES_PER_SECOND, LONGEST_PAUSE)
+        return max(for_number, HEAVY_PAUSE * min(rate / HEAVY_RATE, 1))

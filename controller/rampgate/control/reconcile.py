@@ -1,14 +1,18 @@
-"""One look at one rollout: gather, decide, apply. It is blind to what woke it."""
+"""One look at one rollout: gather, decide, apply.
+
+It is blind to what woke it, and to whether the rollout is declared in a file or in a cluster.
+"""
 
 import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from rampgate.control.extension import Extension
 from rampgate.control.history import HistoryWriter
-from rampgate.control.source import RolloutSource
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.admission import refusals
 from rampgate.lifecycle.phases import StatusUpdate
@@ -16,12 +20,13 @@ from rampgate.lifecycle.scaling import replicas_to_set
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.messages.lifecycle import store_unavailable
 from rampgate.routing import routing_of
+from rampgate.spec.backend import Workload
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import HistoryEntry, Run
-from rampgate.spec.status import Status
+from rampgate.spec.status import Commands, Status
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.store import Store
 
@@ -33,16 +38,56 @@ NUMBERS_PER_SECOND = 20
 """The most such writes for all rollouts together."""
 
 
+class Conflict(Exception):
+    """The rollout changed after it was read, or this replica no longer leads. Decide again."""
+
+
+class RolloutSource(Protocol):
+    """Wherever rollouts are declared."""
+
+    @property
+    def leading(self) -> bool:
+        """Whether this replica decides. Every replica takes evidence."""
+
+    def watching(
+        self, changed: Callable[[Key], None], deleted: Callable[[Key], None]
+    ) -> AbstractAsyncContextManager[None]:
+        """Follow the resources while the context is open. It is entered once they are listed.
+        `changed` is not called for this replica's own status writes."""
+
+    def keys(self) -> list[Key]: ...
+
+    def status(self, key: Key) -> Status | None:
+        """The last status seen, with no I/O. None for a rollout that does not exist."""
+
+    async def read(self, key: Key) -> Snapshot | None: ...
+
+    async def write(self, snapshot: Snapshot, status: Status) -> None:
+        """Replace the status, or raise Conflict if the snapshot is out of date."""
+
+    async def command(self, key: Key, commands: Commands) -> None:
+        """Add to the commands that wait in status."""
+
+    def emit_event(self, key: Key, entry: HistoryEntry) -> None:
+        """Publish an entry of the history as an Event, if the source has those."""
+
+    async def scale(self, key: Key, workload: Workload, replicas: int) -> None: ...
+
+    async def sync_traffic(self, snapshot: Snapshot, status: Status) -> None:
+        """Bring whatever carries the traffic in line with the status. Called after every look,
+        so it costs nothing when there is nothing to do."""
+
+
 @dataclass(slots=True)
 class _LookCache:
     """What saves work between looks. Losing it changes no decision."""
 
     compared_with_store: bool = False
     recorded: frozenset[str] | None = None
-    """The ids of the journal's lines, as they were last handed to the recorder."""
+    """The ids of the journal's lines, as they were last handed to the HistoryWriter."""
     opened_run: str | None = None
     written_at: float = 0.0
-    vetted: tuple[RolloutSpec, PolicySpec, str | None] | None = None
+    refusals_of: tuple[RolloutSpec, PolicySpec, str | None] | None = None
 
 
 class Reconciler:
@@ -50,27 +95,31 @@ class Reconciler:
         self,
         source: RolloutSource,
         store: Store,
-        recorder: HistoryWriter,
+        history: HistoryWriter,
         extensions: Sequence[Extension],
         clock: Callable[[], float],
     ) -> None:
-        self._source, self._store, self._recorder = source, store, recorder
-        self._extensions, self._clock = extensions, clock
-        self._memories: dict[Key, _LookCache] = {}
+        self._source = source
+        self._store = store
+        self._history = history
+        self._extensions = extensions
+        self._clock = clock
+        self._caches: dict[Key, _LookCache] = {}
 
     def forget(self, key: Key) -> None:
-        self._memories.pop(key, None)
-        self._recorder.forget(key)
+        self._caches.pop(key, None)
+        self._history.forget(key)
 
     async def reconcile(self, key: Key) -> float | None:
         """The seconds until the next look is due, or None if the rollout is gone."""
         found = await self._source.read(key)
         if found is None:
             return None
-        memory = self._memories.setdefault(key, _LookCache())
-        snapshot, outage = self._vetted(found, memory), None
+        cache = self._caches.setdefault(key, _LookCache())
+        snapshot = self._with_refusals(found, cache)
+        outage = None
         try:
-            snapshot = await self._restored(snapshot, memory)
+            snapshot = await self._restored(snapshot, cache)
         except StoreUnavailable as error:
             outage = error
         now = self._clock()  # Only now, since the database's first answer sets the clock.
@@ -78,119 +127,113 @@ class Reconciler:
             # Starting afresh could put a rolled-back version, or an old one, back in service.
             status = steps.unusable(snapshot, now, Reason.STORE_UNAVAILABLE, f"{outage}.")
         else:
-            status = await self._decide(snapshot, memory, now, outage)
-        current = await self._publish(found, status, memory, now)
+            status = await self._decide(snapshot, cache, now, outage)
+        current = await self._publish(found, status, cache, now)
         for extension in self._extensions:
             extension.observe(snapshot, status)
         if current.state:
-            await self._source.arrange(snapshot, current)
+            await self._source.sync_traffic(snapshot, current)
             await self._scale(snapshot, current)
         return _next_look(status, held_back=current is not status and current != status)
 
-    def _vetted(self, snapshot: Snapshot, memory: _LookCache) -> Snapshot:
+    def _with_refusals(self, snapshot: Snapshot, cache: _LookCache) -> Snapshot:
         rollout, policy = snapshot.rollout, snapshot.policy
         if snapshot.problem or not (rollout and policy):
             return snapshot
-        if not memory.vetted or memory.vetted[:2] != (rollout, policy):
+        if not cache.refusals_of or cache.refusals_of[:2] != (rollout, policy):
             own = (e.refusal(snapshot.key, rollout, policy) for e in self._extensions)
             found = [*refusals(rollout, policy), *filter(None, own)]
-            memory.vetted = (rollout, policy, "\n".join(found) or None)
-        return replace(snapshot, problem=memory.vetted[2])
+            cache.refusals_of = (rollout, policy, "\n".join(found) or None)
+        return replace(snapshot, problem=cache.refusals_of[2])
 
-    async def _restored(self, snapshot: Snapshot, memory: _LookCache) -> Snapshot:
+    async def _restored(self, snapshot: Snapshot, cache: _LookCache) -> Snapshot:
         """With the database's copy of the status, if a restore has lost it or set it back."""
         status, key = snapshot.status, snapshot.key
-        if status.state and (memory.compared_with_store or status.pending.rollback):
+        if status.state and (cache.compared_with_store or status.pending.rollback):
             return snapshot
-        if self._recorder.forgetting(key):
+        if self._history.forgetting(key):
             raise StoreUnavailable("The database still holds an earlier rollout of this name")
         stored = await asyncio.to_thread(self._store.statuses.load, key)
         if not (stored and stored.is_later_than(status)):
-            memory.compared_with_store = True
+            cache.compared_with_store = True
             return snapshot
         log.info("Took the status from the database", extra={"rollout": str(key)})
         return replace(snapshot, status=stored.replace(commands=status.commands or stored.commands))
 
     async def _decide(
-        self, snapshot: Snapshot, memory: _LookCache, now: float, outage: StoreUnavailable | None
+        self, snapshot: Snapshot, cache: _LookCache, now: float, outage: StoreUnavailable | None
     ) -> Status:
         if not (snapshot.status.state or snapshot.rollout):
             return steps.unusable(snapshot, now, Reason.INVALID_SPEC, snapshot.problem or "")
-        draft = steps.prepare(snapshot, now, secrets.token_hex(32))
-        if run := draft.state.run:
+        update = steps.prepare(snapshot, now, secrets.token_hex(32))
+        if run := update.state.run:
             try:
                 if not outage:
-                    await self._weigh(draft, run, memory)
+                    await self._take_look(update, run, cache)
             except StoreUnavailable as error:
                 outage = error
             if outage:
-                steps.hold(draft, Reason.STORE_UNAVAILABLE, store_unavailable(outage))
-        return steps.finish(draft)
+                steps.hold(update, Reason.STORE_UNAVAILABLE, store_unavailable(outage))
+        return steps.finish(update)
 
-    async def _weigh(self, draft: StatusUpdate, run: Run, memory: _LookCache) -> None:
-        key = draft.snapshot.key
-        if run.entered_at is None and memory.opened_run != run.id:
-            await asyncio.to_thread(self._store.runs.open, key, draft.status.run, run)
-            memory.opened_run = run.id
-        evidence = await asyncio.to_thread(self._store.evidence.gather, key, run, draft.now)
+    async def _take_look(self, update: StatusUpdate, run: Run, cache: _LookCache) -> None:
+        key = update.snapshot.key
+        if run.entered_at is None and cache.opened_run != run.id:
+            await asyncio.to_thread(self._store.runs.open, key, update.status.run, run)
+            cache.opened_run = run.id
+        evidence = await asyncio.to_thread(self._store.evidence.gather, key, run, update.now)
         for extension in self._extensions:
-            evidence = await extension.gather(key, run, evidence, draft.now)
-        steps.take_look(draft, run, evidence)
+            evidence = await extension.gather(key, run, evidence, update.now)
+        steps.take_look(update, run, evidence)
 
     async def _publish(
-        self, found: Snapshot, status: Status, memory: _LookCache, now: float
+        self, found: Snapshot, status: Status, cache: _LookCache, now: float
     ) -> Status:
         """Write the status if it is worth a write, and return the one that is then in force."""
-        changed = _essence(status) != _essence(found.status)
-        spacing = max(NUMBERS_EVERY, len(self._memories) / NUMBERS_PER_SECOND)
-        due = changed or (abs(now - memory.written_at) >= spacing and status != found.status)
+        changed = _urgent_part(status) != _urgent_part(found.status)
+        spacing = max(NUMBERS_EVERY, len(self._caches) / NUMBERS_PER_SECOND)
+        due = changed or (abs(now - cache.written_at) >= spacing and status != found.status)
         if due:
             await self._source.write(found, status)
-            memory.written_at = now
+            cache.written_at = now
         # Lines also come from another leader, and from a write whose answer was lost.
         journal = status.state.journal if status.state else ()
         ids = frozenset(entry.id for entry in journal)
-        if status.state and (due or ids != memory.recorded):
+        if status.state and (due or ids != cache.recorded):
             lines = [
                 (entry, [n for e in self._extensions for n in e.notices(found, status, entry)])
                 for entry in journal
-                if entry.id not in (memory.recorded or ())
+                if entry.id not in (cache.recorded or ())
             ]
-            self._recorder.record(found.key, status, now, changed or ids != memory.recorded, lines)
-            memory.recorded = ids
-            for entry in _new_entries(found.status, status):
+            self._history.record(found.key, status, now, changed or ids != cache.recorded, lines)
+            cache.recorded = ids
+            known = {entry.id for entry in found.status.state.journal} if found.status.state else ()
+            for entry in (entry for entry in journal if entry.id not in known):
                 facts = {"rollout": str(found.key), "run": entry.run, "reason": entry.reason}
                 log.info("%s", entry.message, extra=facts)
-                await self._source.announce(found.key, entry)
+                self._source.emit_event(found.key, entry)
         return status if due else found.status
 
     async def _scale(self, snapshot: Snapshot, status: Status) -> None:
-        routing, drained = routing_of(status), False
+        routing = routing_of(status)
+        drained = False
         if routing and snapshot.carried is not None:
             drained = snapshot.carried == routing.revision
         elif routing and routing.state.dismissed:
-            drained = await asyncio.to_thread(self._drained, snapshot.key, routing.revision)
+            confirmed = self._store.evidence.confirmed
+            with suppress(StoreUnavailable):
+                now = self._clock()
+                drained = await asyncio.to_thread(confirmed, snapshot.key, routing.revision, now)
         for workload, replicas in replicas_to_set(snapshot, status, drained).items():
             await self._source.scale(snapshot.key, workload, replicas)
 
-    def _drained(self, key: Key, revision: str) -> bool:
-        try:
-            return self._store.evidence.confirmed(key, revision, self._clock())
-        except StoreUnavailable:
-            return False
 
-
-def _essence(status: Status) -> object:
+def _urgent_part(status: Status) -> object:
     """What must be written at once when it changes."""
     conditions = [(c.type, c.status, c.reason) for c in status.conditions]
     stage = status.stage and (status.stage.index, status.stage.percent)
     words = status.phase, status.reason, status.observed_generation, len(status.warnings)
     return words, conditions, stage, status.commands, status.state
-
-
-def _new_entries(before: Status, after: Status) -> list[HistoryEntry]:
-    known = {entry.id for entry in before.state.journal} if before.state else set()
-    return [e for e in after.state.journal if e.id not in known] if after.state else []
 
 
 def _next_look(status: Status, held_back: bool) -> float:

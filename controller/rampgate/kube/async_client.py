@@ -1,4 +1,4 @@
-"""The client for the controller and the routers."""
+"""The asyncio client, for the controller and the routers."""
 
 import json
 from collections.abc import AsyncIterator

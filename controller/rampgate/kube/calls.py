@@ -10,11 +10,13 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from rampgate.errors import Unreachable, UserError
-from rampgate.spec.base import API_VERSION
+from rampgate.spec.base import API_VERSION, GROUP
 from rampgate.spec.resources import Key
 
 Object = dict[str, Any]
 MANAGER = "rampgate"
+ROLLOUT_LABEL = f"{GROUP}/rollout"
+"""On the objects that are made for a rollout, and on each Service that leads to its routers."""
 
 
 class ApiRefused(UserError):
@@ -116,6 +118,11 @@ def dig(item: Object | None, *path: str, default: Any = None) -> Any:
     for field in path:
         value = value.get(field) if isinstance(value, dict) else None
     return default if value is None else value
+
+
+def label(item: Object | None, name: str) -> str | None:
+    value: str | None = dig(item, "metadata", "labels", name)
+    return value
 
 
 def version_guard(item: Object) -> Object:

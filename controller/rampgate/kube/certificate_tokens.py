@@ -4,6 +4,7 @@ A certificate cannot be passed on, but the API server writes its caller's name a
 every CertificateSigningRequest, where nobody can change them. So a command makes up a secret,
 files a request named after the secret's hash, and shows the secret to the controller, which reads
 from the request who filed it. No signer has this name, so no certificate is ever issued.
+Users know this token as a ticket.
 """
 
 import contextlib
@@ -35,12 +36,12 @@ Z2gVcwZwtKuJF+S8Vuo3CNFuCGZz88k9MXpjEr/Okhck5bpnQ3EU4AIZp6jmlks1
 """
 
 
-def request_key(ticket: str) -> Key:
-    return Key("", "rampgate-" + hashlib.sha256(ticket.encode()).hexdigest())
+def request_key(token: str) -> Key:
+    return Key("", "rampgate-" + hashlib.sha256(token.encode()).hexdigest())
 
 
 def requester_of(request: Object) -> Object | None:
-    """Who filed the request, in TokenReview's form, if it is a ticket and still valid."""
+    """Who filed the request, in TokenReview's form, if it is for a token that is still valid."""
     if dig(request, "spec", "signerName") != _SIGNER:
         return None
     filed = datetime.fromisoformat(request["metadata"]["creationTimestamp"]).timestamp()
@@ -50,35 +51,34 @@ def requester_of(request: Object) -> Object | None:
 
 
 class TokenSource:
-    """Gives the token by which a kubeconfig's user calls the admin API: its own, or a ticket."""
+    """Gives the token by which a kubeconfig's user calls the admin API: its own, or a filed one."""
 
     def __init__(self, api: KubeClient) -> None:
         self._api = api
-        self._tickets: list[str] = []
+        self._filed: list[str] = []
         self._renew_at = 0.0
 
     def token(self) -> str:
         if token := self._api.credentials.token():
             return token
         if time.time() > self._renew_at:
-            self._tickets.append(self._file(PREFIX + secrets.token_urlsafe(32)))
+            self._filed.append(self._file(PREFIX + secrets.token_urlsafe(32)))
             self._renew_at = time.time() + LIFETIME / 2
-        return self._tickets[-1]
+        return self._filed[-1]
 
     def close(self) -> None:
-        for ticket in self._tickets[-2:]:
+        for token in self._filed[-2:]:
             with contextlib.suppress(UserError):  # It expires anyway.
-                self._api.send(SIGNING_REQUESTS.delete(request_key(ticket)))
+                self._api.send(SIGNING_REQUESTS.delete(request_key(token)))
 
-    def _file(self, ticket: str) -> str:
+    def _file(self, token: str) -> str:
         spec = {"signerName": _SIGNER, "request": b64encode(_REQUEST).decode(), "usages": ["any"]}
+        request = SIGNING_REQUESTS.new(request_key(token), spec=spec)
         try:
-            self._api.send(
-                SIGNING_REQUESTS.create(SIGNING_REQUESTS.new(request_key(ticket), spec=spec))
-            )
+            self._api.send(SIGNING_REQUESTS.create(request))
         except ApiRefused as error:
             raise UserError(
                 f"{error}; a kubeconfig with a client certificate needs the ClusterRole "
                 "rampgate-ticket to prove its name to the controller"
             ) from None
-        return ticket
+        return token

@@ -1,4 +1,7 @@
-"""Which cluster, as whom, in which namespace: kubectl's rules."""
+"""The blocking client, and its credentials: which cluster, as whom, by kubectl's rules.
+
+Commands use it, since it starts in half the time that the asyncio client takes.
+"""
 
 import os
 from dataclasses import dataclass
@@ -17,6 +20,8 @@ from rampgate.errors import Unreachable, UserError
 from rampgate.kube.calls import ApiCall, Object
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_TIMEOUTS = (5, 15)
+"""Seconds to connect, and to wait for an answer."""
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,38 @@ class Credentials:
         return {item["key"]: item["value"].strip() for item in settings if item["value"]}
 
 
+class KubeClient:
+    def __init__(self, credentials: Credentials) -> None:
+        self.credentials = credentials
+        credentials.configuration.retries = urllib3.Retry(1, redirect=False)
+        # The warning would come with every call, and the kubeconfig asked for this.
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+        self._client = RESTClientObject(credentials.configuration)
+
+    def send(self, call: ApiCall) -> Object:
+        """Raises Refused or Unreachable."""
+        server = self.credentials.server
+        headers = self.credentials.headers() | {"Content-Type": call.content_type}
+        try:
+            response = self._client.request(
+                call.method, server + call.path, headers, call.body, _request_timeout=_TIMEOUTS
+            )
+            return call.answer(response.status, response.read())
+        except (urllib3.exceptions.HTTPError, ApiException, OSError, ValueError) as error:
+            cause = getattr(error, "reason", None) or error
+            raise Unreachable(f"cannot reach the Kubernetes API at {server}: {cause}") from None
+
+
 def load_credentials(
     kubeconfig: Path | str | None = None, context: str | None = None, namespace: str | None = None
 ) -> Credentials:
     configuration = Configuration()
     try:
         if files := _files(kubeconfig):
-            usual = _from_files(files, context, configuration)
+            default_namespace = _from_files(files, context, configuration)
         elif "KUBERNETES_SERVICE_HOST" in os.environ and not context:
             load_incluster_config(configuration)
-            usual = _POD_NAMESPACE.read_text().strip()
+            default_namespace = _POD_NAMESPACE.read_text().strip()
         else:
             raise UserError(
                 "found no kubeconfig; give --kubeconfig or set KUBECONFIG. Commands that "
@@ -57,7 +84,7 @@ def load_credentials(
         raise UserError("cannot use the kubeconfig: it is not valid YAML") from None
     except (ConfigException, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise UserError(f"cannot use the kubeconfig: {error}") from None
-    return Credentials(configuration, namespace or usual)
+    return Credentials(configuration, namespace or default_namespace)
 
 
 def _files(kubeconfig: Path | str | None) -> list[str]:
@@ -84,32 +111,3 @@ def _from_files(files: list[str], context: str | None, configuration: Any) -> st
     )
     loader.load_and_set(configuration)
     return str(loader.current_context["context"].get("namespace") or "default")
-
-
-# The client for commands. It starts in half the time that the asyncio one takes.
-
-
-_TIMEOUTS = (5, 15)
-"""Seconds to connect, and to wait for an answer."""
-
-
-class KubeClient:
-    def __init__(self, credentials: Credentials) -> None:
-        self.credentials = credentials
-        credentials.configuration.retries = urllib3.Retry(1, redirect=False)
-        # The warning would come with every call, and the kubeconfig asked for this.
-        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-        self._client = RESTClientObject(credentials.configuration)
-
-    def send(self, call: ApiCall) -> Object:
-        """Raises Refused or Unreachable."""
-        server = self.credentials.server
-        headers = self.credentials.headers() | {"Content-Type": call.content_type}
-        try:
-            response = self._client.request(
-                call.method, server + call.path, headers, call.body, _request_timeout=_TIMEOUTS
-            )
-            return call.answer(response.status, response.read())
-        except (urllib3.exceptions.HTTPError, ApiException, OSError, ValueError) as error:
-            cause = getattr(error, "reason", None) or error
-            raise Unreachable(f"cannot reach the Kubernetes API at {server}: {cause}") from None

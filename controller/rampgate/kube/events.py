@@ -8,6 +8,7 @@ from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import ROLLOUTS, ApiCall, ApiRefused, Kind, Object, key_of
 from rampgate.kube.leader_election import microtime
 from rampgate.spec.base import GROUP, digest
+from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 
 log = logging.getLogger(__name__)
@@ -25,10 +26,10 @@ class EventRecorder:
         self._sent: dict[str, None] = {}
         self._wanted = asyncio.Event()
 
-    def add(self, rollout: Object, identifier: str, reason: str, note: str, warning: bool) -> None:
-        """Each identifier is told once for a rollout."""
+    def add(self, rollout: Object, event_id: str, reason: Reason, note: str, warning: bool) -> None:
+        """Each id is told once for a rollout."""
         key, uid = key_of(rollout), rollout["metadata"]["uid"]
-        name = f"{key.name[:200].rstrip('.-')}.{digest([uid, identifier])}"
+        name = f"{key.name[:200].rstrip('.-')}.{digest([uid, event_id])}"
         if name in self._sent or len(self._waiting) >= _MOST_WAITING:
             return
         about = {"apiVersion": ROLLOUTS.api_version, "kind": ROLLOUTS.name, "uid": uid}
@@ -36,7 +37,7 @@ class EventRecorder:
             Key(key.namespace, name),
             eventTime=microtime(),
             type="Warning" if warning else "Normal",
-            reason=reason[:128],
+            reason=reason.value,
             action="Decide",
             note=note.encode(errors="replace")[:_LONGEST_NOTE].decode(errors="ignore"),
             regarding=about | key._asdict(),

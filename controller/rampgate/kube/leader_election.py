@@ -41,7 +41,7 @@ class LeaderElection:
     def leading(self) -> bool:
         return time.monotonic() < self._leads_until
 
-    async def stand(self, elected: Callable[[], None]) -> None:
+    async def run(self, elected: Callable[[], None]) -> None:
         """Runs until it is cancelled, then gives the Lease up so that no successor must wait."""
         try:
             while True:
@@ -56,46 +56,50 @@ class LeaderElection:
     async def attempt(self) -> None:
         """Take or renew the Lease, if it is free or ours."""
         try:
-            await self._attempt()
+            await self._acquire()
             self._problem = ""
         except UserError as error:
             if str(error) != self._problem:
                 log.warning("the Lease %s: %s", self.lease, error)
             self._problem = str(error)
 
-    async def _attempt(self) -> None:
-        began, timeout = time.monotonic(), self.seconds / 4
+    async def _acquire(self) -> None:
+        began = time.monotonic()
+        timeout = self.seconds / 4
         found = await self.api.send(LEASES.get(self.lease), timeout)
         spec = found.get("spec", {})
         if spec != self._last_seen:
-            self._last_seen, self._seen_at = spec, time.monotonic()
+            self._last_seen = spec
+            self._seen_at = time.monotonic()
         holder = spec.get("holderIdentity")
         if holder and holder != self.identity:
             self._leads_until = 0
             if time.monotonic() - self._seen_at < spec.get("leaseDurationSeconds", self.seconds):
                 return
         body = LEASES.new(
-            self.lease, version_guard(found) if found else None, spec=self._claim(spec)
+            self.lease, version_guard(found) if found else None, spec=self._renewed(spec)
         )
         await self.api.send(LEASES.replace(body) if found else LEASES.create(body), timeout)
         if not self.leading:
             log.info("leading as %s", self.identity)
         self._leads_until = began + self.seconds * 2 / 3
 
-    def _claim(self, spec: Object) -> Object:
-        claim = spec | {"leaseDurationSeconds": self.seconds, "renewTime": microtime()}
+    def _renewed(self, spec: Object) -> Object:
+        renewed = spec | {"leaseDurationSeconds": self.seconds, "renewTime": microtime()}
         if spec.get("holderIdentity") == self.identity:
-            return claim
-        return claim | {
+            return renewed
+        return renewed | {
             "holderIdentity": self.identity,
-            "acquireTime": claim["renewTime"],
+            "acquireTime": renewed["renewTime"],
             "leaseTransitions": spec.get("leaseTransitions", -1) + 1,
         }
 
     async def _resign(self) -> None:
-        led, self._leads_until = self.leading, 0
+        if not self.leading:
+            return
+        self._leads_until = 0
         with contextlib.suppress(UserError):
-            found = await self.api.send(LEASES.get(self.lease), 2) if led else {}
+            found = await self.api.send(LEASES.get(self.lease), 2)
             if dig(found, "spec", "holderIdentity") == self.identity:
                 vacant = {"metadata": version_guard(found), "spec": {"holderIdentity": None}}
                 await self.api.send(LEASES.patch(self.lease, vacant), 2)

@@ -31,14 +31,14 @@ def admin_client(api: KubeClient) -> Iterator[httpx.Client]:
     backend.find_pod()  # So that a missing controller or right is told before any request.
     transport = httpx.HTTPTransport()
     transport._pool = httpcore.ConnectionPool(network_backend=backend, keepalive_expiry=2)
-    caller = TokenSource(api)
+    tokens = TokenSource(api)
 
     def sign(request: httpx.Request) -> httpx.Request:
-        request.headers["Authorization"] = f"Bearer {caller.token()}"
+        request.headers["Authorization"] = f"Bearer {tokens.token()}"
         return request
 
     client = httpx.Client(base_url="http://localhost", transport=transport, auth=sign, timeout=60)
-    with contextlib.closing(caller), client:
+    with contextlib.closing(tokens), client:
         yield client
 
 
@@ -55,12 +55,12 @@ class _PortForward(httpcore.NetworkBackend):
                 "that runs outside the cluster, give --server with its admin address"
             )
         self._namespace = namespaces[0]
+        self._remedy = f"ask to be bound to the Role rampgate-connect in {self._namespace}"
 
     def find_pod(self) -> Object:
+        call = PODS.list(self._namespace, labelSelector=_CONTROLLERS)
         try:
-            pods: list[Object] = self._api.send(
-                PODS.list(self._namespace, labelSelector=_CONTROLLERS)
-            )["items"]
+            pods: list[Object] = self._api.send(call)["items"]
         except ApiRefused as error:
             raise UserError(f"{error}; {self._remedy}") from None
         for pod in pods:
@@ -73,8 +73,9 @@ class _PortForward(httpcore.NetworkBackend):
         )
 
     def connect_tcp(self, *_: Any, **__: Any) -> httpcore.NetworkStream:
-        pod, credentials = self.find_pod(), self._api.credentials
-        ports = (port for box in pod["spec"]["containers"] for port in box.get("ports", ()))
+        pod = self.find_pod()
+        credentials = self._api.credentials
+        ports = (port for each in pod["spec"]["containers"] for port in each.get("ports", ()))
         number = next((port["containerPort"] for port in ports if port.get("name") == "admin"), 0)
         url = credentials.server + PODS.path(*key_of(pod), "portforward", ports=number)
         headers = credentials.headers() | {"sec-websocket-protocol": "v4.channel.k8s.io"}
@@ -88,7 +89,3 @@ class _PortForward(httpcore.NetworkBackend):
                 ) from None
             raise Unreachable(f"cannot port-forward to {key_of(pod)}: {cause}") from None
         return SyncStream(forward.socket(number))
-
-    @property
-    def _remedy(self) -> str:
-        return f"ask to be bound to the Role rampgate-connect in {self._namespace}"

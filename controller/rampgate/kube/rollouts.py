@@ -1,9 +1,12 @@
-"""Reading a ModelRollout's status, which people may have patched by hand."""
+"""ModelRollouts as the commands see them. All but `admin` works with the controller down.
+
+`rampgate rollback` starts through this file, so it imports nothing slow.
+"""
 
 import builtins
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -17,42 +20,8 @@ if TYPE_CHECKING:
     import httpx
 
 
-class ParsedStatus(NamedTuple):
-    status: Status
-    dropped: tuple[str, ...] = ()
-    """The fields that were not valid, and are left out."""
-
-
-def read_status(rollout: Object) -> ParsedStatus:
-    """A fault in one field, or in one command, must not hide a rollback that waits beside it."""
-    raw = dict(dig(rollout, "status", default={}))
-    try:
-        return ParsedStatus(Status.model_validate(raw))
-    except ValidationError as error:
-        places = [[str(step) for step in item["loc"]] for item in error.errors()]
-    dropped = {".".join(place[: 2 if place[0] == "commands" else 1]) for place in places}
-    commands = dig(raw, "commands", default={}).items()
-    raw["commands"] = {name: value for name, value in commands if f"commands.{name}" not in dropped}
-    kept = {name: value for name, value in raw.items() if name not in dropped}
-    return ParsedStatus(Status.model_validate(kept), tuple(sorted(dropped)))
-
-
-def status_of(rollout: Object) -> Status:
-    return read_status(rollout).status
-
-
-# A cluster, as the commands see it. All but `admin` works with the controller down.
-
 _SELF_REVIEWS = Kind("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
-
 NOT_INSTALLED = "this cluster has no ModelRollouts; install them with `kubectl apply -k manifests`"
-
-
-def command_call(key: Key, commands: Commands) -> ApiCall:
-    """Fields that a command leaves out are sent as null, or one that still waits, such as a
-    rollback with `to`, would lend it its own."""
-    waiting = {name: fields for name, fields in commands.model_dump(mode="json").items() if fields}
-    return ROLLOUTS.patch(key, {"status": {"commands": waiting}}, "status")
 
 
 class KubeRollouts:
@@ -68,7 +37,7 @@ class KubeRollouts:
         self.namespace = self.api.credentials.namespace
 
     def get(self, name: str) -> Object:
-        """The whole ModelRollout. `kube.rollouts.status_of` reads its status."""
+        """The whole ModelRollout. `status_of` reads its status."""
         return self._send(ApiCall("GET", ROLLOUTS.path(*self._key(name))), name)
 
     def list(self, all_namespaces: bool = False) -> builtins.list[Object]:
@@ -88,9 +57,7 @@ class KubeRollouts:
 
     def admin(self) -> AbstractContextManager["httpx.Client"]:
         """A client for the admin API, whose requests carry the caller's own identity."""
-        from rampgate.kube.port_forward import (
-            admin_client,  # A rollback has no time to import httpx.
-        )
+        from rampgate.kube.port_forward import admin_client  # It imports httpx.
 
         return admin_client(self.api)
 
@@ -111,3 +78,29 @@ class KubeRollouts:
                 f"there is no rollout {name} in namespace {self.namespace}; "
                 "`rampgate list -A` shows them all"
             ) from None
+
+
+def command_call(key: Key, commands: Commands) -> ApiCall:
+    """Fields that a command leaves out are sent as null, or one that still waits, such as a
+    rollback with `to`, would lend it its own."""
+    waiting = {name: fields for name, fields in commands.model_dump(mode="json").items() if fields}
+    return ROLLOUTS.patch(key, {"status": {"commands": waiting}}, "status")
+
+
+def read_status(rollout: Object) -> tuple[Status, tuple[str, ...]]:
+    """The status, and the fields that are left out as not valid. People patch it by hand, and a
+    fault in one field or command must not hide a rollback that waits beside it."""
+    raw = dict(dig(rollout, "status", default={}))
+    try:
+        return Status.model_validate(raw), ()
+    except ValidationError as error:
+        paths = [[str(step) for step in item["loc"]] for item in error.errors()]
+    dropped = {".".join(path[: 2 if path[0] == "commands" else 1]) for path in paths}
+    commands = dig(raw, "commands", default={}).items()
+    raw["commands"] = {name: value for name, value in commands if f"commands.{name}" not in dropped}
+    kept = {name: value for name, value in raw.items() if name not in dropped}
+    return Status.model_validate(kept), tuple(sorted(dropped))
+
+
+def status_of(rollout: Object) -> Status:
+    return read_status(rollout)[0]

@@ -5,13 +5,13 @@ No label holds a run, a backend, a unit or a reason, so a rollout has a fixed nu
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from rampgate.control.extension import Extension
-from rampgate.control.source import RolloutSource
+from rampgate.control.reconcile import RolloutSource
 from rampgate.evidence.batch import Batch, PreflightCall
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.notify.extension import NotifyExtension, hold_entry
@@ -44,8 +44,9 @@ _Series = tuple[str, list[str], float | None]
 
 
 class Telemetry(Extension):
-    def __init__(self, notifying: NotifyExtension, clock: Callable[[], float] = time.time) -> None:
-        self._notifying, self._started_at = notifying, clock()
+    def __init__(self, notify: NotifyExtension) -> None:
+        self._notify = notify
+        self._started_at = time.time()
         self._looks = self._late_looks = self._batches = 0
         self._due_at: dict[Key, float] = {}
         self._heard_at: dict[Key, float] = {}
@@ -58,10 +59,11 @@ class Telemetry(Extension):
         return ()
 
     def observe(self, snapshot: Snapshot, status: Status) -> None:
-        now, run = time.monotonic(), status.state and status.state.run
+        now = time.monotonic()
         self._looks += 1
-        self._late_looks += now > self._due_at.pop(snapshot.key, now) + LATE_AFTER
-        if run:
+        if now > self._due_at.pop(snapshot.key, now) + LATE_AFTER:
+            self._late_looks += 1
+        if status.state and (run := status.state.run):
             self._due_at[snapshot.key] = now + run.plan.interval
 
     def totals(self, source: RolloutSource, store_up: bool) -> Iterator[Metric]:
@@ -81,7 +83,7 @@ class Telemetry(Extension):
         attempts = CounterMetricFamily(
             "rampgate_notification_attempts", "Attempts to notify.", labels=["kind", "result"]
         )
-        for labels, count in self._notifying.attempts.items():
+        for labels, count in self._notify.attempts.items():
             attempts.add_metric(labels, count)
         yield from (rollouts, attempts)
 
@@ -91,16 +93,19 @@ class Telemetry(Extension):
             for name, (own, text) in _OF_A_ROLLOUT.items()
         }
         for key, status in statuses.items():
-            for name, labels, value in self._readings(key, status):
+            for name, labels, value in self._series(key, status):
                 if value is not None:
                     families[name].add_metric([*key, *labels], value)
         return iter(families.values())
 
-    def _readings(self, key: Key, status: Status) -> Iterator[_Series]:
-        state, hold = status.state, hold_entry(status)
+    def _series(self, key: Key, status: Status) -> Iterator[_Series]:
+        state = status.state
+        hold = hold_entry(status)
+        routing = routing_of(status)
+        shares = shares_by_arm(routing) if routing else {}
         yield from (("rollout_phase", [phase], status.phase == phase) for phase in PHASES)
         yield "rollout_run", [], status.run
-        yield "rollout_candidate_share", [], _candidate_share(status)
+        yield "rollout_candidate_share", [], sum(shares[arm] for arm in shares if arm > CONTROL)
         yield "rollout_hold_timestamp_seconds", [], hold.time if hold else None
         rollbacks = (
             entry.time
@@ -115,19 +120,10 @@ class Telemetry(Extension):
             heard = max(self._heard_at.get(key, self._started_at), run.started_at)
             yield "rollout_evidence_timestamp_seconds", [], heard
         for metric in status.metrics:
-            yield from _metric_readings(metric)
+            yield from _metric_series(metric)
 
 
-def _candidate_share(status: Status) -> float:
-    routing = routing_of(status)
-    return (
-        sum(part for arm, part in shares_by_arm(routing).items() if arm > CONTROL)
-        if routing
-        else 0.0
-    )
-
-
-def _metric_readings(metric: MetricStatus) -> Iterator[_Series]:
+def _metric_series(metric: MetricStatus) -> Iterator[_Series]:
     name = metric.name
     for arm, figures in (("stable", metric.control), ("candidate", metric.candidate)):
         yield "metric_value", [name, arm], figures.value

@@ -1,77 +1,36 @@
-"""What brings clients' traffic to a rollout's backends in a cluster: router pods, or a route."""
+"""Runs each rollout's router pods, and keeps its Services pointing at them."""
 
 import asyncio
 import json
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
+from rampgate.cluster import services
 from rampgate.cluster.routers import manifests
-from rampgate.cluster.routers.manifests import (
-    MANAGED_LABEL,
-    MOUNTED_NOTE,
-    ROLLOUT_LABEL,
-    routers_key,
-)
+from rampgate.cluster.routers.manifests import MOUNTED_ANNOTATION, ROUTED_LABEL, routers_key
 from rampgate.cluster.routers.rollout_watch import status_after_deletion
 from rampgate.cluster.routes.split import serving_split
-from rampgate.cluster.services import NothingServes, ServiceIndex, label, to_routers, to_serving
-from rampgate.cluster.workloads import is_settled
+from rampgate.cluster.workloads import is_rolled_out
 from rampgate.errors import UserError
+from rampgate.kube import calls
+from rampgate.kube.apply import Desired, apply_desired
 from rampgate.kube.async_client import AsyncKubeClient
-from rampgate.kube.calls import (
-    DEPLOYMENTS,
-    SERVICES,
-    ApiRefused,
-    Kind,
-    Object,
-    dig,
-    key_of,
-    version_guard,
-)
-from rampgate.kube.informer import Informer
+from rampgate.kube.calls import DEPLOYMENTS, ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label
+from rampgate.kube.informer import Informer, cancel
 from rampgate.spec.backend import HeaderSource
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec, RouterSpec
 from rampgate.spec.status import Status
 
-
-class Carrier(Protocol):
-    """It is asked about every rollout, and passes over those that are not its own."""
-
-    @property
-    def caches(self) -> Sequence[Informer]:
-        """Followed while the controller runs, and listed before its first look."""
-
-    def refusal(self, key: Key, rollout: RolloutSpec) -> str | None:
-        """Why the spec cannot be carried, with the field's path and the fix. No I/O."""
-
-    def unready(self, key: Key, rollout: RolloutSpec, status: Status) -> str | None:
-        """What must happen before traffic can go to a new backend. No I/O."""
-
-    async def arrange(self, key: Key, rollout: RolloutSpec, status: Status) -> None:
-        """Follow the status. Called after every look, so it is free when nothing has changed."""
-
-    async def release(self, key: Key, status: Status) -> str | None:
-        """The rollout is being deleted: leave its clients with the serving version. Called again
-        if it raises. It returns what was left for a person to see to."""
-
-    async def close(self) -> None: ...
-
-
-# Runs each rollout's router pods, and keeps its Services pointing at them.
-
 log = logging.getLogger(__name__)
 
-_RECHECK = 900
-"""Seconds after which the objects that are not watched are put right again."""
-
-_RETRY = 5
-
-_AT_ONCE = 8
+_RESYNC_SECONDS = 900
+"""After this long, the objects that are not watched are put right again."""
+_RETRY_SECONDS = 5
+_SYNCS_AT_ONCE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,67 +39,49 @@ class _Inputs:
 
     router: RouterSpec
     secrets: frozenset[str]
-    vital: frozenset[str]
-    """Those of `secrets` that spec.stable needs."""
+    stable_secrets: frozenset[str]
     ejected: bool
-    routed: bool
-    fronts: tuple[str, ...]
-    """The resourceVersion of each Service."""
-    seen: tuple[int, bool, bool] | None
-    """The Deployment's generation, whether it has rolled out, and whether any pod is ready."""
+    has_route: bool
+    service_versions: tuple[str, ...]
+    deployment_generation: int | None
+    rolled_out: bool
+    any_pod_ready: bool
 
 
 @dataclass(slots=True)
 class _SyncState:
     task: asyncio.Task[None] | None = None
-    want: _Inputs | None = None
-    companions_for: RouterSpec | None = None
+    inputs: _Inputs | None = None
+    supporting_objects_for: RouterSpec | None = None
     due: float = 0.0
     problem: str | None = None
-    fresh: frozenset[str] = frozenset()
-    """Secrets that are mounted, but not yet in the replaced pods that still linger."""
-
-
-def _summary(item: Object) -> Object:
-    """All that is kept of a routers' Deployment."""
-    fields = ("namespace", "name", "resourceVersion", "generation", "labels")
-    settled, template = is_settled(item), manifests.mounted_in(item)
-    noted = frozenset(dig(item, "metadata", "annotations", MOUNTED_NOTE, default="").split())
-    conditions = dig(item, "status", "conditions", default=())
-    return {
-        "metadata": {field: item["metadata"].get(field) for field in fields},
-        "replicas": item["spec"]["replicas"],
-        "ready": dig(item, "status", "readyReplicas", default=0),
-        "settled": settled and "observedGeneration" in item.get("status", ()),
-        "mounted": template if settled else template & noted,
-        "failure": next(
-            (c.get("message") for c in conditions if c["type"] == "ReplicaFailure"), None
-        ),
-    }
+    new_secrets: frozenset[str] = frozenset()
+    """Those that are mounted, but not in the replaced pods that still linger."""
 
 
 class RouterManager:
-    """A Carrier. Its writes happen in the background, so that no look waits for them."""
+    """Its writes happen in the background, so that no look waits for them. It passes over a
+    rollout that is split by a route's weights."""
 
     def __init__(
         self,
         api: AsyncKubeClient,
-        services: ServiceIndex,
-        setup: manifests.RouterPodSettings,
+        index: services.ServiceIndex,
+        settings: manifests.RouterPodSettings,
         wake: Callable[[Key], None],
     ) -> None:
-        self._api, self._services, self._setup, self._wake = api, services, setup, wake
-        self._deployments = Informer(
-            api, DEPLOYMENTS, self._deployment_changed, labels=ROLLOUT_LABEL, trim=_summary
+        self._api = api
+        self._services = index
+        self._settings = settings
+        self._wake = wake
+        self.deployments = Informer(
+            api, DEPLOYMENTS, self._deployment_changed, labels=ROLLOUT_LABEL, trim=_trim
         )
-        self._memories: dict[Key, _SyncState] = {}
-        self._turns = asyncio.Semaphore(_AT_ONCE)
-
-    @property
-    def caches(self) -> Sequence[Informer]:
-        return [self._deployments]
+        self._syncs: dict[Key, _SyncState] = {}
+        self._sync_slots = asyncio.Semaphore(_SYNCS_AT_ONCE)
 
     def refusal(self, key: Key, rollout: RolloutSpec) -> str | None:
+        """Why routers cannot serve this spec, with the field's path and the fix."""
         if rollout.by_weights:
             return None
         if not re.fullmatch("[a-z][a-z0-9-]{0,62}", key.name):
@@ -158,161 +99,150 @@ class RouterManager:
         return None
 
     def unready(self, key: Key, rollout: RolloutSpec, status: Status) -> str | None:
+        """See `Snapshot.unready`."""
         if rollout.by_weights:
             return None
-        detached = self._detached(key)
-        # Before an adoption, a mistake in spec.stable must still be open to correction.
-        edited = status.state and status.state.declared != rollout.stable.identity()
-        if detached:
-            return None if edited else detached
-        found, memory = self._deployments.get(routers_key(key)), self._memories.get(key)
-        if memory and memory.problem:
-            return f"The routers cannot be set up: {memory.problem}."
+        if unadopted := self._unadopted(key):
+            # Before an adoption, a mistake in spec.stable must still be open to correction.
+            edited = status.state and status.state.declared != rollout.stable.identity()
+            return None if edited else unadopted
+        found = self.deployments.get(routers_key(key))
+        sync = self._syncs.get(key, _SyncState())
+        if sync.problem:
+            return f"the routers cannot be set up: {sync.problem}"
         if not (found and found["ready"]):
             cause = dig(found, "failure") or f"see the Deployment {routers_key(key).name}"
-            return f"No router pod is ready yet; {cause}."
-        mounted = found["mounted"] - memory.fresh if memory else found["mounted"]
+            return f"no router pod is ready yet; {cause}"
+        mounted = found["mounted"] - sync.new_secrets
         if missing := manifests.secrets_of(rollout.backend_paths().values()) - mounted:
-            return f"The routers are restarting to mount the Secret {min(missing)}, if it exists."
-        return None if self._services.fronts(key) else f"The Service {key.name} is being created."
+            return f"the routers are restarting to mount the Secret {min(missing)}, if it exists"
+        if not self._services.of_routers(key):
+            return f"the Service {key.name} is being created"
+        return None
 
-    async def arrange(self, key: Key, rollout: RolloutSpec, status: Status) -> None:
+    def sync(self, key: Key, rollout: RolloutSpec, status: Status) -> None:
+        """Called after every look, so it is free when nothing has changed."""
         if rollout.by_weights:
             return
-        memory = self._memories.setdefault(key, _SyncState())
-        want, now = self._want(key, rollout, status), time.monotonic()
-        if memory.task or (want == memory.want and now < memory.due):
+        sync = self._syncs.setdefault(key, _SyncState())
+        inputs = self._inputs(key, rollout, status)
+        due = time.monotonic() >= sync.due
+        if sync.task or (inputs == sync.inputs and not due):
             return
-        if now >= memory.due:
-            memory.companions_for = None
-        memory.task = asyncio.create_task(self._attempt(key, want, memory))
+        if due:
+            sync.supporting_objects_for = None
+        sync.task = asyncio.create_task(self._attempt(key, inputs, sync))
 
     async def release(self, key: Key, status: Status) -> str | None:
-        await _stop(self._memories.pop(key, _SyncState()))
-        for front in self._services.fronts(key):
-            if label(front, manifests.ROUTED_LABEL) and serving_split(
-                status
-            ):  # The route has left.
-                await self._api.send(SERVICES.delete(key_of(front)))
+        """The rollout is being deleted: leave its clients with the serving version. Called again
+        if it raises. It returns what was left for a person to see to."""
+        await cancel(self._syncs.pop(key, _SyncState()).task)
+        for service in self._services.of_routers(key):
+            if label(service, ROUTED_LABEL) and serving_split(status):  # The route has left.
+                await self._api.send(SERVICES.delete(key_of(service)))
                 continue
             try:
-                changes = to_serving(front, status, self._services.get, eject=False)
-            except NothingServes:
-                if label(front, MANAGED_LABEL) == "rampgate":
-                    await self._api.send(SERVICES.delete(key_of(front)))
+                changes = services.to_serving(service, status, self._services.get, eject=False)
+            except services.NothingServes:
+                if services.is_managed(service):
+                    await self._api.send(SERVICES.delete(key_of(service)))
             except UserError as error:
-                if found := self._deployments.get(routers_key(key)):
-                    return await self._leave_running(key, found, status, error)
+                if self.deployments.get(routers_key(key)):
+                    return await self._leave_running(key, status, error)
             else:
-                await self._patch_service(front, changes)
-        for kind in reversed(manifests.ROUTER_KINDS):
-            await self._ensure(kind, key, None)
+                await self._patch_service(service, changes)
+        await self._apply(key, dict.fromkeys(reversed(manifests.ROUTER_KINDS)))
         return None
 
     async def close(self) -> None:
-        for memory in list(self._memories.values()):
-            await _stop(memory)
+        await cancel(*(sync.task for sync in self._syncs.values()))
 
-    def _detached(self, key: Key) -> str | None:
-        advice = f"`rampgate adopt {key.name}` moves its clients onto the routers."
+    def _unadopted(self, key: Key) -> str | None:
+        advice = f"`rampgate adopt {key.name}` moves its clients onto the routers"
         if self._services.is_ejected(key):
-            return f"The Service was ejected, so no command moves its traffic. {advice}"
-        if self._services.get(key) and not self._services.fronts(key):
-            return f"The Service {key.name} is not Rampgate's. {advice}"
+            return f"the Service was ejected, so no command moves its traffic. {advice}"
+        if self._services.get(key) and not self._services.of_routers(key):
+            return f"the Service {key.name} is not Rampgate's. {advice}"
         return None
 
-    def _want(self, key: Key, rollout: RolloutSpec, status: Status) -> _Inputs:
-        remembered = (version.backend for version in status.state.versions) if status.state else ()
-        found = self._deployments.get(routers_key(key))
-        fronts = filter(None, (self._services.get(key), *self._services.fronts(key)))
+    def _inputs(self, key: Key, rollout: RolloutSpec, status: Status) -> _Inputs:
+        deployment = self.deployments.get(routers_key(key))
+        related = filter(None, (self._services.get(key), *self._services.of_routers(key)))
         return _Inputs(
-            rollout.router,
-            manifests.secrets_of((*rollout.backend_paths().values(), *remembered)),
-            manifests.secrets_of(filter(None, (rollout.stable, rollout.passthrough))),
-            self._services.is_ejected(key),
-            rollout.traffic is not None,
-            tuple(front["metadata"]["resourceVersion"] for front in fronts),
-            (found["metadata"]["generation"], found["settled"], found["ready"] > 0)
-            if found
-            else None,
+            router=rollout.router,
+            secrets=manifests.secrets_of(services.backends_of(rollout, status.state)),
+            stable_secrets=manifests.secrets_of((rollout.stable, rollout.passthrough)),
+            ejected=self._services.is_ejected(key),
+            has_route=rollout.traffic is not None,
+            service_versions=tuple(service["metadata"]["resourceVersion"] for service in related),
+            deployment_generation=dig(deployment, "metadata", "generation"),
+            rolled_out=bool(dig(deployment, "rolled_out")),
+            any_pod_ready=bool(dig(deployment, "ready")),
         )
 
-    async def _attempt(self, key: Key, want: _Inputs, memory: _SyncState) -> None:
-        problem = None
+    async def _attempt(self, key: Key, inputs: _Inputs, sync: _SyncState) -> None:
+        pause = _RESYNC_SECONDS
         try:
-            async with self._turns:
-                await self._set_up(key, want, memory)
+            async with self._sync_slots:
+                await self._write_objects(key, inputs, sync)
+            sync.problem = None
         except UserError as error:
-            problem = str(error)
-            if problem != memory.problem:
-                log.warning("Setting up routers: %s", problem, extra={"rollout": str(key)})
+            if str(error) != sync.problem:
+                log.warning("Setting up routers: %s", error, extra={"rollout": str(key)})
             # A conflict or an outage passes, and is nothing for the rollout's author to mend.
-            lasting = isinstance(error, ApiRefused) and error.code != 409
-            memory.problem = problem if lasting else memory.problem
-            asyncio.get_running_loop().call_later(_RETRY + 0.1, self._wake, key)
-        else:
-            memory.problem = None
+            if isinstance(error, calls.ApiRefused) and error.code != 409:
+                sync.problem = str(error)
+            pause = _RETRY_SECONDS
+            asyncio.get_running_loop().call_later(pause + 0.1, self._wake, key)
         finally:
-            memory.task, memory.want = None, want
-            memory.due = time.monotonic() + (_RETRY if problem else _RECHECK)
+            sync.task = None
+            sync.inputs = inputs
+            sync.due = time.monotonic() + pause
         self._wake(key)
 
-    async def _set_up(self, key: Key, want: _Inputs, memory: _SyncState) -> None:
-        if memory.companions_for != want.router:
-            for kind, body in manifests.companions(key, want.router).items():
-                await self._ensure(kind, key, body)
-            memory.companions_for = want.router
-        await self._ensure(DEPLOYMENTS, key, self._deployment(key, want))
+    async def _write_objects(self, key: Key, inputs: _Inputs, sync: _SyncState) -> None:
+        if sync.supporting_objects_for != inputs.router:
+            await self._apply(key, manifests.supporting_objects(key, inputs.router))
+            sync.supporting_objects_for = inputs.router
+        await self._apply(key, {DEPLOYMENTS: self._deployment(key, inputs)})
         if not self._services.get(key):
-            body = manifests.service(key, want.router, want.routed)
-            self._services.cache.offer(await self._api.send(SERVICES.create(body)))
-        for front in self._services.fronts(key):
-            own = label(front, MANAGED_LABEL) == "rampgate"
-            changes = to_routers(front, key, want.router.port if own else None)
-            if changes and (own or (want.seen and want.seen[2])):
-                await self._patch_service(front, changes)
-            if label(front, manifests.ROUTED_LABEL) and not want.routed:
-                labels = {manifests.ROUTED_LABEL: None}
-                await self._patch_service(front, {"metadata": {"labels": labels}})
+            body = manifests.service(key, inputs.router, inputs.has_route)
+            await self._services.informer.write(SERVICES.create(body))
+        for service in self._services.of_routers(key):
+            managed = services.is_managed(service)
+            changes = services.to_routers(service, key, inputs.router.port if managed else None)
+            if changes and (managed or inputs.any_pod_ready):
+                await self._patch_service(service, changes)
+            if label(service, ROUTED_LABEL) and not inputs.has_route:
+                await self._patch_service(service, {"metadata": {"labels": {ROUTED_LABEL: None}}})
 
-    def _deployment(self, key: Key, want: _Inputs) -> Object:
-        found, replicas = self._deployments.get(routers_key(key)), want.router.replicas
-        if want.ejected:
+    def _deployment(self, key: Key, inputs: _Inputs) -> Object:
+        found = self.deployments.get(routers_key(key))
+        replicas = inputs.router.replicas
+        if inputs.ejected:
             replicas = 0
-        elif want.router.autoscaling and found:
+        elif inputs.router.autoscaling and found:
             replicas = max(replicas, found["replicas"])
-        mounted = found["mounted"] & want.secrets if found else want.secrets
+        mounted = found["mounted"] & inputs.secrets if found else inputs.secrets
         # A mistyped Secret of stable's stops the new pods, and so the edit, while the old pods
         # serve on. Any other may go missing without keeping a pod from starting.
-        secrets = {path: path in want.vital - mounted for path in want.secrets}
-        body = manifests.deployment(key, want.router, self._setup, secrets, replicas)
-        body["metadata"]["annotations"] = {MOUNTED_NOTE: " ".join(sorted(mounted))}
-        if want.router.autoscaling and found:  # The autoscaler may have acted since that count.
-            body["metadata"] |= version_guard(found)
+        secrets = {path: path in inputs.stable_secrets - mounted for path in inputs.secrets}
+        body = manifests.deployment(key, inputs.router, self._settings, secrets, replicas)
+        body["metadata"]["annotations"] = {MOUNTED_ANNOTATION: " ".join(sorted(mounted))}
+        if inputs.router.autoscaling and found:  # The autoscaler may have acted since that count.
+            body["metadata"] |= calls.version_guard(found)
         return body
 
-    async def _ensure(self, kind: Kind, key: Key, body: Object | None) -> None:
-        """Apply or delete one of the routers' objects, unless it is somebody else's."""
-        place = routers_key(key)
-        cached = self._deployments.get(place) if kind is DEPLOYMENTS else None
-        found = cached or await self._api.send(kind.get(place))
-        ours = label(found, ROLLOUT_LABEL) == key.name
-        if body and found and not ours:
-            raise ApiRefused(403, f"the {kind.name} {place.name} is not Rampgate's; rename it")
-        if body:
-            applied = await self._api.send(kind.apply(body))
-            if kind is DEPLOYMENTS:
-                self._deployments.offer(applied)
-        elif ours:
-            await self._api.send(kind.delete(place))
+    async def _apply(self, key: Key, desired: Desired) -> None:
+        await apply_desired(self._api, key.name, routers_key(key), desired, self.deployments)
 
     async def _patch_service(self, service: Object, changes: Object) -> None:
-        self._services.cache.offer(await self._api.send(SERVICES.patch(key_of(service), changes)))
+        await self._services.informer.write(SERVICES.patch(key_of(service), changes))
 
-    async def _leave_running(self, key: Key, found: Object, status: Status, why: UserError) -> str:
-        note = {manifests.PARTING_NOTE: json.dumps(status_after_deletion(status).dump())}
-        changes = {"spec": {"template": {"metadata": {"annotations": note}}}}
-        await self._api.send(DEPLOYMENTS.patch(key_of(found), changes))
+    async def _leave_running(self, key: Key, status: Status, why: UserError) -> str:
+        kept = json.dumps(status_after_deletion(status).dump())
+        template = {"metadata": {"annotations": {manifests.LAST_STATUS_ANNOTATION: kept}}}
+        await self._api.send(DEPLOYMENTS.patch(routers_key(key), {"spec": {"template": template}}))
         kinds = ",".join(kind.plural for kind in (SERVICES, *manifests.ROUTER_KINDS))
         return (
             f"The routers stay, since {why}. Once no client calls them: "
@@ -321,20 +251,28 @@ class RouterManager:
 
     def _deployment_changed(self, key: Key, before: Object | None, item: Object | None) -> None:
         rollout = Key(key.namespace, str(label(item or before, ROLLOUT_LABEL)))
-        memory = self._memories.get(rollout)
-        if memory and before and item and (fresh := item["mounted"] - before["mounted"]):
-            memory.fresh |= fresh
-            asyncio.get_running_loop().call_later(
-                manifests.LINGER, self._aged, rollout, memory, fresh
-            )
+        sync = self._syncs.get(rollout)
+        if sync and before and item and (added := item["mounted"] - before["mounted"]):
+            sync.new_secrets |= added
+            loop = asyncio.get_running_loop()
+            loop.call_later(manifests.LINGER, self._old_pods_gone, rollout, sync, added)
         self._wake(rollout)
 
-    def _aged(self, key: Key, memory: _SyncState, secrets: frozenset[str]) -> None:
-        memory.fresh -= secrets
+    def _old_pods_gone(self, key: Key, sync: _SyncState, secrets: frozenset[str]) -> None:
+        sync.new_secrets -= secrets
         self._wake(key)
 
 
-async def _stop(memory: _SyncState) -> None:
-    if task := memory.task:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+def _trim(deployment: Object) -> Object:
+    rolled_out = is_rolled_out(deployment)
+    in_template = manifests.mounted_in(deployment)
+    noted = dig(deployment, "metadata", "annotations", MOUNTED_ANNOTATION, default="").split()
+    conditions = dig(deployment, "status", "conditions", default=())
+    failures = (each.get("message") for each in conditions if each["type"] == "ReplicaFailure")
+    return {
+        "replicas": deployment["spec"]["replicas"],
+        "ready": dig(deployment, "status", "readyReplicas", default=0),
+        "rolled_out": rolled_out and "observedGeneration" in deployment.get("status", ()),
+        "mounted": in_template if rolled_out else in_template.intersection(noted),
+        "failure": next(failures, None),
+    }

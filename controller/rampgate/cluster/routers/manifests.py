@@ -8,21 +8,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from rampgate.cluster.rbac import AUDIENCE
-from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, ROLLOUTS, SERVICES, Kind, Object
+from rampgate.kube import calls
+from rampgate.kube.apply import Desired
+from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, ROLLOUT_LABEL, Kind, Object
 from rampgate.spec.backend import Backend, HeaderSource
 from rampgate.spec.base import GROUP
 from rampgate.spec.resources import Key
-from rampgate.spec.rollout import Autoscaling, RouterSpec
+from rampgate.spec.rollout import RouterSpec
 
-ROLLOUT_LABEL = f"{GROUP}/rollout"
-"""On the routers' objects, and on each Service whose clients they serve."""
 MANAGED_LABEL = "app.kubernetes.io/managed-by"
 """On what the controller created, and so not on an adopted Service."""
 ROUTED_LABEL = f"{GROUP}/route-only"
 """On a routers' Service whose only client is a route, so that the routers may stop at rest."""
-PARTING_NOTE = f"{GROUP}/parting-status"
+LAST_STATUS_ANNOTATION = f"{GROUP}/parting-status"
 """On router pods: what they serve if their rollout is gone."""
-MOUNTED_NOTE = f"{GROUP}/mounted"
+MOUNTED_ANNOTATION = f"{GROUP}/mounted"
 """On the Deployment: the Secrets' keys that all of its pods have."""
 ROUTER_PORT = 8080
 
@@ -34,8 +34,8 @@ BUDGETS = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 ROUTER_KINDS = (ACCOUNTS, ROLES, BINDINGS, BUDGETS, AUTOSCALERS, DEPLOYMENTS)
 
 _METRICS_PORT = 9090
-LINGER, _DRAIN = 5, 300
-"""Seconds for kube-proxy to forget a stopping pod, and then for its streams to end."""
+LINGER = 5  # Seconds for kube-proxy to forget a stopping pod.
+_DRAIN = 300  # Seconds after that for its streams to end.
 _RESOURCES = {"requests": {"cpu": "250m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
 _HOME = "/var/run/rampgate"
 
@@ -64,9 +64,9 @@ def selector_of(key: Key) -> dict[str, str]:
     }
 
 
-def secrets_of(backends: Iterable[Backend]) -> frozenset[str]:
+def secrets_of(backends: Iterable[Backend | None]) -> frozenset[str]:
     """As NAME/KEY, which is also each one's path in the pod."""
-    values = (value for backend in backends for value in backend.headers.values())
+    values = (value for backend in backends if backend for value in backend.headers.values())
     secrets = (value.secret for value in values if isinstance(value, HeaderSource))
     return frozenset(f"{secret.name}/{secret.key}" for secret in secrets if secret)
 
@@ -79,20 +79,20 @@ def _new(kind: Kind, key: Key, **fields: object) -> Object:
     return kind.new(routers_key(key), _labels(key), **fields)
 
 
-def service(key: Key, router: RouterSpec, routed: bool) -> Object:
+def service(key: Key, router: RouterSpec, has_route: bool) -> Object:
     port = {"name": "http", "port": router.port, "targetPort": ROUTER_PORT}
-    labels = _labels(key)["labels"] | ({ROUTED_LABEL: "true"} if routed else {})
+    labels = _labels(key)["labels"] | ({ROUTED_LABEL: "true"} if has_route else {})
     spec = {"selector": selector_of(key), "ports": [port]}
-    return SERVICES.new(key, {"labels": labels}, spec=spec)
+    return calls.SERVICES.new(key, {"labels": labels}, spec=spec)
 
 
-def companions(key: Key, router: RouterSpec) -> dict[Kind, Object | None]:
-    """Everything but the Deployment and the Service. None is an object that must not exist."""
+def supporting_objects(key: Key, router: RouterSpec) -> Desired:
+    """Everything but the Deployment and the Service."""
     name = routers_key(key).name
     own = {"apiGroups": [GROUP], "resourceNames": [key.name]}
     rules = [
-        own | {"resources": [ROLLOUTS.plural], "verbs": ["list", "watch"]},
-        own | {"resources": [f"{ROLLOUTS.plural}/evidence"], "verbs": ["create"]},
+        own | {"resources": [calls.ROLLOUTS.plural], "verbs": ["list", "watch"]},
+        own | {"resources": [f"{calls.ROLLOUTS.plural}/evidence"], "verbs": ["create"]},
     ]
     budget = {
         "selector": {"matchLabels": selector_of(key)},
@@ -109,18 +109,18 @@ def companions(key: Key, router: RouterSpec) -> dict[Kind, Object | None]:
             subjects=[{"kind": ACCOUNTS.name, "name": name, "namespace": key.namespace}],
         ),
         BUDGETS: _new(BUDGETS, key, spec=budget),
-        AUTOSCALERS: _autoscaler(key, router.replicas, router.autoscaling)
-        if router.autoscaling
-        else None,
+        AUTOSCALERS: _autoscaler(key, router),
     }
 
 
-def _autoscaler(key: Key, least: int, scaling: Autoscaling) -> Object:
+def _autoscaler(key: Key, router: RouterSpec) -> Object | None:
+    if not (scaling := router.autoscaling):
+        return None
     target = {"apiVersion": DEPLOYMENTS.api_version, "kind": DEPLOYMENTS.name}
     aim = {"type": "Utilization", "averageUtilization": scaling.cpu_percent}
     spec = {
         "scaleTargetRef": target | {"name": routers_key(key).name},
-        "minReplicas": least,
+        "minReplicas": router.replicas,
         "maxReplicas": scaling.max_replicas,
         "metrics": [{"type": "Resource", "resource": {"name": "cpu", "target": aim}}],
     }
@@ -130,28 +130,28 @@ def _autoscaler(key: Key, least: int, scaling: Autoscaling) -> Object:
 def deployment(
     key: Key,
     router: RouterSpec,
-    setup: RouterPodSettings,
+    settings: RouterPodSettings,
     secrets: Mapping[str, bool],
     replicas: int,
 ) -> Object:
     """`secrets` says of each NAME/KEY whether no pod may start without it."""
-    notes = {PARTING_NOTE: "", "prometheus.io/scrape": "true"}
-    notes["prometheus.io/port"] = str(_METRICS_PORT)
+    annotations = {LAST_STATUS_ANNOTATION: "", "prometheus.io/scrape": "true"}
+    annotations["prometheus.io/port"] = str(_METRICS_PORT)
     spec = {
         "replicas": replicas,
         "revisionHistoryLimit": 2,
         "selector": {"matchLabels": selector_of(key)},
         "strategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": "50%"}},
         "template": {
-            "metadata": _labels(key) | {"annotations": notes},
-            "spec": _pod(key, router, setup, secrets),
+            "metadata": _labels(key) | {"annotations": annotations},
+            "spec": _pod(key, router, settings, secrets),
         },
     }
     return _new(DEPLOYMENTS, key, spec=spec)
 
 
 def _pod(
-    key: Key, router: RouterSpec, setup: RouterPodSettings, secrets: Mapping[str, bool]
+    key: Key, router: RouterSpec, settings: RouterPodSettings, secrets: Mapping[str, bool]
 ) -> Object:
     spread = {
         "maxSkew": 1,
@@ -163,10 +163,10 @@ def _pod(
         "serviceAccountName": routers_key(key).name,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": LINGER + _DRAIN + 20,
-        "imagePullSecrets": [{"name": name} for name in setup.pull_secrets],
+        "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "topologySpreadConstraints": [spread],
-        "containers": [_container(key, router.resources or _RESOURCES, setup)],
+        "containers": [_container(key, router.resources or _RESOURCES, settings)],
         "volumes": [
             {"name": "tmp", "emptyDir": {}},
             {"name": "rampgate", "projected": {"sources": _files(secrets)}},
@@ -174,13 +174,13 @@ def _pod(
     }
 
 
-def _container(key: Key, resources: Object, setup: RouterPodSettings) -> Object:
+def _container(key: Key, resources: Object, settings: RouterPodSettings) -> Object:
     # With no limit a pod sees all of the node's cores, and would start a worker for each.
     cores = "limits.cpu" if "cpu" in (resources.get("limits") or ()) else "requests.cpu"
     container = {
         "name": "router",
-        "image": setup.image,
-        "args": _arguments(key, setup),
+        "image": settings.image,
+        "args": _arguments(key, settings),
         "env": [{"name": "CORES", "valueFrom": {"resourceFieldRef": {"resource": cores}}}],
         "ports": [
             {"name": "http", "containerPort": ROUTER_PORT},
@@ -200,16 +200,16 @@ def _container(key: Key, resources: Object, setup: RouterPodSettings) -> Object:
             {"name": "rampgate", "mountPath": _HOME, "readOnly": True},
         ],
     }
-    return container | ({"imagePullPolicy": setup.pull_policy} if setup.pull_policy else {})
+    return container | ({"imagePullPolicy": settings.pull_policy} if settings.pull_policy else {})
 
 
-def _arguments(key: Key, setup: RouterPodSettings) -> list[str]:
+def _arguments(key: Key, settings: RouterPodSettings) -> list[str]:
     return [
         "router",
         key.name,
         f"--listen=0.0.0.0:{ROUTER_PORT}",
         f"--metrics=0.0.0.0:{_METRICS_PORT}",
-        f"--controller={setup.controller}",
+        f"--controller={settings.controller}",
         "--workers=$(CORES)",
         "--cache=/tmp/routing.json",
         f"--token-file={_HOME}/token",
@@ -226,10 +226,10 @@ def _probe(path: str, period: int, failures: int) -> Object:
 
 
 def _files(secrets: Mapping[str, bool]) -> list[Object]:
-    note = {"fieldPath": f"metadata.annotations['{PARTING_NOTE}']"}
+    annotation = {"fieldPath": f"metadata.annotations['{LAST_STATUS_ANNOTATION}']"}
     sources: list[Object] = [
         {"serviceAccountToken": {"audience": AUDIENCE, "path": "token"}},
-        {"downwardAPI": {"items": [{"path": "parting-status", "fieldRef": note}]}},
+        {"downwardAPI": {"items": [{"path": "parting-status", "fieldRef": annotation}]}},
     ]
     for path in sorted(secrets):
         name, _, field = path.partition("/")

@@ -1,19 +1,12 @@
-"""A router's side of a cluster: it watches its own ModelRollout, and needs no controller to."""
+"""Runs inside a router: it watches the router's own ModelRollout, and needs no controller to."""
 
 import asyncio
 import contextlib
 import logging
-import os
-import tempfile
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
-from typing import IO
 
-from rampgate.errors import UserError
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import ROLLOUTS, Object
-from rampgate.kube.certificate_tokens import TokenSource
-from rampgate.kube.client import Credentials, KubeClient
 from rampgate.kube.informer import Informer
 from rampgate.routing import routing_of
 from rampgate.spec.resources import Key
@@ -25,17 +18,6 @@ log = logging.getLogger(__name__)
 
 _FIRST_LIST = 3
 """Seconds to wait for the API server before serving by the cache, which may predate a rollback."""
-_TOKEN_SECONDS = 10
-
-
-def status_after_deletion(status: Status) -> Status:
-    """The least by which a router keeps the serving version serving. It holds no key or salt."""
-    if not (routing := routing_of(status)):
-        return Status()
-    old = routing.state
-    state = State(key="0" * len(old.key), declared=old.declared, serving=routing.stable)
-    kept = state.replace(passthrough=old.passthrough, protocol=old.protocol, match=old.match)
-    return Status(phase="Idle", serving=routing.stable.name, state=kept)
 
 
 class RolloutWatch:
@@ -43,8 +25,10 @@ class RolloutWatch:
         self, api: AsyncKubeClient, key: Key, publish: Callable[[Status], None], last: Status
     ) -> None:
         """`last` is what to go by until the API server says more."""
-        self._key, self._publish, self._last = key, publish, last
-        self._cache = Informer(
+        self._key = key
+        self._publish = publish
+        self._last = last
+        self._informer = Informer(
             api,
             ROLLOUTS,
             self._changed,
@@ -56,18 +40,17 @@ class RolloutWatch:
 
     @contextlib.asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._cache.follow())
+        self._informer.start()
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._cache.tried.wait(), _FIRST_LIST)
-            if not self._cache.listed:
+                await asyncio.wait_for(self._informer.tried.wait(), _FIRST_LIST)
+            if not self._informer.listed:
                 self._publish(self._last)
-            elif not self._cache.items:
+            elif not self._informer.items:
                 self._changed(self._key, None, None)
             yield
         finally:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+            await self._informer.stop()
 
     def _changed(self, key: Key, _: Object | None, item: Object | None) -> None:
         if item is None:
@@ -82,34 +65,18 @@ class RolloutWatch:
         self._publish(self._last)
 
     def _with_rollback_of(self, status: Status) -> Status:
-        last, state = self._last, self._last.state
-        if status.phase == "RolledBack" and state and state.run:
-            last = Status(
-                phase=status.phase, state=state.replace(serving=state.run.control, run=None)
-            )
+        last = self._last
+        if status.phase == "RolledBack" and last.state and last.state.run:
+            state = last.state.replace(serving=last.state.run.control, run=None)
+            last = Status(phase=status.phase, state=state)
         return last.replace(commands=status.commands) if status.pending.rollback else last
 
 
-@contextlib.asynccontextmanager
-async def own_token(credentials: Credentials) -> AsyncIterator[Path]:
-    """A file from which workers read the caller's token, which is renewed as it falls due."""
-    caller = TokenSource(KubeClient(credentials))
-
-    async def renew(file: IO[bytes]) -> None:
-        while True:
-            try:
-                token = (await asyncio.to_thread(caller.token)).encode()
-                file.truncate(os.pwrite(file.fileno(), token, 0))
-            except UserError as error:
-                log.warning("No token to ship evidence with: %s", error)
-            await asyncio.sleep(_TOKEN_SECONDS)
-
-    # Where /proc can reach a file with no name, not even kill -9 leaves the token behind.
-    nameless = Path("/proc/self/fd").is_dir()
-    with (tempfile.TemporaryFile if nameless else tempfile.NamedTemporaryFile)() as file:
-        task = asyncio.create_task(renew(file))
-        try:
-            yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}" if nameless else file.name)
-        finally:
-            task.cancel()
-            await asyncio.to_thread(caller.close)
+def status_after_deletion(status: Status) -> Status:
+    """The least by which a router keeps the serving version serving. It holds no key or salt."""
+    if not (routing := routing_of(status)):
+        return Status()
+    old = routing.state
+    state = State(key="0" * len(old.key), declared=old.declared, serving=routing.stable)
+    kept = state.replace(passthrough=old.passthrough, protocol=old.protocol, match=old.match)
+    return Status(phase="Idle", serving=routing.stable.name, state=kept)

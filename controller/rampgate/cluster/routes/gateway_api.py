@@ -12,13 +12,10 @@ from rampgate.spec.backend import Service
 from rampgate.spec.base import digest
 
 API_VERSION = "gateway.networking.k8s.io/v1"
-
 _TOTALS = (100, 1000, 10_000, 100_000, 1_000_000)
 """The last is the largest weight that the API allows."""
-
 _ROUNDING = 0.1
 """How far, as a part of itself, a share may be off where the total weight is not ours to choose."""
-
 _ADDRESS = ("group", "kind", "namespace", "name", "port", "weight")
 
 
@@ -44,14 +41,15 @@ class GatewayApiAdapter:
         mirror: Service | None,
         split: TrafficSplit,
     ) -> Object:
-        namespace, rules = route["metadata"]["namespace"], list(route["spec"]["rules"])
+        namespace = route["metadata"]["namespace"]
+        rules = list(route["spec"]["rules"])
         for index in indexes:
             rule = _weighted(rules[index], namespace, own, split.shares)
             rules[index] = _mirrored(rule, namespace, mirror, split.mirror)
         spec: Object = route["spec"] | {"rules": rules}
         return spec
 
-    def unheeded(self, route: Object) -> str | None:
+    def why_unaccepted(self, route: Object) -> str | None:
         """One gateway is enough: a removed one's entry can stay in the status for ever."""
         answers = [
             condition
@@ -68,8 +66,9 @@ class GatewayApiAdapter:
 
 
 HTTP_ROUTE = GatewayApiAdapter(Kind(API_VERSION, "HTTPRoute", "httproutes"))
-
 GRPC_ROUTE = GatewayApiAdapter(Kind(API_VERSION, "GRPCRoute", "grpcroutes"))
+ROUTE_ADAPTERS: dict[str, RouteAdapter] = {"httpRoute": HTTP_ROUTE, "grpcRoute": GRPC_ROUTE}
+"""By the field of `spec.traffic` that names a route of the kind."""
 
 
 def _service(reference: Object, namespace: str) -> Service | None:
@@ -92,13 +91,15 @@ def _weighted(
 ) -> Object:
     before = _weights(rule, namespace)
     ours = {service: weight for service, weight in before.items() if service in own}
-    total, alone = sum(ours.values()), len(ours) == len(before)
+    total = sum(ours.values())
     if ours.keys() == shares.keys() and all(
         math.isclose(ours[service] / total, share) for service, share in shares.items()
     ):
         return rule  # However it is written, so that Git's own way of writing it is no drift.
-    least = min(shares.values())
-    weights = _divided(shares, _total_for(least)) if alone else _within(shares, total)
+    if len(ours) == len(before):
+        weights = _divided(shares, _total_for(min(shares.values())))
+    else:
+        weights = _within(shares, total)
     return rule | {"backendRefs": _references(rule["backendRefs"], namespace, own, weights)}
 
 
@@ -132,14 +133,15 @@ def _references(
     """A new backend gets the filters of the one whose traffic it takes. One that is left with no
     traffic goes, as its Service may be deleted next, unless it has filters that no other has."""
     ours = [each for each in before if _service(each, namespace) in own]
-    model = max(ours, key=lambda each: each.get("weight", 1))
-    waiting, after = dict(weights), []
+    heaviest = max(ours, key=lambda each: each.get("weight", 1))
+    waiting = dict(weights)
+    after = []
     for reference in before:
         if (service := _service(reference, namespace)) is None or service not in own:
             after.append(reference)
         else:
             after.append(reference | {"weight": waiting.pop(service, 0)})
-    after += [model | service.dump() | {"weight": weight} for service, weight in waiting.items()]
+    after += [heaviest | service.dump() | {"weight": weight} for service, weight in waiting.items()]
     kept = [_extras(each) for each in after if _service(each, namespace) in weights]
     return [
         each
@@ -179,8 +181,3 @@ def _mirror_filter(service: Service, share: float) -> Object:
     elif total > 100:
         settings["fraction"] = {"numerator": max(1, round(share * total)), "denominator": total}
     return {"type": "RequestMirror", "requestMirror": settings}
-
-
-# The kinds of route, by the field of `spec.traffic` that names one.
-
-ROUTE_ADAPTERS: dict[str, RouteAdapter] = {"httpRoute": HTTP_ROUTE, "grpcRoute": GRPC_ROUTE}

@@ -1,7 +1,7 @@
 """Which of a route's rules are a rollout's, and the patch that makes them follow a split. No I/O.
 
-A rule is claimed when it leads to spec.stable, and the claim is noted on the route. So the rule
-is still known after a promotion, and one that the user points at the candidate is never taken.
+A rollout owns a rule that leads to spec.stable, and notes that in an annotation. So the rule is
+still known after a promotion, and one that the user points at the candidate is never taken.
 """
 
 from dataclasses import dataclass, replace
@@ -9,12 +9,14 @@ from functools import cached_property
 
 from pydantic import TypeAdapter, ValidationError
 
-from rampgate.cluster.routes.adapter import RouteAdapter, RouteRule, Unroutable
+from rampgate.cluster.routes.adapter import RouteAdapter, RouteKey, RouteRule, Unroutable
+from rampgate.cluster.routes.gateway_api import ROUTE_ADAPTERS
 from rampgate.cluster.routes.split import TrafficSplit
 from rampgate.kube.calls import ApiCall, Object, dig, key_of, version_guard
 from rampgate.spec.backend import Service
 from rampgate.spec.base import GROUP
-from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.resources import Key
+from rampgate.spec.rollout import RolloutSpec, TrafficSpec
 from rampgate.spec.state import Record, State
 
 OWNERSHIP_ANNOTATION = f"{GROUP}/claims"
@@ -24,22 +26,25 @@ class Ownership(Record):
     """What one rollout last wrote to the route."""
 
     rules: dict[int, str] = {}  # noqa: RUF012
-    """The mark of each rule, by its index."""
+    """The identity of each rule, by its index."""
     services: tuple[Service, ...] = ()
     mirror: Service | None = None
     routers: Service | None = None
     """Set while the rules lead to the routers."""
 
 
-_CLAIMS = TypeAdapter(dict[str, Ownership])
+_OWNERS = TypeAdapter(dict[str, Ownership])
+
+
+def named_route(rollout: Key, traffic: TrafficSpec) -> RouteKey:
+    return RouteKey(ROUTE_ADAPTERS[traffic.kind], Key(rollout.namespace, traffic.chosen.name))
 
 
 def owners_of(route: Object | None) -> dict[str, Ownership]:
-    """By the rollout's name. A note that somebody has damaged is as good as none."""
+    """By the rollout's name. An annotation that somebody has damaged is as good as none."""
+    text = dig(route, "metadata", "annotations", OWNERSHIP_ANNOTATION) or "{}"
     try:
-        return _CLAIMS.validate_json(
-            dig(route, "metadata", "annotations", OWNERSHIP_ANNOTATION) or "{}"
-        )
+        return _OWNERS.validate_json(text)
     except ValidationError:
         return {}
 
@@ -48,25 +53,26 @@ def owners_of(route: Object | None) -> dict[str, Ownership]:
 class OwnedRules:
     """One rollout's part of one route."""
 
-    provider: RouteAdapter
+    adapter: RouteAdapter
     route: Object
     name: str
     state: State
     rollout: RolloutSpec | None = None
-    """None if it is not valid or names another route. The noted claim is then all there is."""
+    """None if it is not valid or names another route. The annotation is then all there is."""
     routers: Service | None = None
 
-    def __str__(self) -> str:
-        return f"{self.provider.kind.name} {key_of(self.route).name}"
+    @property
+    def key(self) -> RouteKey:
+        return RouteKey(self.adapter, key_of(self.route))
 
     @cached_property
-    def claim(self) -> Ownership | None:
-        return owners_of(self.route).get(self.name)
+    def noted(self) -> Ownership:
+        return self._owners.get(self.name, Ownership())
 
     @cached_property
     def through_routers(self) -> bool:
         """Whether all of the model's traffic goes to the routers."""
-        routers = self.routers or self._noted_claim.routers
+        routers = self.routers or self.noted.routers
         return bool(self._indexes) and all(
             self._rules[index].services & self._own == {routers} for index in self._indexes
         )
@@ -77,41 +83,41 @@ class OwnedRules:
     def patch(self, split: TrafficSplit) -> ApiCall | None:
         """None if the route is as it should be. Raises Unroutable."""
         self._check()
-        claim = Ownership(
-            rules={index: self._rules[index].mark for index in self._indexes},
+        ownership = Ownership(
+            rules={index: self._rules[index].identity for index in self._indexes},
             services=tuple(split.shares),
             mirror=split.mirror and split.mirror[0],
             routers=self.routers if self.routers in split.shares else None,
         )
-        return self._patch(split, claim)
+        return self._patch(split, ownership)
 
-    def parting(self, split: TrafficSplit | None) -> ApiCall | None:
+    def release(self, split: TrafficSplit | None) -> ApiCall | None:
         """Give the route up, on `split` or else as it stands."""
         return self._patch(split if self._indexes else None, None)
 
-    def _patch(self, split: TrafficSplit | None, claim: Ownership | None) -> ApiCall | None:
+    def _patch(self, split: TrafficSplit | None, ownership: Ownership | None) -> ApiCall | None:
         spec = self.route["spec"]
         if split:
-            own, mirror = self._own | set(split.shares), self._noted_claim.mirror
-            spec = self.provider.edited(self.route, self._indexes, own, mirror, split)
-        if spec == self.route["spec"] and claim == self.claim:
+            own = self._own | set(split.shares)
+            spec = self.adapter.edited(self.route, self._indexes, own, self.noted.mirror, split)
+        if spec == self.route["spec"] and ownership == self._owners.get(self.name):
             return None
-        claims = owners_of(self.route) | {self.name: claim}
-        kept = {name: each for name, each in claims.items() if each}
-        note = _CLAIMS.dump_json(kept, exclude_defaults=True).decode() if kept else None
+        owners = self._owners | {self.name: ownership}
+        kept = {name: each for name, each in owners.items() if each}
+        text = _OWNERS.dump_json(kept, exclude_defaults=True).decode() if kept else None
         # The list of rules is replaced whole, so the version is what saves another's edit.
-        metadata = version_guard(self.route) | {"annotations": {OWNERSHIP_ANNOTATION: note}}
-        call = self.provider.kind.patch(key_of(self.route), {"metadata": metadata, "spec": spec})
+        metadata = version_guard(self.route) | {"annotations": {OWNERSHIP_ANNOTATION: text}}
+        call = self.adapter.kind.patch(key_of(self.route), {"metadata": metadata, "spec": spec})
         # An older definition would drop a mirror's percentage, and so mirror everything.
         return replace(call, path=f"{call.path}&fieldValidation=Strict")
 
-    @property
-    def _noted_claim(self) -> Ownership:
-        return self.claim or Ownership()
+    @cached_property
+    def _owners(self) -> dict[str, Ownership]:
+        return owners_of(self.route)
 
     @cached_property
     def _rules(self) -> list[RouteRule]:
-        return self.provider.rules(self.route)
+        return self.adapter.rules(self.route)
 
     @cached_property
     def _own(self) -> frozenset[Service]:
@@ -120,14 +126,14 @@ class OwnedRules:
         services = [version.backend.service for version in versions]
         if rollout := self.rollout:
             services += [each.service for each in (rollout.stable, rollout.candidate) if each]
-        return frozenset(filter(None, (*services, *self._noted_claim.services, self.routers)))
+        return frozenset(filter(None, (*services, *self.noted.services, self.routers)))
 
     @cached_property
     def _indexes(self) -> list[int]:
         if (named := self._named_rule) is not None:
             return [index for index in self._leading_to(*self._own) if index == named]
         stable = self.rollout.stable.service if self.rollout else None
-        if found := {*self._noted(), *self._leading_to(stable, self.routers)}:
+        if found := {*self._noted_indexes(), *self._leading_to(stable, self.routers)}:
             return sorted(found)
         # The route was replaced whole, by a copy that may be older or newer than spec.stable.
         served = (self.state.serving, *self.state.earlier)
@@ -141,13 +147,14 @@ class OwnedRules:
     def _leading_to(self, *services: Service | None) -> list[int]:
         return [i for i, rule in enumerate(self._rules) if not rule.services.isdisjoint(services)]
 
-    def _noted(self) -> list[int]:
-        """A rule that has moved is known by its mark, and one that was edited by its place."""
-        noted, marks = self._noted_claim.rules, [r.mark for r in self._rules]
+    def _noted_indexes(self) -> list[int]:
+        """A rule that has moved is known by its identity, and one that was edited by its index."""
+        noted = self.noted.rules
+        present = [rule.identity for rule in self._rules]
         return [
             index
             for index in self._leading_to(*self._own)
-            if marks[index] in noted.values() or (index in noted and noted[index] not in marks)
+            if present[index] in noted.values() or (index in noted and noted[index] not in present)
         ]
 
     def _check(self) -> None:
@@ -157,10 +164,10 @@ class OwnedRules:
             service = stable.service or self.routers
             place = f"the Service {service.name} on port {service.port}" if service else stable.name
             raise Unroutable(f"it has no {rule} that leads to {place}; add that backend")
-        marks = {self._rules[index].mark for index in self._indexes}
-        for name, other in owners_of(self.route).items():
-            overlaps = marks & set(other.rules.values()) and self._own & set(other.services)
-            if name != self.name and overlaps and not self.claim:
+        identities = {self._rules[index].identity for index in self._indexes}
+        for name, other in self._owners.items():
+            overlaps = identities & set(other.rules.values()) and self._own & set(other.services)
+            if overlaps and self.name not in self._owners:
                 raise Unroutable(
                     f"the rollout {name} manages that rule; if it is gone, remove the route's "
                     f"annotation {OWNERSHIP_ANNOTATION}"

@@ -3,9 +3,8 @@ writes the route itself, with the caller's own rights, and needs no controller."
 
 import contextlib
 
-from rampgate.cluster.routes.adapter import Unroutable
-from rampgate.cluster.routes.gateway_api import ROUTE_ADAPTERS
-from rampgate.cluster.routes.ownership import OwnedRules
+from rampgate.cluster.routes.adapter import RouteKey, Unroutable
+from rampgate.cluster.routes.ownership import OwnedRules, named_route
 from rampgate.cluster.routes.split import direct_split
 from rampgate.errors import UserError
 from rampgate.kube.calls import ROLLOUTS, ApiRefused, Object, key_of
@@ -14,7 +13,6 @@ from rampgate.kube.rollouts import status_of
 from rampgate.routing import rollback_target, routing_of
 from rampgate.spec.backend import Service
 from rampgate.spec.load import parse
-from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec, TrafficSpec
 
 _TRIES = 8
@@ -23,12 +21,11 @@ _TRIES = 8
 def write_rollback(api: KubeClient, item: Object) -> str | None:
     """Make the route follow a ModelRollout in whose status a rollback has been left, and say what
     it now does. None where routers obey the rollback. Raises UserError if no traffic moved."""
-    traffic = parse(TrafficSpec, item["spec"]["traffic"], "spec.traffic")
-    route = f"{ROUTE_ADAPTERS[traffic.kind].kind.name} {traffic.chosen.name}"
+    route = named_route(key_of(item), parse(TrafficSpec, item["spec"]["traffic"], "spec.traffic"))
     try:
         for _ in range(_TRIES):
             try:
-                return _write(api, item, traffic)
+                return _write(api, item, route)
             except ApiRefused as error:
                 if error.code != 409:
                     raise
@@ -41,38 +38,32 @@ def write_rollback(api: KubeClient, item: Object) -> str | None:
         ) from None
 
 
-def _write(api: KubeClient, item: Object, traffic: TrafficSpec) -> str | None:
-    key, status, provider = key_of(item), status_of(item), ROUTE_ADAPTERS[traffic.kind]
+def _write(api: KubeClient, item: Object, route: RouteKey) -> str | None:
+    name = key_of(item).name
+    status = status_of(item)
     if not (routing := routing_of(status)):
         return None
     try:
-        route = api.send(provider.kind.get(Key(key.namespace, traffic.chosen.name)))
+        found = api.send(route.adapter.kind.get(route.key))
     except ApiRefused:
         if (run := routing.state.run) and not run.by_weights:
             return None  # Only routers can have sent anything to this run's candidate.
         raise
-    if not route:
+    if not found:
         raise Unroutable("it does not exist")
-    spec = _spec_of(item)
-    routers = (
-        Service.model_construct(name=key.name, port=spec.router.port)
-        if spec and not spec.by_weights
-        else None
-    )
-    holding = OwnedRules(provider, route, key.name, routing.state, spec, routers)
-    if holding.through_routers:
+    spec = routers = None
+    with contextlib.suppress(UserError):
+        spec = parse(RolloutSpec, item["spec"], "spec")
+    if spec and not spec.by_weights:
+        routers = Service.model_construct(name=name, port=spec.router.port)
+    rules = OwnedRules(route.adapter, found, name, routing.state, spec, routers)
+    if rules.through_routers:
         return None
     target = status.pending.rollback and rollback_target(status, status.pending.rollback.to)
     if target and target.parked_replicas is not None:
         raise Unroutable(f"{target.name} must be scaled up first")
     if not (split := direct_split(routing, lambda service: True)):
         raise Unroutable(f"only a router can call {routing.stable.name}")
-    if call := holding.patch(split):
+    if call := rules.patch(split):
         api.send(call)
-    return f"The {holding} now sends {split}."
-
-
-def _spec_of(item: Object) -> RolloutSpec | None:
-    with contextlib.suppress(UserError):
-        return parse(RolloutSpec, item["spec"], "spec")
-    return None
+    return f"The {route} now sends {split}."

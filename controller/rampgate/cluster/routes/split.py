@@ -18,10 +18,6 @@ class TrafficSplit:
     mirror: tuple[Service, float] | None = None
     """Who gets copies, and of what share of the requests."""
 
-    @property
-    def services(self) -> tuple[Service, ...]:
-        return (*self.shares, *(self.mirror or ())[:1])
-
     def __str__(self) -> str:
         return " and ".join(f"{share * 100:g}% to {to.name}" for to, share in self.shares.items())
 
@@ -52,18 +48,19 @@ def direct_split(routing: Routing, ready: Callable[[Service], bool]) -> TrafficS
 
     A gateway fails the share of a Service that has no endpoints, so such an arm gets none.
     """
-    stable, run, trial = plain_service(routing.stable.backend), routing.run, routing.allocation
+    stable = plain_service(routing.stable.backend)
+    run, allocation = routing.run, routing.allocation
     if stable is None or routing.state.passthrough:
         return None
-    if not (run and trial and (run.by_weights or routing.state.returning)):
+    if not (run and allocation and (run.by_weights or routing.state.returning)):
         return all_to(stable)
     control, candidate = (plain_service(version.backend) for version in run.arms[:2])
     other = candidate if control == stable else control
     if not (control and candidate and other and ready(other)) or control == candidate:
         return all_to(stable)
-    if trial.mode == "shadow":
-        return TrafficSplit({stable: 1.0}, (candidate, trial.slices[0].end))
-    shares = {control: 1 - trial.share, candidate: trial.share}
+    if allocation.mode == "shadow":
+        return TrafficSplit({stable: 1.0}, (candidate, allocation.slices[0].end))
+    shares = {control: 1 - allocation.share, candidate: allocation.share}
     return TrafficSplit({service: share for service, share in shares.items() if share > 0})
 
 

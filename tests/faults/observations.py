@@ -13,56 +13,56 @@ from tests.faults.load import Workers
 from tests.support.processes import eventually
 
 
-class Sight(NamedTuple):
+class StatusSample(NamedTuple):
     asked: float
     answered: float
     status: Status
 
 
-class Shift(NamedTuple):
+class RoutingChange(NamedTuple):
     """Traffic was told to move at some moment between these two."""
 
     after: float
     before: float
 
 
-class Watcher(Workers):
+class StatusWatcher(Workers):
     """Reads the status five times a second, over a link that is never cut."""
 
-    def __init__(self, world):
-        self.sights, self._world = [], world
-        super().__init__([self._look], 0.2)
+    def __init__(self, installation):
+        self.samples, self._installation = [], installation
+        super().__init__([self._sample], 0.2)
 
-    def _look(self):
+    def _sample(self):
         with contextlib.suppress(UserError):
-            asked, status = time.time(), self._world.status()
+            asked, status = time.time(), self._installation.status()
             if status.state:
-                self.sights.append(Sight(asked, time.time(), status))
+                self.samples.append(StatusSample(asked, time.time(), status))
 
-    def shifts(self):
-        sights = self.sights[:]
-        revisions = [routing_of(sight.status).revision for sight in sights]
+    def routing_changes(self):
+        samples = self.samples[:]
+        revisions = [routing_of(sample.status).revision for sample in samples]
         return [
-            Shift(sights[n - 1].asked, sights[n].answered)
-            for n in range(1, len(sights))
+            RoutingChange(samples[n - 1].asked, samples[n].answered)
+            for n in range(1, len(samples))
             if revisions[n] != revisions[n - 1]
         ]
 
 
 @dataclass
-class Verdicts:
+class CheckResults:
     """By the name of each check: what it measured, and where it failed."""
 
     figures: dict = field(default_factory=lambda: defaultdict(list))
     breaches: dict = field(default_factory=lambda: defaultdict(list))
 
-    def judge(self, name, kept, text):
+    def record(self, name, kept, text):
         (self.figures if kept else self.breaches)[name].append(text)
 
     def none_of(self, name, wrong, among, text):
         """A check that had nothing to look at has failed too."""
         example = f", such as {wrong[0]}" if wrong else ""
-        self.judge(name, among and not wrong, f"{len(wrong)} of {len(among):,} {text}{example}")
+        self.record(name, among and not wrong, f"{len(wrong)} of {len(among):,} {text}{example}")
 
     def lines(self, names):
         for name in names:
@@ -75,7 +75,7 @@ class Verdicts:
         return all(self.figures[name] and not self.breaches[name] for name in names)
 
 
-def settled(measure, is_right, timeout=45):
+def measure_until(measure, is_right, timeout=45):
     """The first measurement that is right, or else the last, for a check to find fault with."""
     deadline = time.monotonic() + timeout
     while not is_right(measured := eventually(lambda: [measure()])[0]):

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from rampgate.app.router import allowed_cores
 from rampgate.errors import Unreachable, UserError
 from rampgate.kube.rollouts import KubeRollouts
 from rampgate.spec.status import Commands, Rollback
@@ -38,17 +37,17 @@ def test_a_credential_plugin_is_run(cluster):
     assert KubeRollouts(cluster.write_kubeconfig({"exec": plugin})).whoami() == "admin"
 
 
-def test_a_rollback_takes_nothing_from_one_that_still_waits(site):
-    site.apply(LASTING, stable=STABLE)
-    site.command(pause={}, rollback={"to": "v0"})
-    cluster = KubeRollouts(site.cluster.kubeconfig, namespace=site.namespace)
+def test_a_rollback_takes_nothing_from_one_that_still_waits(tenant):
+    tenant.apply(LASTING, stable=STABLE)
+    tenant.command(pause={}, rollback={"to": "v0"})
+    cluster = KubeRollouts(tenant.cluster.kubeconfig, namespace=tenant.namespace)
     cluster.command(NAME, Commands(rollback=Rollback(reason="INC-42")))
-    assert site.status()["commands"] == {"pause": {}, "rollback": {"reason": "INC-42"}}
+    assert tenant.status()["commands"] == {"pause": {}, "rollback": {"reason": "INC-42"}}
 
 
-def test_each_failure_names_its_cause(site, tmp_path):
-    plane, viewer = site.cluster, site.cluster.account(site.namespace, "rampgate-viewer")
-    site.apply(LASTING, stable=STABLE)
+def test_each_failure_names_its_cause(tenant, tmp_path):
+    plane, viewer = tenant.cluster, tenant.cluster.account(tenant.namespace, "rampgate-viewer")
+    tenant.apply(LASTING, stable=STABLE)
     (tmp_path / "broken").write_text("users: [{token: hunter2")
     causes = {
         "does not exist": (tmp_path / "missing",),
@@ -57,7 +56,7 @@ def test_each_failure_names_its_cause(site, tmp_path):
         f"no rollout {NAME} in namespace default": (plane.kubeconfig,),
         "does not accept your credentials": (plane.write_kubeconfig({"token": "old"}),),
         'cannot patch resource "modelrollouts/status"': (
-            plane.kubeconfig_of(site.namespace, viewer),
+            plane.kubeconfig_of(tenant.namespace, viewer),
         ),
     }
     for cause, arguments in causes.items():
@@ -67,11 +66,13 @@ def test_each_failure_names_its_cause(site, tmp_path):
         KubeRollouts(plane.write_kubeconfig({"token": plane.token}, port=free_port())).get(NAME)
 
 
-def test_the_way_to_the_admin_api_says_what_it_lacks(site):
-    viewer = site.cluster.kubeconfig_of(site.namespace, site.cluster.account(site.namespace))
+def test_the_way_to_the_admin_api_says_what_it_lacks(tenant):
+    viewer = tenant.cluster.kubeconfig_of(
+        tenant.namespace, tenant.cluster.account(tenant.namespace)
+    )
     for kubeconfig, cause in [
         (viewer, "Role rampgate-connect in rampgate-system"),
-        (site.cluster.kubeconfig, "no controller pod is ready in rampgate-system"),
+        (tenant.cluster.kubeconfig, "no controller pod is ready in rampgate-system"),
     ]:
         with pytest.raises(UserError, match=cause), KubeRollouts(kubeconfig).admin():
             pass
@@ -84,6 +85,7 @@ def test_the_way_to_the_admin_api_says_what_it_lacks(site):
             "rampgate.kube.rollouts",
             {"httpx", "aiohttp", "numpy", "kubernetes.client.api.core_v1_api"},
         ),
+        ("rampgate.cluster.routes.rollback", {"httpx", "aiohttp", "numpy", "sqlalchemy"}),
         ("rampgate.app.router", {"numpy", "scipy", "fastapi", "sqlalchemy"}),
     ],
 )
@@ -92,19 +94,3 @@ def test_nothing_slow_is_imported(module, slow):
     assert not slow & set(
         subprocess.check_output([sys.executable, "-c", script], text=True).split()
     )
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"cpu.max": "50000 100000"},
-        {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
-    ],
-)
-def test_workers_are_no_more_than_a_cpu_limit_allows(tmp_path, files):
-    (tmp_path / "cpu").mkdir()
-    (tmp_path / "cpu.max").write_text("max 100000")
-    assert allowed_cores(tmp_path) == min(len(os.sched_getaffinity(0)), 16)
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert allowed_cores(tmp_path) == 1

@@ -31,10 +31,10 @@ ALLOWED = {
 @pytest.fixture(scope="module")
 def home(cluster, controller):
     with contextlib.ExitStack() as stack:
-        site = Tenant(cluster, stack)
-        site.apply(LASTING, stable=site.backend("v1"), candidate=site.backend("v2"))
-        site.until(run=1)
-        yield site
+        tenant = Tenant(cluster, stack)
+        tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=tenant.backend("v2"))
+        tenant.until(run=1)
+        yield tenant
 
 
 def admin(controller, home, token, method="GET", path="", **options):
@@ -77,9 +77,9 @@ def abilities(controller, home, token):
     return managed
 
 
-def token_with(site, *roles, audience=None):
-    account = site.cluster.account(site.namespace, *roles)
-    return site.cluster.token_of(site.namespace, account, audience)
+def token_with(tenant, *roles, audience=None):
+    account = tenant.cluster.account(tenant.namespace, *roles)
+    return tenant.cluster.token_of(tenant.namespace, account, audience)
 
 
 @pytest.mark.parametrize("role", ALLOWED)
@@ -87,8 +87,8 @@ def test_a_role_may_do_its_own_work_and_no_more(controller, home, role):
     assert abilities(controller, home, token_with(home, role)) == ALLOWED[role]
 
 
-def test_every_role_in_one_namespace_gives_nothing_in_another(controller, home, site):
-    token = token_with(site, *ALLOWED)
+def test_every_role_in_one_namespace_gives_nothing_in_another(controller, home, tenant):
+    token = token_with(tenant, *ALLOWED)
     assert abilities(controller, home, token) == set()
     listed = httpx.get(
         f"{controller.url}/v1/rollouts", headers={"authorization": f"Bearer {token}"}
@@ -120,22 +120,24 @@ def test_a_caller_with_no_valid_token_is_refused(controller, home, token):
     assert admin(controller, home, token).status_code == 401
 
 
-async def test_a_controller_that_may_not_check_tokens_asks_callers_to_try_again(site):
-    kubeconfig = site.cluster.kubeconfig_of(site.namespace, site.cluster.account(site.namespace))
+async def test_a_controller_that_may_not_check_tokens_asks_callers_to_try_again(tenant):
+    kubeconfig = tenant.cluster.kubeconfig_of(
+        tenant.namespace, tenant.cluster.account(tenant.namespace)
+    )
     async with AsyncKubeClient(load_credentials(kubeconfig)) as api:
         with pytest.raises(Unreachable, match="cannot check tokens"):
-            await ClusterAuthorizer(api).identify(site.cluster.token)
+            await ClusterAuthorizer(api).identify(tenant.cluster.token)
 
 
 def test_a_client_certificate_gets_its_own_rights_through_a_ticket(controller, home):
     kubeconfig = home.cluster.certificate_kubeconfig("oncall-1", home.namespace)
-    caller = certificate_tokens.TokenSource(KubeClient(load_credentials(kubeconfig)))
+    tokens = certificate_tokens.TokenSource(KubeClient(load_credentials(kubeconfig)))
     with pytest.raises(UserError, match="needs the ClusterRole rampgate-ticket"):
-        caller.token()
+        tokens.token()
 
     home.cluster.bind("", "rampgate-ticket", {"kind": "User", "name": "oncall-1"})
     home.cluster.bind(home.namespace, "rampgate-viewer", {"kind": "User", "name": "oncall-1"})
-    ticket = eventually(caller.token)
+    ticket = eventually(tokens.token)
     assert admin(controller, home, ticket).status_code == 200
     assert admin(controller, home, ticket, path="/captures").status_code == 403
     filed = home.send(

@@ -8,11 +8,11 @@ import yaml
 
 from rampgate.spec.config import Config
 from rampgate.spec.load import parse
+from tests.cluster.routes.test_compatibility import found
 from tests.support.processes import rampgate
 from tests.support.routes import backend
-from tests.traffic.test_pairing import found
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def blocks(page):

@@ -31,7 +31,7 @@ def canary(share):
     return TrafficSplit({V1: 1 - share, V2: share})
 
 
-def holding(route, promoted=False, name="bot", **named):
+def owned_rules(route, promoted=False, name="bot", **named):
     v1, v2 = version("v1", "bot-v1"), version("v2", "bot-v2")
     state = State(key="k", declared="", serving=v2 if promoted else v1, earlier=(v1,) * promoted)
     traffic = {"httpRoute": {"name": "bot"} | named, "mode": "weights"}
@@ -41,7 +41,7 @@ def holding(route, promoted=False, name="bot", **named):
 
 def written(route, split, **options):
     untouched = copy.deepcopy(route)
-    call = holding(route, **options).patch(split)
+    call = owned_rules(route, **options).patch(split)
     assert route == untouched
     if call is None:
         return route
@@ -65,7 +65,7 @@ def test_after_any_shares_the_route_is_again_as_it_was(shares, mirrors):
     for share in shares:
         split = TrafficSplit({V1: 1.0}, (V2, share)) if mirrors else canary(share)
         route = written(route, split)
-        assert holding(route).patch(split) is None
+        assert owned_rules(route).patch(split) is None
     assert written(route, all_to(V1))["spec"] == before["spec"]
 
 
@@ -113,7 +113,7 @@ def test_a_claimed_rule_is_still_ours_after_its_match_is_edited():
     assert [weights(route, index) for index in (0, 1)] == [{"bot-v1": 1}] * 2
 
 
-def test_a_route_whose_note_is_damaged_is_claimed_again():
+def test_a_route_whose_annotation_is_damaged_is_claimed_again():
     route = route_of(rule("/", ref("bot-v2")))
     route["metadata"]["annotations"] = {OWNERSHIP_ANNOTATION: "{"}
     assert weights(written(route, all_to(V1), promoted=True)) == {"bot-v1": 1}

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from rampgate.cluster.source import ClusterSource
-from rampgate.control.source import Conflict
+from rampgate.control.reconcile import Conflict
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import ROLLOUTS
 from rampgate.kube.client import load_credentials
@@ -64,40 +64,40 @@ async def soon(condition):
 
 
 @contextlib.asynccontextmanager
-async def following(cache):
-    task = asyncio.create_task(cache.follow())
+async def following(informer):
+    informer.start()
     try:
-        await soon(lambda: cache.listed)
-        yield cache
+        await soon(lambda: informer.listed)
+        yield informer
     finally:
-        task.cancel()
+        await informer.stop()
 
 
-async def test_a_rollback_and_a_deletion_are_seen_after_a_watch_falls_silent(site, link):
+async def test_a_rollback_and_a_deletion_are_seen_after_a_watch_falls_silent(tenant, link):
     for name in ("bot", "other"):
-        site.apply(LASTING, name, stable=STABLE)
-    cache = Informer(link.api, ROLLOUTS, lambda *_: None, site.namespace, watch_seconds=1)
-    async with following(cache):
+        tenant.apply(LASTING, name, stable=STABLE)
+    informer = Informer(link.api, ROLLOUTS, lambda *_: None, tenant.namespace, watch_seconds=1)
+    async with following(informer):
         link.fall_silent()
-        site.command(rollback={})
-        site.send(ROLLOUTS.delete(site.key("other")))
-        await soon(lambda: list(cache.items) == [site.key()])
-        assert cache.get(site.key())["status"]["commands"] == {"rollback": {}}
+        tenant.command(rollback={})
+        tenant.send(ROLLOUTS.delete(tenant.key("other")))
+        await soon(lambda: list(informer.items) == [tenant.key()])
+        assert informer.get(tenant.key())["status"]["commands"] == {"rollback": {}}
 
 
-async def test_a_watch_whose_version_has_expired_lists_again(site, api):
-    site.apply(LASTING, stable=STABLE)
-    cache = Informer(api, ROLLOUTS, lambda *_: None, site.namespace, watch_seconds=1)
-    async with following(cache):
-        cache.items.clear()  # As if it had missed the object, and its place were long past.
+async def test_a_watch_whose_version_has_expired_lists_again(tenant, api):
+    tenant.apply(LASTING, stable=STABLE)
+    informer = Informer(api, ROLLOUTS, lambda *_: None, tenant.namespace, watch_seconds=1)
+    async with following(informer):
+        informer.items.clear()  # As if it had missed the object, and its place were long past.
         async with asyncio.timeout(60):
-            while not cache.items:
-                cache._position = 1
+            while not informer.items:
+                informer._position = 1
                 await asyncio.sleep(0.02)
 
 
-async def test_a_leader_that_is_cut_off_stops_before_another_starts(site, api, link):
-    lease = site.key("lease")
+async def test_a_leader_that_is_cut_off_stops_before_another_starts(tenant, api, link):
+    lease = tenant.key("lease")
     first, second = LeaderElection(link.api, lease, "a", 3), LeaderElection(api, lease, "b", 3)
     while not first.leading:
         await first.attempt()
@@ -111,28 +111,28 @@ async def test_a_leader_that_is_cut_off_stops_before_another_starts(site, api, l
     assert not first.leading
 
 
-async def test_a_write_is_refused_after_a_command_or_the_loss_of_the_lease(site, api):
-    site.apply(LASTING, stable=STABLE)
-    lease, changed = site.key("lease"), []
+async def test_a_write_is_refused_after_a_command_or_the_loss_of_the_lease(tenant, api):
+    tenant.apply(LASTING, stable=STABLE)
+    lease, changed = tenant.key("lease"), []
     election = LeaderElection(api, lease, "a")
     source = ClusterSource(api, election, None)
     async with source.watching(changed.append, lambda key: None):
-        await source.write(await source.read(site.key()), Status(phase="Idle"))
-        stale = await source.read(site.key())
+        await source.write(await source.read(tenant.key()), Status(phase="Idle"))
+        stale = await source.read(tenant.key())
         await asyncio.sleep(0.2)
-        assert site.key() not in changed  # Its own write is no news.
+        assert tenant.key() not in changed  # Its own write is no news.
 
-        site.command(rollback={})
+        tenant.command(rollback={})
         with pytest.raises(Conflict):
             await source.write(stale, Status(phase="Promoted"))
-        await soon(lambda: source.status(site.key()).pending.rollback)
-        assert site.key() in changed
+        await soon(lambda: source.status(tenant.key()).pending.rollback)
+        assert tenant.key() in changed
 
-        site.kubectl("patch", "lease/lease", "--type=merge", '-p={"spec":{"holderIdentity":"b"}}')
+        tenant.kubectl("patch", "lease/lease", "--type=merge", '-p={"spec":{"holderIdentity":"b"}}')
         await election.attempt()
         with pytest.raises(Conflict):
-            await source.write(await source.read(site.key()), Status(phase="Promoted"))
-    assert site.status()["phase"] == "Idle"
+            await source.write(await source.read(tenant.key()), Status(phase="Promoted"))
+    assert tenant.status()["phase"] == "Idle"
 
 
 def test_a_fault_in_a_status_hides_no_rollback():

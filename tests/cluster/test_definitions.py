@@ -29,10 +29,10 @@ def guardrail(**fields):
     return {"guardrails": [{"name": "g"} | fields]}
 
 
-def submit(site, kind, changes):
-    body = kind.new(site.key(), spec=copy.deepcopy(FORMS[kind][1]) | changes)
-    path = kind.path(site.namespace, dryRun="All", fieldValidation="Strict")
-    return site.send(ApiCall("POST", path, body))["spec"]
+def submit(tenant, kind, changes):
+    body = kind.new(tenant.key(), spec=copy.deepcopy(FORMS[kind][1]) | changes)
+    path = kind.path(tenant.namespace, dryRun="All", fieldValidation="Strict")
+    return tenant.send(ApiCall("POST", path, body))["spec"]
 
 
 def test_the_committed_definitions_are_those_of_the_models():
@@ -60,9 +60,9 @@ def test_the_committed_definitions_are_those_of_the_models():
         (ROLLOUTS, {"candidate": STABLE, "router": {"resources": {"limits": {"cpu": 2}}}}),
     ],
 )
-def test_what_a_file_may_say_applies_and_comes_back_unchanged(site, kind, changes):
+def test_what_a_file_may_say_applies_and_comes_back_unchanged(tenant, kind, changes):
     model, base = FORMS[kind]
-    assert parse(model, submit(site, kind, changes)) == parse(model, base | changes)
+    assert parse(model, submit(tenant, kind, changes)) == parse(model, base | changes)
 
 
 @pytest.mark.parametrize(
@@ -94,24 +94,24 @@ def test_what_a_file_may_say_applies_and_comes_back_unchanged(site, kind, change
         (ROLLOUTS, {"router": {"autoscaling": {"maxReplicas": 1}}}, "at least replicas"),
     ],
 )
-def test_a_common_mistake_is_refused_at_the_door_as_it_is_in_a_file(site, kind, changes, cause):
+def test_a_common_mistake_is_refused_at_the_door_as_it_is_in_a_file(tenant, kind, changes, cause):
     model, base = FORMS[kind]
     with pytest.raises(UserError):
         parse(model, base | changes)
     with pytest.raises(ApiRefused, match=cause):
-        submit(site, kind, changes)
+        submit(tenant, kind, changes)
 
 
-def test_every_shipped_policy_applies(site):
+def test_every_shipped_policy_applies(tenant):
     folder = Path(__file__).parents[2] / "policies"
-    applied = site.kubectl("apply", "--dry-run=server", "-f", folder)
+    applied = tenant.kubectl("apply", "--dry-run=server", "-f", folder)
     assert len(applied.splitlines()) >= len(list(folder.glob("*.yaml"))) >= 5
 
 
-def test_a_rollout_that_no_controller_has_seen_does_not_look_healthy(site):
-    site.apply(QUICK, stable=STABLE)
-    assert site.status() == {"observedGeneration": -1}
-    assert site.kubectl("get", "mr").split()[:3] == ["NAME", "PHASE", "SERVING"]
+def test_a_rollout_that_no_controller_has_seen_does_not_look_healthy(tenant):
+    tenant.apply(QUICK, stable=STABLE)
+    assert tenant.status() == {"observedGeneration": -1}
+    assert tenant.kubectl("get", "mr").split()[:3] == ["NAME", "PHASE", "SERVING"]
 
 
 def test_the_high_availability_overlay_meets_the_restricted_pod_security_level(cluster):

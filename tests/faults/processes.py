@@ -18,7 +18,7 @@ def faketime():
     return next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
 
 
-def lacking():
+def missing_requirement():
     """What keeps this machine from a fault run, if anything."""
     if not faketime():
         return "needs Debian's libfaketime"
@@ -27,7 +27,7 @@ def lacking():
     return None
 
 
-class Part:
+class RampgateProcess:
     """A controller or a router, with its children, as a container would hold them."""
 
     def __init__(self, name, folder, arguments, health, links, port):

@@ -18,7 +18,7 @@ class Network:
 
     def link(self, ports):
         """`ports()` lists where it leads. Connections take turns, as behind a Service."""
-        self._links.append(link := Link(self, ports))
+        self._links.append(link := TcpRelay(self, ports))
         link.set("open")
         return link
 
@@ -30,7 +30,7 @@ class Network:
             link.set("refusing")
 
 
-class Link:
+class TcpRelay:
     """Refusing, it resets its connections and takes no more. Silent, it holds their bytes back
     until it is open again, which is what a black hole is to TCP."""
 

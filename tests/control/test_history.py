@@ -35,18 +35,20 @@ def source(file, store):
 
 class Replica:
     def __init__(self, source, store):
-        self.source, self.recorder = source, HistoryWriter(store)
-        self._reconciler = Reconciler(source, store, self.recorder, (), time.time)
+        self.source, self.history = source, HistoryWriter(store)
+        self._reconciler = Reconciler(source, store, self.history, (), time.time)
 
     async def look(self, **commands):
         if commands:
             await self.source.command(self.source.key, Commands(**commands))
         await self._reconciler.reconcile(self.source.key)
-        await self.recorder.close()
+        await self.history.close()
         return self.source.status(self.source.key)
 
 
-async def test_lines_are_kept_when_a_write_lands_and_its_answer_is_lost(source, store, monkeypatch):
+async def test_entries_are_kept_when_a_write_lands_and_its_answer_is_lost(
+    source, store, monkeypatch
+):
     replica, write = Replica(source, store), source.write
     await replica.look()
 
@@ -65,7 +67,7 @@ async def test_lines_are_kept_when_a_write_lands_and_its_answer_is_lost(source, 
 async def test_a_replica_that_leads_again_keeps_what_the_one_between_did_not(source, store):
     first, second = Replica(source, store), Replica(source, store)
     await first.look()
-    second.recorder.record = lambda *_: None  # It dies before the database hears of it.
+    second.history.record = lambda *_: None  # It dies before the database hears of it.
     await second.look(pause=Command())
     status = await first.look()
     assert "Pause" in [entry.reason for entry in status.state.journal]
@@ -76,7 +78,7 @@ async def test_a_deposed_leader_does_not_set_the_stored_status_back(source, stor
     running = await Replica(source, store).look()
     await Replica(source, store).look(rollback=Rollback())
     deposed = HistoryWriter(store)
-    deposed.record(source.key, running, time.time(), changed=True, lines=[])
+    deposed.record(source.key, running, time.time(), changed=True, entries=[])
     await deposed.close()
     assert store.statuses.load(source.key).phase == "RolledBack"
 

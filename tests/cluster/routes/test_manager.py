@@ -10,7 +10,6 @@ import yaml
 from rampgate.cluster.routes.ownership import OWNERSHIP_ANNOTATION
 from rampgate.kube.calls import DEPLOYMENTS, ROLLOUTS, SERVICES, Kind
 from rampgate.spec.resources import Key
-from tests.support.cluster import cluster  # noqa: F401
 from tests.support.processes import eventually
 from tests.support.prometheus import Exporter, Prometheus
 from tests.support.provider_runs import threshold
@@ -54,7 +53,7 @@ def exporter():
 
 
 @pytest.fixture(scope="module")
-def controller(cluster, exporter, tmp_path_factory):  # noqa: F811
+def controller(cluster, exporter, tmp_path_factory):
     define_routes(cluster)
     folder = tmp_path_factory.mktemp("routes")
     with Prometheus(folder, exporter.url) as prometheus:
@@ -122,7 +121,7 @@ class Shop(Tenant):
 
 
 @pytest.fixture
-def shop(cluster, controller):  # noqa: F811
+def shop(cluster, controller):
     with contextlib.ExitStack() as stack:
         yield Shop(cluster, stack)
         print(controller.process.output[-3000:])

@@ -15,14 +15,14 @@ def health(rollout):
     return lua.execute(script).status
 
 
-def test_health_follows_the_run(site, controller):
-    site.apply(LASTING, stable=site.backend("v1"))
-    site.until(phase="Idle")
-    idle = site.get(ROLLOUTS)
+def test_health_follows_the_run(tenant, controller):
+    tenant.apply(LASTING, stable=tenant.backend("v1"))
+    tenant.until(phase="Idle")
+    idle = tenant.get(ROLLOUTS)
     assert health(idle) == "Healthy"
     assert health(idle | {"metadata": {"generation": 2}}) == "Progressing"
 
-    site.apply(LASTING, stable=site.backend("v1"), candidate=site.backend("v2"))
+    tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=tenant.backend("v2"))
     for command, status, expected in [
         ({}, {"run": 1}, "Progressing"),
         ({"pause": {}}, {"reason": "Paused"}, "Suspended"),
@@ -30,6 +30,6 @@ def test_health_follows_the_run(site, controller):
         ({"retry": {"run": 1}}, {"run": 2}, "Progressing"),
         ({"promote": {"run": 2, "reason": "test"}}, {"phase": "Promoted"}, "Healthy"),
     ]:
-        site.command(**command)
-        site.until(**status)
-        assert health(site.get(ROLLOUTS)) == expected
+        tenant.command(**command)
+        tenant.until(**status)
+        assert health(tenant.get(ROLLOUTS)) == expected

@@ -21,7 +21,7 @@ from tests.support.traefik import PARENT, Clients, Model, RouterPod, Traefik
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-SHIPPED = yaml.safe_load((Path(__file__).parents[2] / "policies/gateway-traefik.yaml").read_text())
+SHIPPED = yaml.safe_load((Path(__file__).parents[3] / "policies/gateway-traefik.yaml").read_text())
 STAGES = [{"canary": {"percent": percent, "duration": "3s"}} for percent in (20, 50)]
 BY_WEIGHTS = {
     "unit": {"request": {}},
@@ -38,7 +38,7 @@ BY_ROUTER = {
 
 
 @dataclass
-class World:
+class Servers:
     cluster: ControlPlane
     traefik: Traefik
     prometheus: Prometheus
@@ -46,10 +46,10 @@ class World:
 
 
 @pytest.fixture(scope="module")
-def world(shared, tmp_path_factory):
+def servers(shared, tmp_path_factory):
     for name in ("etcd", "kube-apiserver", "kubectl", "traefik", "prometheus"):
         program(name)  # While there is still a network to fetch it from.
-    folder = tmp_path_factory.mktemp("world")
+    folder = tmp_path_factory.mktemp("servers")
     with own_network(), ControlPlane(folder) as cluster:
         cluster.kubectl("apply", "--server-side", "-f", shared / "data/gateway-api")
         cluster.install()
@@ -59,14 +59,14 @@ def world(shared, tmp_path_factory):
             with ControllerProcess(
                 cluster, f"sqlite:///{folder}/db", f"--config={config}"
             ) as controller:
-                yield World(cluster, traefik, prometheus, controller)
+                yield Servers(cluster, traefik, prometheus, controller)
 
 
 class Shop(Tenant):
     """v1 serves behind the gateway, v2 is as good, and v3 fails every other request."""
 
-    def __init__(self, world, stack, folder):
-        super().__init__(world.cluster, stack)
+    def __init__(self, servers, stack, folder):
+        super().__init__(servers.cluster, stack)
         self.models = {
             name: stack.enter_context(Model(name, failing))
             for name, failing in {"v1": 0, "v2": 0, "v3": 2}.items()
@@ -77,8 +77,8 @@ class Shop(Tenant):
         host = f"{self.namespace}.test"
         self.route = {"parentRefs": [PARENT], "hostnames": [host], "rules": self._rules()}
         self.create(ROUTES, "bot", spec=self.route)
-        self.pod = stack.enter_context(RouterPod(self, world.controller, folder))
-        self.clients = stack.enter_context(Clients(world.traefik.url, host))
+        self.pod = stack.enter_context(RouterPod(self, servers.controller, folder))
+        self.clients = stack.enter_context(Clients(servers.traefik.url, host))
 
     def _rules(self):
         added = {"add": [{"name": "x-team", "value": "bots"}]}
@@ -105,10 +105,10 @@ class Shop(Tenant):
 
 
 @pytest.fixture
-def shop(world, tmp_path):
+def shop(servers, tmp_path):
     with contextlib.ExitStack() as stack:
-        yield Shop(world, stack, tmp_path)
-        print(world.controller.process.output[-3000:])
+        yield Shop(servers, stack, tmp_path)
+        print(servers.controller.process.output[-3000:])
 
 
 @contextlib.contextmanager
@@ -171,31 +171,31 @@ def test_deleting_the_rollout_in_mid_run_leaves_the_route_on_the_serving_version
     assert not shop.clients.failures()
 
 
-def test_an_outage_of_prometheus_holds_the_run_even_across_a_restart(shop, world):
+def test_an_outage_of_prometheus_holds_the_run_even_across_a_restart(shop, servers):
     stages = [{"canary": {"percent": 50}}, {"approval": {}}]
     shop.roll_out(BY_WEIGHTS | {"stages": stages}, "v2", "weights")
     shop.until(reason="AwaitingApproval", timeout=120)
-    world.prometheus.stop()
+    servers.prometheus.stop()
     try:
         shop.until(saying="Prometheus default cannot be reached")
         shop.command(approve={"run": 1})
         shop.until(reason="QueryFailed", commands=None)
-        with down(world.controller):
+        with down(servers.controller):
             pass
         time.sleep(3)
         print(shop.until(phase="Holding", saying="cannot be reached")["message"])
         assert weights(shop.get(ROUTES)) == {"bot-v1": 50, "bot-v2": 50}
     finally:
-        world.prometheus.start()
+        servers.prometheus.start()
     shop.until(phase="Promoted", timeout=120)
     assert not shop.clients.failures()
 
 
-def test_by_weights_a_rollback_needs_no_controller(shop, world):
+def test_by_weights_a_rollback_needs_no_controller(shop, servers):
     lasting = BY_WEIGHTS | {"stages": [{"canary": {"percent": 50, "duration": "1h"}}]}
     shop.roll_out(lasting, "v2", "weights")
     eventually(lambda: (200, "v2", False) in shop.clients.answers)
-    with down(world.controller):
+    with down(servers.controller):
         done = shop.cli("rollback", "bot")
         assert (done.returncode, "100% to bot-v1" in done.stdout) == (0, True), done
         shop.clients.only("v1")
@@ -204,11 +204,11 @@ def test_by_weights_a_rollback_needs_no_controller(shop, world):
     assert not shop.clients.failures()
 
 
-def test_after_the_routers_have_left_a_rollback_needs_no_controller(shop, world):
+def test_after_the_routers_have_left_a_rollback_needs_no_controller(shop, servers):
     shop.roll_out(BY_ROUTER | {"stages": STAGES[1:]}, "v2", "router")
     shop.until(phase="Promoted", timeout=180)
     shop.clients.only("v2", routed=False)
-    with down(world.controller):
+    with down(servers.controller):
         assert shop.cli("rollback", "bot").returncode == 0
         shop.clients.only("v1", routed=False)
     shop.until(phase="RolledBack", serving="v1")

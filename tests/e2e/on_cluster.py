@@ -1,6 +1,6 @@
 """A rollout's whole life on a cluster that runs pods, under load, with no failed request.
 
-    python -m tests.kube.scenario --image rampgate:0.1.0 [--database URL]
+    python -m tests.e2e.on_cluster --image rampgate:0.1.0 [--database URL]
 
 It uses kubectl's current context, where the image must be loaded. It installs Rampgate and
 removes it again, so it refuses a cluster that already has it.
@@ -19,7 +19,7 @@ import yaml
 
 from tests.support.processes import eventually, rampgate
 
-FILES = Path(__file__).with_name("scenario_files")
+FILES = Path(__file__).with_name("on_cluster_files")
 MANIFESTS = Path(__file__).parents[2] / "manifests"
 SYSTEM, NAMESPACE = "rampgate-system", "rampgate-scenario"
 PATIENCE = 420
@@ -84,7 +84,7 @@ def everyone_gets(answer):
     eventually(lambda: set(arms()) == {answer}, 60, 1)
 
 
-def tally():
+def client_counts():
     return json.loads(kubectl("logs", "deploy/load", "--tail=1"))
 
 
@@ -239,7 +239,7 @@ def main(folder, options):
         disturb(options.database)
         promote_roll_back_and_eject()
         delete_and_uninstall(folder)
-        result = tally()
+        result = client_counts()
         assert not result["failures"], result
         step(f"No request failed, of {sum(result['answers'].values()):,}: {result['answers']}")
     except AssertionError:

@@ -1,4 +1,4 @@
-"""A whole installation on loopback, with a link that can be cut wherever one part calls another."""
+"""A whole installation on loopback, with a link that can be cut wherever one process calls another."""
 
 import contextlib
 import json
@@ -8,21 +8,21 @@ from rampgate.kube.leader_election import LEASES
 from rampgate.kube.rollouts import status_of
 from rampgate.spec.resources import Key
 from rampgate.store.store import Store
-from tests.faults.links import Network
-from tests.faults.parts import ApiServer, Part, SmallPostgres
+from tests.faults.network import Network
+from tests.faults.processes import ApiServer, RampgateProcess, SmallPostgres
 from tests.support.cluster import SYSTEM
 from tests.support.models import ModelServer
 from tests.support.processes import free_port
 from tests.support.tenant import NAME, Tenant
 
 
-class World:
+class Installation:
     def __init__(self, folder, stack):
         self._folder, self._stack = folder, stack
         self.cluster = stack.enter_context(ApiServer(folder))
         self.cluster.install()
-        self.site = Tenant(self.cluster, contextlib.ExitStack())
-        self.key = self.site.key()
+        self.tenant = Tenant(self.cluster, contextlib.ExitStack())
+        self.key = self.tenant.key()
         self.postgres = stack.enter_context(SmallPostgres(max_wal_size="64MB", min_wal_size="32MB"))
         self._database = self.postgres.database()
         self.store = stack.enter_context(contextlib.closing(Store(self._database)))
@@ -34,14 +34,14 @@ class World:
         """Where the application reports."""
 
     def status(self):
-        return status_of(self.site.send(ROLLOUTS.get(self.key)))
+        return status_of(self.tenant.send(ROLLOUTS.get(self.key)))
 
     def leader(self):
-        holder = self.site.send(LEASES.get(Key(SYSTEM, "rampgate")))["spec"]["holderIdentity"]
-        return next(part for part in self.controllers if holder.endswith(f":{part.port}"))
+        holder = self.tenant.send(LEASES.get(Key(SYSTEM, "rampgate")))["spec"]["holderIdentity"]
+        return next(process for process in self.controllers if holder.endswith(f":{process.port}"))
 
     def token(self, role):
-        namespace = self.site.namespace
+        namespace = self.tenant.namespace
         return self.cluster.token_of(namespace, self.cluster.account(namespace, role))
 
     def router(self, name):
@@ -51,9 +51,9 @@ class World:
             *("router", NAME, f"--listen=127.0.0.1:{port}", f"--metrics=127.0.0.1:{health}"),
             *("--workers=1", f"--controller=http://127.0.0.1:{links['controllers'].port}"),
             f"--cache={self._folder / name}.json",
-            self._kubeconfig(self.token("rampgate-router"), self.site.namespace, links),
+            self._kubeconfig(self.token("rampgate-router"), self.tenant.namespace, links),
         )
-        return self._part(name, arguments, health, links, port)
+        return self._process(name, arguments, health, links, port)
 
     def _controller(self, name):
         port = free_port()
@@ -70,12 +70,12 @@ class World:
             *("--external-routers", f"--config={config}"),
             self._kubeconfig(self.cluster.token_of(SYSTEM, "rampgate-controller"), SYSTEM, links),
         )
-        return self._part(name, arguments, port, links, port)
+        return self._process(name, arguments, port, links, port)
 
-    def _part(self, name, *details):
-        part = Part(name, self._folder, *details)
-        self._stack.callback(part.kill)
-        return part
+    def _process(self, name, *details):
+        process = RampgateProcess(name, self._folder, *details)
+        self._stack.callback(process.kill)
+        return process
 
     def _kubeconfig(self, token, namespace, links):
         path = self.cluster.write_kubeconfig({"token": token}, namespace, links["API server"].port)
@@ -85,4 +85,6 @@ class World:
         return self._network.link(lambda: [server.port])
 
     def _service(self):
-        return self._network.link(lambda: [part.port for part in self.controllers if part.ready])
+        return self._network.link(
+            lambda: [process.port for process in self.controllers if process.ready]
+        )

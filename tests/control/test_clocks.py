@@ -94,17 +94,17 @@ async def test_outcomes_fall_in_their_windows_and_guardrails_windows_keep_time(s
     async with skewed(HALF) as pair:
         models = await asyncio.to_thread(list, map(serve_and_sell, range(30)))
         await until(lambda: pair.evidence().coverage.matched == 30)
-        settled = pair.evidence(later=60).cohorts[CANARY]
-        assert settled.metrics[0].arm(CANDIDATE).total == pytest.approx(models.count("v2"))
-        assert settled.metrics[1].minute == pytest.approx(time.time() / 60, abs=2)
+        canary = pair.evidence(later=60).cohorts[CANARY]
+        assert canary.metrics[0].arm(CANDIDATE).total == pytest.approx(models.count("v2"))
+        assert canary.metrics[1].minute == pytest.approx(time.time() / 60, abs=2)
 
 
 @pytest.mark.parametrize(("warmup", "counted"), [("0s", 1), ("5m", 0)])
 async def test_a_warm_up_lasts_its_own_time(skewed, warmup, counted):
     async with skewed({"shadow": {"percent": 100, "warmup": warmup, "duration": "1h"}}) as pair:
         await asyncio.to_thread(pair.ask, "ann")
-    ledger = pair.evidence().cohorts.get(stage_cohort(0))
-    assert (ledger.requests[CANDIDATE] if ledger else 0) == counted
+    sums = pair.evidence().cohorts.get(stage_cohort(0))
+    assert (sums.requests[CANDIDATE] if sums else 0) == counted
 
 
 @pytest.mark.parametrize(("left", "model"), [(300, "v2"), (-300, "v1")])

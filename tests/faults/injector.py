@@ -1,0 +1,158 @@
+"""The faults, and the seeded order in which they come."""
+
+import contextlib
+import random
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+
+SKEWS = (-420, -150, 150, 420)
+PAST_THE_LEASE = 20
+
+
+@dataclass
+class FaultPeriod:
+    """A time for which something was wrong."""
+
+    what: str
+    target: str
+    began: float
+    ended: float = inf
+
+    def overlaps(self, began, ended, grace=0):
+        return began <= self.ended + grace and ended >= self.began
+
+
+@dataclass
+class Fault:
+    inject: Callable
+    """Gives the context in which the fault lasts."""
+    seconds: float
+    family: str
+    """Two of one family never come together."""
+
+
+class FaultInjector:
+    def __init__(self, installation, seed, say):
+        self.periods, self._installation, self._say = [], installation, say
+        self._random, self._remaining = random.Random(seed), []
+
+    @contextlib.contextmanager
+    def period(self, what, target, begin, end):
+        self.periods.append(period := FaultPeriod(what, target, time.time()))
+        self._say(f"  {target}: {what}")
+        begin()
+        try:
+            yield
+        finally:
+            end()
+            period.ended = time.time()
+
+    def killed(self, process):
+        return self.period("killed", process.name, process.kill, process.start)
+
+    def paused(self, process, name=None):
+        stop, resume = (partial(process.signal, n) for n in (signal.SIGSTOP, signal.SIGCONT))
+        return self.period("paused", name or process.name, stop, resume)
+
+    def cut(self, processes, target, how):
+        def set_all(state):
+            for process in processes:
+                process.links[target].set(state)
+
+        names, what = " and ".join(process.name for process in processes), f"link to {target} {how}"
+        return self.period(what, names, partial(set_all, how), partial(set_all, "open"))
+
+    def skewed(self, process, seconds):
+        """Nobody notices a wrong clock, so it stays wrong."""
+        return self.period(
+            f"clock {seconds:+} s", process.name, partial(process.skew, seconds), lambda: None
+        )
+
+    def database_killed(self):
+        postgres = self._installation.postgres
+        return self.period("killed", "PostgreSQL", postgres.kill, postgres.revive)
+
+    def database_paused(self):
+        return self.paused(self._installation.postgres, "PostgreSQL")
+
+    def disk_full(self):
+        postgres = self._installation.postgres
+        return self.period("disk full", "PostgreSQL", postgres.fill_disk, postgres.free_disk)
+
+    def api_killed(self):
+        cluster = self._installation.cluster
+        return self.period("killed", "API server", cluster.stop, cluster.start)
+
+    def wrong_clocks(self):
+        """From the start, one router and one controller are minutes off."""
+        for processes in (self._installation.routers, self._installation.controllers):
+            with self.skewed(self._random.choice(processes), self._random.choice(SKEWS)):
+                pass
+
+    def kill_a_router(self):
+        """Not in a round of faults: what it loses holds the run for a hundred times as many requests."""
+        with self.killed(self._random.choice(self._installation.routers)):
+            pass
+
+    def run_rounds(self, rounds):
+        """In each round up to three faults come at once, and each ends in its own time."""
+        for _ in range(rounds):
+            self._leader = self._installation.leader()
+            chosen = self._choose()
+            self._say(f"Faults, with {self._leader.name} leading")
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(_inject, chosen))
+            time.sleep(2)
+
+    def _choose(self):
+        if not self._remaining:
+            self._remaining = list(self._all_faults())
+            self._random.shuffle(self._remaining)
+        chosen = [self._remaining.pop()]
+        for fault in self._remaining[::-1]:
+            if len(chosen) < 3 and all(fault.family != other.family for other in chosen):
+                chosen.append(fault)
+                self._remaining.remove(fault)
+        return chosen
+
+    def _follower(self):
+        return next(
+            process for process in self._installation.controllers if process is not self._leader
+        )
+
+    def _all_faults(self):
+        installation, pick = self._installation, self._random.choice
+        leader, follower = (lambda: self._leader), self._follower
+
+        def fault(family, inject, *arguments, seconds=None):
+            def resolved():
+                return inject(*(a() if callable(a) else a for a in arguments))
+
+            return Fault(resolved, seconds or self._random.uniform(3, 12), family)
+
+        yield fault("controller", self.killed, leader, seconds=pick((3, PAST_THE_LEASE)))
+        yield fault("controller", self.paused, leader, seconds=PAST_THE_LEASE)
+        yield fault("controller", pick((self.killed, self.paused)), follower)
+        yield fault("router", self.paused, pick(installation.routers))
+        yield fault("database", self.database_killed)
+        yield fault("database", self.database_paused, seconds=14)
+        yield fault("database", self.disk_full)
+        yield fault("api", self.api_killed, seconds=1)
+        yield fault("api", self.paused, installation.cluster, "API server")
+        for how in ("refusing", "silent"):
+            yield fault("router", self.cut, [pick(installation.routers)], "controllers", how)
+            yield fault("api", self.cut, [pick(installation.routers)], "API server", how)
+            yield fault("controller", self.cut, lambda: [leader()], "API server", how)
+            yield fault("database", self.cut, installation.controllers, "PostgreSQL", how)
+        yield fault("clock", self.skewed, pick(installation.routers), pick(SKEWS))
+        yield fault("clock", self.skewed, leader, pick(SKEWS))
+
+
+def _inject(fault):
+    with fault.inject():
+        time.sleep(fault.seconds)
