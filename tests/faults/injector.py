@@ -95,7 +95,7 @@ class FaultInjector:
                 pass
 
     def kill_a_router(self):
-        """Not in a round of faults: what it loses holds the run for a hundred times as many requests."""
+        """Not among other faults: its loss holds the run for a hundred times as many requests."""
         with self.killed(self._random.choice(self._installation.routers)):
             pass
 

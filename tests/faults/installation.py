@@ -1,4 +1,4 @@
-"""A whole installation on loopback, with a link that can be cut wherever one process calls another."""
+"""A whole installation on loopback, with a link that can be cut between any two processes."""
 
 import contextlib
 import json
