@@ -46,14 +46,17 @@ def audit(scenario):
 
 
 def _counts(scenario, status):
-    installation, application = scenario.installation, scenario.application
+    installation = scenario.installation
+    application = scenario.application
     evidence = installation.store.evidence.gather(installation.key, status.state.run, time.time())
     calls = [call for call in scenario.models.calls if call.time >= scenario.run_began]
-    live, lost = [call for call in calls if not call.mirrored], evidence.coverage.lost
+    live = [call for call in calls if not call.mirrored]
+    lost = evidence.coverage.lost
     yield Count(COUNTS, "requests", evidence.coverage.matched, len(live), lost)
     stored = sum(sums.requests.get(CANDIDATE, 0) for sums in evidence.cohorts.values())
     yield Count(COUNTS, "calls to v2", stored, sum(call.model == "v2" for call in calls), lost)
-    canary, users = evidence.cohorts[CANARY], {call.user for call in live if call.model == "v2"}
+    canary = evidence.cohorts[CANARY]
+    users = {call.user for call in live if call.model == "v2"}
     yield Count(COUNTS, "users of v2", canary.enrolled[CANDIDATE], len(users), lost)
 
     with installation.store.database.read() as connection:

@@ -38,8 +38,11 @@ class Fault:
 
 class FaultInjector:
     def __init__(self, installation, seed, say):
-        self.periods, self._installation, self._say = [], installation, say
-        self._random, self._remaining = random.Random(seed), []
+        self.periods = []
+        self._installation = installation
+        self._say = say
+        self._random = random.Random(seed)
+        self._remaining = []
 
     @contextlib.contextmanager
     def period(self, what, target, begin, end):
@@ -64,7 +67,8 @@ class FaultInjector:
             for process in processes:
                 process.links[target].set(state)
 
-        names, what = " and ".join(process.name for process in processes), f"link to {target} {how}"
+        names = " and ".join(process.name for process in processes)
+        what = f"link to {target} {how}"
         return self.period(what, names, partial(set_all, how), partial(set_all, "open"))
 
     def skewed(self, process, seconds):
@@ -126,8 +130,13 @@ class FaultInjector:
         )
 
     def _all_faults(self):
-        installation, pick = self._installation, self._random.choice
-        leader, follower = (lambda: self._leader), self._follower
+        installation = self._installation
+        pick = self._random.choice
+
+        def leader():
+            return self._leader
+
+        follower = self._follower
 
         def fault(family, inject, *arguments, seconds=None):
             def resolved():

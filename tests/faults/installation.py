@@ -18,7 +18,8 @@ from tests.support.tenant import NAME, Tenant
 
 class Installation:
     def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
+        self._folder = folder
+        self._stack = stack
         self.cluster = stack.enter_context(ApiServer(folder))
         self.cluster.install()
         self.tenant = Tenant(self.cluster, contextlib.ExitStack())
@@ -45,7 +46,8 @@ class Installation:
         return self.cluster.token_of(namespace, self.cluster.account(namespace, role))
 
     def router(self, name):
-        port, health = free_port(), free_port()
+        port = free_port()
+        health = free_port()
         links = {"API server": self._to(self.cluster), "controllers": self._service()}
         arguments = (
             *("router", NAME, f"--listen=127.0.0.1:{port}", f"--metrics=127.0.0.1:{health}"),

@@ -40,7 +40,8 @@ class Workers:
     """Threads that each repeat one step for as long as the `with` block lasts."""
 
     def __init__(self, steps, pause):
-        self._stop, self._pause = threading.Event(), pause
+        self._stop = threading.Event()
+        self._pause = pause
         self._threads = [threading.Thread(target=self._work, args=(s,), daemon=True) for s in steps]
 
     def _work(self, step):
@@ -58,7 +59,8 @@ class Workers:
 
 class Models:
     def __init__(self, stack, application):
-        self.calls, self._application = [], application
+        self.calls = []
+        self._application = application
         self.awake = threading.Event()
         """Cleared, v2 hangs."""
         self.awake.set()
@@ -83,7 +85,9 @@ class Clients(Workers):
     """They never retry. Users come back, through either router."""
 
     def __init__(self, routers, seed):
-        self.answers, self._users, self._random = [], itertools.count(), random.Random(seed)
+        self.answers = []
+        self._users = itertools.count()
+        self._random = random.Random(seed)
         self._recent = deque(maxlen=200)
         self._turns = [threading.Lock() for _ in range(len(routers) * CLIENTS_A_ROUTER)]
         steps = map(self._client, itertools.cycle(routers), self._turns)
@@ -129,9 +133,12 @@ class Application(Workers):
     acknowledged, and now and then once more."""
 
     def __init__(self, installation, seed):
-        self.sales, self.acknowledged = [], set()
+        self.sales = []
+        self.acknowledged = set()
         self.reporting = True
-        self._met, self._waiting, self._ids = {}, deque(), itertools.count()
+        self._met = {}
+        self._waiting = deque()
+        self._ids = itertools.count()
         self._random = random.Random(seed)
         self._path = f"/v1/rollouts/{installation.key}/outcomes"
         self._headers = {
@@ -147,7 +154,8 @@ class Application(Workers):
         return len(self._waiting)
 
     def new_run(self):
-        self._met, self.sales = {}, []
+        self._met = {}
+        self.sales = []
 
     def saw(self, call):
         first = self._met.setdefault((call.model, call.user), call) is call

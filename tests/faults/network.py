@@ -12,7 +12,8 @@ class Network:
     """The thread on which the links run."""
 
     def __enter__(self):
-        self._loop, self._links = asyncio.new_event_loop(), []
+        self._loop = asyncio.new_event_loop()
+        self._links = []
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         return self
 
@@ -35,9 +36,13 @@ class TcpRelay:
     until it is open again, which is what a black hole is to TCP."""
 
     def __init__(self, network, ports):
-        self.port, self._network, self._ports = free_port(), network, ports
-        self._passing, self._turns = asyncio.Event(), itertools.count()
-        self._server, self._writers = None, set()
+        self.port = free_port()
+        self._network = network
+        self._ports = ports
+        self._passing = asyncio.Event()
+        self._turns = itertools.count()
+        self._server = None
+        self._writers = set()
 
     def set(self, state):
         self._network.run(self._set(state))

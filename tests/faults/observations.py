@@ -30,12 +30,14 @@ class StatusWatcher(Workers):
     """Reads the status five times a second, over a link that is never cut."""
 
     def __init__(self, installation):
-        self.samples, self._installation = [], installation
+        self.samples = []
+        self._installation = installation
         super().__init__([self._sample], 0.2)
 
     def _sample(self):
         with contextlib.suppress(UserError):
-            asked, status = time.time(), self._installation.status()
+            asked = time.time()
+            status = self._installation.status()
             if status.state:
                 self.samples.append(StatusSample(asked, time.time(), status))
 

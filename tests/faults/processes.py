@@ -31,10 +31,14 @@ class RampgateProcess:
     """A controller or a router, with its children, as a container would hold them."""
 
     def __init__(self, name, folder, arguments, health, links, port):
-        self.name, self.links, self.port = name, links, port
+        self.name = name
+        self.links = links
+        self.port = port
         self.ready = False
-        self._arguments, self._health = arguments, f"http://127.0.0.1:{health}/readyz"
-        self._clock, self._log = folder / f"{name}.clock", folder / f"{name}.log"
+        self._arguments = arguments
+        self._health = f"http://127.0.0.1:{health}/readyz"
+        self._clock = folder / f"{name}.clock"
+        self._log = folder / f"{name}.log"
         self._process = None
         self.skew(0)
 

@@ -28,7 +28,8 @@ _REWATCHES_WITHIN = 10.0
 
 
 def check_shadow(scenario):
-    answers, results = scenario.clients.answers, scenario.results
+    answers = scenario.clients.answers
+    results = scenario.results
     results.none_of(SHADOW, [a for a in answers if a.mirrored], answers, "answers were a shadow's")
     hang = next(period for period in scenario.faults.periods if period.what == "hung in shadow")
     during = [a for a in answers if hang.overlaps(a.began, a.ended)]
@@ -40,11 +41,10 @@ def check_shadow(scenario):
 
 def check_arms(scenario):
     """Within a stage a user has one model, and from stage to stage moves only to the candidate."""
-    routing_changes, samples = scenario.watcher.routing_changes(), scenario.watcher.samples
-    starts, times = (
-        [change.before for change in routing_changes],
-        [sample.answered for sample in samples],
-    )
+    routing_changes = scenario.watcher.routing_changes()
+    samples = scenario.watcher.samples
+    starts = [change.before for change in routing_changes]
+    times = [sample.answered for sample in samples]
     visits = defaultdict(list)
     for answer in sorted(scenario.clients.answers, key=lambda answer: answer.began):
         if not answer.model or any(
@@ -94,7 +94,8 @@ def check_stage_times(scenario):
     samples = [sample for sample in scenario.watcher.samples if sample.status.state.run]
     stages = itertools.groupby(samples, lambda s: (s.status.run, s.status.state.run.stage))
     stays = [list(stay) for _, stay in stages]
-    passed, short = [], []
+    passed = []
+    short = []
     for before, stay, after in zip(stays, stays[1:], stays[2:], strict=False):
         if before[0].status.run == after[0].status.run:
             passed.append(longest := after[0].answered - before[-1].asked)
@@ -123,8 +124,10 @@ def check_serving(scenario):
 
 
 def check_history(scenario):
-    installation, results = scenario.installation, scenario.results
-    state, first_seen = installation.status().state, {}
+    installation = scenario.installation
+    results = scenario.results
+    state = installation.status().state
+    first_seen = {}
     for sample in scenario.watcher.samples:
         for entry in sample.status.state.journal:
             first_seen.setdefault(entry, sample.answered)

@@ -27,7 +27,8 @@ def say(text):
 def run(seed, minutes, folder):
     """Whether the scenario came to its end with every promise kept."""
     with contextlib.ExitStack() as stack:
-        scenario, finished = Scenario(Installation(folder, stack), stack, seed, minutes, say), False
+        scenario = Scenario(Installation(folder, stack), stack, seed, minutes, say)
+        finished = False
         try:
             scenario.run()
             finished = True

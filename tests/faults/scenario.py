@@ -38,12 +38,10 @@ def policy(hypothesis, seconds):
 
 class Scenario:
     def __init__(self, installation, stack, seed, minutes, say):
-        self.installation, self.results, self._stack, self._say = (
-            installation,
-            CheckResults(),
-            stack,
-            say,
-        )
+        self.installation = installation
+        self.results = CheckResults()
+        self._stack = stack
+        self._say = say
         self.faults = FaultInjector(installation, seed, say)
         self.application = stack.enter_context(Application(installation, seed))
         self.models = Models(stack, self.application)
@@ -95,7 +93,9 @@ class Scenario:
 
     def _lose_a_router_in_an_outage(self):
         self._say("A router dies with evidence that it could not deliver, and all else is down")
-        installation, faults, router = self.installation, self.faults, self.installation.routers[0]
+        installation = self.installation
+        faults = self.faults
+        router = self.installation.routers[0]
         time.sleep(BUSY_AGAIN)
         with faults.cut(installation.routers, "controllers", "refusing"), faults.database_killed():
             time.sleep(6)
@@ -109,7 +109,8 @@ class Scenario:
         self.results.record(COUNTS, "is missing" in status.message, f"status: {status.message}")
 
     def _serves_from_its_cache(self, router):
-        began, fresh = time.time(), self.installation.router("router-3")
+        began = time.time()
+        fresh = self.installation.router("router-3")
         fresh.links["API server"].set("refusing")
         fresh.launch()
         code = eventually(fresh.health)
@@ -121,7 +122,8 @@ class Scenario:
 
     def _roll_back_in_an_outage(self):
         self._say("A rollback, with no controller and no database")
-        installation, faults = self.installation, self.faults
+        installation = self.installation
+        faults = self.faults
         leader = installation.leader()
         follower = next(process for process in installation.controllers if process is not leader)
         with faults.database_paused():

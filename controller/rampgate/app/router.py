@@ -22,7 +22,6 @@ from rampgate.kube.certificate_tokens import TokenSource
 from rampgate.kube.client import Credentials, KubeClient
 from rampgate.router import supervisor
 from rampgate.router.settings import RouterSettings
-from rampgate.router.supervisor import Supervisor
 from rampgate.signals import until_signalled
 from rampgate.spec.base import digest
 from rampgate.spec.resources import Key
@@ -52,7 +51,7 @@ async def _serve(credentials: Credentials, settings: RouterSettings, last: Statu
             token_file = await stack.enter_async_context(_token_file(credentials))
             settings = replace(settings, token_file=token_file)
         api = await stack.enter_async_context(AsyncKubeClient(credentials))
-        proxy = Supervisor(settings)
+        proxy = supervisor.Supervisor(settings)
         # The watch outlasts the proxy, so that a rollback is obeyed during a drain too.
         async with RolloutWatch(api, settings.key, proxy.publish, last).following(), proxy:
             log.info("Routing %s on %s:%s", settings.key, *proxy.address)

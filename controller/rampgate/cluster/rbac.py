@@ -31,8 +31,8 @@ _PERMISSIONS = {
 _TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
 _ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
 _LONGEST_TOKEN = 32_768
-_KEEP_YES, _KEEP_NO = 30, 2
-
+_KEEP_YES = 30
+_KEEP_NO = 2
 _KEEP_IN_OUTAGE = 600
 """While the API server is away, a yes stands this long, so that evidence is not lost."""
 _MOST_ANSWERS = 20_000

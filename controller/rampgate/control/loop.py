@@ -112,12 +112,8 @@ class ControlLoop:
         """New evidence has come. Look sooner than the interval would, but not for every batch."""
         if (worker := self._workers.get(key)) is None:
             return
-        spacing = (
-            LEAST_SPACING
-            if urgent
-            else max(LEAST_SPACING, len(self._workers) / EXTRA_LOOKS_PER_SECOND)
-        )
-        when = worker.looked_at + spacing
+        spacing = 0.0 if urgent else len(self._workers) / EXTRA_LOOKS_PER_SECOND
+        when = worker.looked_at + max(spacing, LEAST_SPACING)
         if worker.timer and worker.timer_at <= when:
             return
         if worker.timer:

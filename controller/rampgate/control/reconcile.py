@@ -8,7 +8,7 @@ import logging
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from rampgate.control.extension import Extension
@@ -84,35 +84,29 @@ class _LookCache:
 
     compared_with_store: bool = False
     recorded: frozenset[str] | None = None
-    """The ids of the journal's lines, as they were last handed to the HistoryWriter."""
+    """The ids of the journal's entries, as they were last handed to the HistoryWriter."""
     opened_run: str | None = None
     written_at: float = 0.0
-    refusals_of: tuple[RolloutSpec, PolicySpec, str | None] | None = None
+    checked_specs: tuple[RolloutSpec, PolicySpec] | None = None
+    refusal: str | None = None
 
 
+@dataclass(frozen=True)
 class Reconciler:
-    def __init__(
-        self,
-        source: RolloutSource,
-        store: Store,
-        history: HistoryWriter,
-        extensions: Sequence[Extension],
-        clock: Callable[[], float],
-    ) -> None:
-        self._source = source
-        self._store = store
-        self._history = history
-        self._extensions = extensions
-        self._clock = clock
-        self._caches: dict[Key, _LookCache] = {}
+    source: RolloutSource
+    store: Store
+    history: HistoryWriter
+    extensions: Sequence[Extension]
+    clock: Callable[[], float]
+    _caches: dict[Key, _LookCache] = field(default_factory=dict, init=False)
 
     def forget(self, key: Key) -> None:
         self._caches.pop(key, None)
-        self._history.forget(key)
+        self.history.forget(key)
 
     async def reconcile(self, key: Key) -> float | None:
         """The seconds until the next look is due, or None if the rollout is gone."""
-        found = await self._source.read(key)
+        found = await self.source.read(key)
         if found is None:
             return None
         cache = self._caches.setdefault(key, _LookCache())
@@ -122,17 +116,17 @@ class Reconciler:
             snapshot = await self._restored(snapshot, cache)
         except StoreUnavailable as error:
             outage = error
-        now = self._clock()  # Only now, since the database's first answer sets the clock.
+        now = self.clock()  # Only now, since the database's first answer sets the clock.
         if outage and not snapshot.status.state:
             # Starting afresh could put a rolled-back version, or an old one, back in service.
             status = steps.unusable(snapshot, now, Reason.STORE_UNAVAILABLE, f"{outage}.")
         else:
             status = await self._decide(snapshot, cache, now, outage)
         current = await self._publish(found, status, cache, now)
-        for extension in self._extensions:
+        for extension in self.extensions:
             extension.observe(snapshot, status)
         if current.state:
-            await self._source.sync_traffic(snapshot, current)
+            await self.source.sync_traffic(snapshot, current)
             await self._scale(snapshot, current)
         return _next_look(status, held_back=current is not status and current != status)
 
@@ -140,20 +134,21 @@ class Reconciler:
         rollout, policy = snapshot.rollout, snapshot.policy
         if snapshot.problem or not (rollout and policy):
             return snapshot
-        if not cache.refusals_of or cache.refusals_of[:2] != (rollout, policy):
-            own = (e.refusal(snapshot.key, rollout, policy) for e in self._extensions)
+        if cache.checked_specs != (rollout, policy):
+            own = (e.refusal(snapshot.key, rollout, policy) for e in self.extensions)
             found = [*refusals(rollout, policy), *filter(None, own)]
-            cache.refusals_of = (rollout, policy, "\n".join(found) or None)
-        return replace(snapshot, problem=cache.refusals_of[2])
+            cache.checked_specs = (rollout, policy)
+            cache.refusal = "\n".join(found) or None
+        return replace(snapshot, problem=cache.refusal)
 
     async def _restored(self, snapshot: Snapshot, cache: _LookCache) -> Snapshot:
         """With the database's copy of the status, if a restore has lost it or set it back."""
         status, key = snapshot.status, snapshot.key
         if status.state and (cache.compared_with_store or status.pending.rollback):
             return snapshot
-        if self._history.forgetting(key):
+        if self.history.forgetting(key):
             raise StoreUnavailable("The database still holds an earlier rollout of this name")
-        stored = await asyncio.to_thread(self._store.statuses.load, key)
+        stored = await asyncio.to_thread(self.store.statuses.load, key)
         if not (stored and stored.is_later_than(status)):
             cache.compared_with_store = True
             return snapshot
@@ -179,10 +174,10 @@ class Reconciler:
     async def _take_look(self, update: StatusUpdate, run: Run, cache: _LookCache) -> None:
         key = update.snapshot.key
         if run.entered_at is None and cache.opened_run != run.id:
-            await asyncio.to_thread(self._store.runs.open, key, update.status.run, run)
+            await asyncio.to_thread(self.store.runs.open, key, update.status.run, run)
             cache.opened_run = run.id
-        evidence = await asyncio.to_thread(self._store.evidence.gather, key, run, update.now)
-        for extension in self._extensions:
+        evidence = await asyncio.to_thread(self.store.evidence.gather, key, run, update.now)
+        for extension in self.extensions:
             evidence = await extension.gather(key, run, evidence, update.now)
         steps.take_look(update, run, evidence)
 
@@ -194,24 +189,24 @@ class Reconciler:
         spacing = max(NUMBERS_EVERY, len(self._caches) / NUMBERS_PER_SECOND)
         due = changed or (abs(now - cache.written_at) >= spacing and status != found.status)
         if due:
-            await self._source.write(found, status)
+            await self.source.write(found, status)
             cache.written_at = now
-        # Lines also come from another leader, and from a write whose answer was lost.
+        # Entries also come from another leader, and from a write whose answer was lost.
         journal = status.state.journal if status.state else ()
         ids = frozenset(entry.id for entry in journal)
         if status.state and (due or ids != cache.recorded):
-            lines = [
-                (entry, [n for e in self._extensions for n in e.notices(found, status, entry)])
+            entries = [
+                (entry, [n for e in self.extensions for n in e.notices(found, status, entry)])
                 for entry in journal
                 if entry.id not in (cache.recorded or ())
             ]
-            self._history.record(found.key, status, now, changed or ids != cache.recorded, lines)
+            self.history.record(found.key, status, now, changed or ids != cache.recorded, entries)
             cache.recorded = ids
             known = {entry.id for entry in found.status.state.journal} if found.status.state else ()
             for entry in (entry for entry in journal if entry.id not in known):
                 facts = {"rollout": str(found.key), "run": entry.run, "reason": entry.reason}
                 log.info("%s", entry.message, extra=facts)
-                self._source.emit_event(found.key, entry)
+                self.source.emit_event(found.key, entry)
         return status if due else found.status
 
     async def _scale(self, snapshot: Snapshot, status: Status) -> None:
@@ -220,12 +215,12 @@ class Reconciler:
         if routing and snapshot.carried is not None:
             drained = snapshot.carried == routing.revision
         elif routing and routing.state.dismissed:
-            confirmed = self._store.evidence.confirmed
+            confirmed = self.store.evidence.confirmed
             with suppress(StoreUnavailable):
-                now = self._clock()
+                now = self.clock()
                 drained = await asyncio.to_thread(confirmed, snapshot.key, routing.revision, now)
         for workload, replicas in replicas_to_set(snapshot, status, drained).items():
-            await self._source.scale(snapshot.key, workload, replicas)
+            await self.source.scale(snapshot.key, workload, replicas)
 
 
 def _urgent_part(status: Status) -> object:
