@@ -13,7 +13,6 @@ from rampgate.cli.options import CommandGroup, Output, OutputFormat, YamlFile
 from rampgate.cli.terminal import plain, print_json, print_section, print_table, say, warn
 from rampgate.errors import UserError
 from rampgate.messages import numbers
-from rampgate.spec.compatibility import plan_for
 from rampgate.spec.load import Resources, read_policy, read_resources
 from rampgate.spec.quantities import Amount, format_duration, parse_amount, roughly
 from rampgate.spec.reasons import Reason
@@ -41,6 +40,7 @@ def validate(
 ) -> None:
     """Check policies and rollouts. Exit 2 if any would be refused."""
     from rampgate.lifecycle.admission import problems_in
+    from rampgate.spec.compatibility import plan_for
 
     found = Resources()
     problems = []
