@@ -4,6 +4,7 @@ Every start imports every group of commands, and `rampgate rollback` must start 
 command imports what is slow only when it runs.
 """
 
+import gc
 import sys
 from typing import Annotated
 
@@ -26,6 +27,7 @@ for module in (serve, planning, cluster, inspection, run_control, analysis, answ
 
 
 def main() -> None:
+    gc.freeze()  # What the imports made is never garbage, and searching it slows a rollback.
     try:
         app(_command_first(sys.argv[1:]))
     except UserError as error:
