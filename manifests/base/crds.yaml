@@ -1486,6 +1486,36 @@ spec:
                         minLength: 1
                         maxLength: 63
                     description: A Prometheus query.
+                  datadog:
+                    type: object
+                    properties:
+                      query:
+                        type: string
+                        minLength: 1
+                        maxLength: 8192
+                        description: A query for one value, held between `min` and `max`.
+                      min:
+                        type: number
+                        description: The least that `query` may return.
+                      max:
+                        type: number
+                        description: The most that `query` may return.
+                      events:
+                        type: string
+                        minLength: 1
+                        maxLength: 8192
+                        description: A selector for the raw counters of one arm's events.
+                      total:
+                        type: string
+                        minLength: 1
+                        maxLength: 8192
+                        description: A selector for the raw counters of one arm's requests.
+                      account:
+                        type: string
+                        description: A Datadog account named in the controller's configuration.
+                        minLength: 1
+                        maxLength: 63
+                    description: A Datadog query.
                   effect:
                     x-kubernetes-preserve-unknown-fields: true
                     description: The gain that the test is sized for. The candidate must win.
@@ -1509,11 +1539,12 @@ spec:
                     ? 1 : 0) + (has(self.label) ? 1 : 0) + (has(self.response) ? 1 : 0) + (has(self.check)
                     ? 1 : 0) + (has(self.tokens) ? 1 : 0) + (has(self.cost) ? 1 : 0) + (has(self.judge)
                     ? 1 : 0) + (has(self.disagreement) ? 1 : 0) + (has(self.drift) ? 1 : 0) + (has(self.prometheus)
-                    ? 1 : 0) == 1'
+                    ? 1 : 0) + (has(self.datadog) ? 1 : 0) == 1'
                   message: needs exactly one of errors, latency, outcome, label, response, check, tokens,
-                    cost, judge, disagreement, drift, prometheus (write {} for one that has no settings)
+                    cost, judge, disagreement, drift, prometheus, datadog (write {} for one that has no
+                    settings)
                 - rule: has(self.better) || !(has(self.outcome) || has(self.response) || has(self.prometheus)
-                    && !has(self.prometheus.query))
+                    && !has(self.prometheus.query) || has(self.datadog) && !has(self.datadog.query))
                   message: is needed for this kind of metric; write higher or lower
                   fieldPath: .better
               expectedUnits:
@@ -1871,6 +1902,36 @@ spec:
                           minLength: 1
                           maxLength: 63
                       description: A Prometheus query.
+                    datadog:
+                      type: object
+                      properties:
+                        query:
+                          type: string
+                          minLength: 1
+                          maxLength: 8192
+                          description: A query for one value, held between `min` and `max`.
+                        min:
+                          type: number
+                          description: The least that `query` may return.
+                        max:
+                          type: number
+                          description: The most that `query` may return.
+                        events:
+                          type: string
+                          minLength: 1
+                          maxLength: 8192
+                          description: A selector for the raw counters of one arm's events.
+                        total:
+                          type: string
+                          minLength: 1
+                          maxLength: 8192
+                          description: A selector for the raw counters of one arm's requests.
+                        account:
+                          type: string
+                          description: A Datadog account named in the controller's configuration.
+                          minLength: 1
+                          maxLength: 63
+                      description: A Datadog query.
                     action:
                       type: string
                       description: What a breach does.
@@ -1884,11 +1945,12 @@ spec:
                       ? 1 : 0) + (has(self.label) ? 1 : 0) + (has(self.response) ? 1 : 0) + (has(self.check)
                       ? 1 : 0) + (has(self.tokens) ? 1 : 0) + (has(self.cost) ? 1 : 0) + (has(self.judge)
                       ? 1 : 0) + (has(self.disagreement) ? 1 : 0) + (has(self.drift) ? 1 : 0) + (has(self.prometheus)
-                      ? 1 : 0) == 1'
+                      ? 1 : 0) + (has(self.datadog) ? 1 : 0) == 1'
                     message: needs exactly one of errors, latency, outcome, label, response, check, tokens,
-                      cost, judge, disagreement, drift, prometheus (write {} for one that has no settings)
+                      cost, judge, disagreement, drift, prometheus, datadog (write {} for one that has
+                      no settings)
                   - rule: has(self.better) || !(has(self.outcome) || has(self.response) || has(self.prometheus)
-                      && !has(self.prometheus.query))
+                      && !has(self.prometheus.query) || has(self.datadog) && !has(self.datadog.query))
                     message: is needed for this kind of metric; write higher or lower
                     fieldPath: .better
               stages:

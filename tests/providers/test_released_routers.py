@@ -18,11 +18,23 @@ from tests.released.release import assert_released_router_accepts, released_sour
 GOLDEN = Path(__file__).parents[1] / "golden/statuses"
 STORED = {path.stem: json.loads(path.read_text())["status"] for path in GOLDEN.glob("*.json")}
 
-EXAMPLES = {}
+COUNTS = {"events": "sum:a{b:{{name}}}.as_count()", "total": "sum:c{b:{{name}}}.as_count()"}
+EXAMPLES = {
+    "run.plan.primary.datadog": {
+        "run.plan.unit": {"request": {}},
+        "run.plan.primary": {"name": "a", "datadog": COUNTS, "better": "lower", "margin": "1pp"},
+    },
+    "run.plan.guardrails.datadog": {
+        "run.plan.guardrails": [
+            {"name": "load", "datadog": {"query": "avg:load{*}", "max": 1}},
+            {"name": "errors", "errors": {}, "margin": "1pp"},
+        ]
+    },
+}
 """For each field or word that is new since the release, a change of `status.state` that uses it:
 the new values by their paths."""
 
-# Both releases run this. It lists what a router refuses unless it knows it.
+# Both releases run this. It lists each field and word, and whether a router must know it.
 VOCABULARY = """
 import json
 from typing import Literal, get_args, get_origin
@@ -38,21 +50,20 @@ def paths(model, prefix):
     model.model_rebuild()
     for field in model.model_fields.values():
         path = prefix + field.alias
-        if model.model_config["extra"] == "forbid":
-            yield path
+        yield path, model.model_config["extra"] == "forbid"
         for each in types_in(field.annotation):
             if get_origin(each) is Literal:
-                yield from (f"{path}={word}" for word in get_args(each))
+                yield from ((f"{path}={word}", True) for word in get_args(each))
             elif isinstance(each, type) and issubclass(each, BaseModel):
                 yield from paths(each, path + ".")
 
-print(json.dumps([*paths(State, "")]))
+print(json.dumps(dict(paths(State, ""))))
 """
 
 
 def vocabulary(**env):
     command = [sys.executable, "-P", "-c", VOCABULARY]
-    return set(json.loads(subprocess.check_output(command, env=os.environ | env)))
+    return json.loads(subprocess.check_output(command, env=os.environ | env))
 
 
 def changed(changes, name="progressing-canary"):
@@ -82,8 +93,10 @@ def assert_followed_and_read_whole(statuses):
 
 
 def test_everything_new_since_the_release_has_an_example():
-    new = vocabulary() - vocabulary(PYTHONPATH=str(released_source()))
-    outermost = {path for path in new if not any(path.startswith(f"{other}.") for other in new)}
+    today = vocabulary()
+    new = today.keys() - vocabulary(PYTHONPATH=str(released_source())).keys()
+    within_new = tuple(path + mark for path in new for mark in ".=")
+    outermost = {path for path in new if today[path] and not path.startswith(within_new)}
     assert outermost == set(EXAMPLES), "add each to EXAMPLES, which a released router then reads"
 
 

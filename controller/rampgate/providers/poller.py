@@ -11,6 +11,7 @@ from rampgate.control.extension import Extension, ExtensionContext
 from rampgate.evidence.look_context import Evidence, ProviderCounts, QueryResult
 from rampgate.providers.base import CounterQueries, MetricsProvider, QueryFailed
 from rampgate.providers.counts import StoredCounts
+from rampgate.providers.datadog import Datadog
 from rampgate.providers.prometheus import Prometheus
 from rampgate.routing import allocation_of
 from rampgate.spec.config import Config
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 Provider = MetricsProvider[Any, Any]
 PROVIDERS: dict[str, type[Provider]] = {
     "prometheus": Prometheus,
+    "datadog": Datadog,
 }
 """By the field that names one, in a metric and in the controller's configuration."""
 

@@ -1,6 +1,7 @@
 """The controller's configuration: the judges, notifiers and providers that it may call."""
 
 import os
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -163,9 +164,32 @@ class PrometheusConfig(ProviderConfig):
         return self
 
 
+class DatadogConfig(ProviderConfig):
+    site: str = Field("datadoghq.com", max_length=64)
+    """Where the organisation is, as the Agent's DD_SITE has it."""
+    url: Url | None = None
+    """The address before /api/v1 of a proxy, to call in place of the site's API."""
+    api_key: KeySource
+    application_key: KeySource
+    delay: Duration = 60.0
+
+    @property
+    def address(self) -> str:
+        return self.url or f"https://api.{self.site}"
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if not re.fullmatch(r"([a-z]+[0-9]+\.)?(datadoghq\.(com|eu)|ddog-gov\.com)", self.site):
+            raise FieldError("site", "must be one like datadoghq.eu or us5.datadoghq.com")
+        if "/api/v1" in self.address:
+            raise FieldError("url", "must end before /api/v1; remove that")
+        return self
+
+
 class Config(Model):
     judges: dict[Name, JudgeConfig] = Field(default_factory=dict)
     prometheus: dict[Name, PrometheusConfig] = Field(default_factory=dict)
+    datadog: dict[Name, DatadogConfig] = Field(default_factory=dict)
     notifiers: dict[Name, NotifierConfig] = Field(default_factory=dict)
     dashboard_url: Url | None = None
     """Where people reach the admin address, for links in notifications."""

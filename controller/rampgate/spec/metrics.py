@@ -11,7 +11,7 @@ from rampgate.spec.checks import Check
 from rampgate.spec.quantities import Amount, AmountField, Duration
 
 BreachAction = Literal["rollback", "hold", "warn"]
-PROVIDER_FIELDS = ("prometheus",)
+PROVIDER_FIELDS = ("prometheus", "datadog")
 
 
 class Metric(Choice):
@@ -55,6 +55,8 @@ class Metric(Choice):
     """The distance between the two models' prediction distributions in shadow."""
     prometheus: providers.PrometheusSource | None = None
     """A Prometheus query."""
+    datadog: providers.DatadogSource | None = None
+    """A Datadog query."""
 
     @cached_property
     def source(self) -> sources.Source:

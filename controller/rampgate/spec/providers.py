@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Self
+
+from pydantic import model_validator
 
 from rampgate.spec.backend import Backend
-from rampgate.spec.base import Name
+from rampgate.spec.base import FieldError, Name
 from rampgate.spec.sources import ProviderSource
 
 _OF_BACKEND = ("name", "service", "port", "workload")
@@ -107,3 +110,71 @@ def family_of(selector: str) -> str:
             "are added up for you; sum() would hide their resets, and rate() gives no count"
         )
     return f"{found[1] or ''}{{{','.join(kept)}}}"
+
+
+# Datadog
+
+_SCOPE = r"(?<!\{)\{(?!\{)(?P<scope>(?:[^{}]|\{\{[^{}]*+\}\})*+)\}"
+DATADOG_TERM = re.compile(
+    r"(?<![\w.])(?P<aggregator>[a-z][a-z0-9.]*+:)?"
+    rf"(?P<metric>(?!by\b)[A-Za-z][A-Za-z0-9_.]*+)\s*+{_SCOPE}"
+)
+"""One metric with its filter, such as sum:requests{env:prod}."""
+_TAG = re.compile(r"(?<![\w./:*-])([^\W\d_][\w./-]*+:)((?:[\w./:*-]|\{\{[^{}]*+\}\})++)")
+_NOT_IN_A_TAG = re.compile(r"[^\w./:-]")
+
+
+class DatadogSource(ProviderSource):
+    endpoint_field = "account"
+
+    account: Name = "default"
+    """A Datadog account named in the controller's configuration."""
+
+    def render(self, query: str, names: Mapping[str, str]) -> str:
+        """A name becomes what Datadog makes of it in a tag, which leaves it no syntax."""
+
+        def as_tag(found: re.Match[str]) -> str:
+            return _NOT_IN_A_TAG.sub("_", _value(found[1], names))
+
+        def filled(tag: re.Match[str]) -> str:
+            if "{{" not in tag[2]:
+                return tag[0]
+            value = _PLACEHOLDER.sub(as_tag, tag[2]).lower()
+            return tag[1] + re.sub("_+", "_", value).rstrip("_:")
+
+        query = re.sub(_SCOPE, lambda scope: _TAG.sub(filled, scope[0]), " ".join(query.split()))
+        if stray := _PLACEHOLDER.search(query):
+            example = "{service:{{service}}}"
+            raise ValueError(f"{stray[0][:40]} must be in a tag's value, as in {example}")
+        return query
+
+    def check_counter(self, query: str) -> None:
+        query = query.strip()
+        term = DATADOG_TERM.match(query)
+        is_sum = term and term["aggregator"] == "sum:" and query[term.end() :] == ".as_count()"
+        if not (term and is_sum and is_tag_list(term["scope"])):
+            raise ValueError(
+                "must be a plain count, such as sum:requests{service:{{service}},code:5*}"
+                ".as_count(), with commas between its tags. Any other function, a rollup or a "
+                "`by` would not give each event once"
+            )
+        for tag in term["scope"].split(","):
+            if "{{" in tag and ("*" in tag or "!" in tag):
+                raise ValueError(f"{tag.strip()[:80]} could match the other arm; remove the * or !")
+
+    @model_validator(mode="after")
+    def _one_true_value(self) -> Self:
+        query = self.query or ""
+        if re.search(r"default_zero\s*\(|\bdefault\s*\(|\.fill\s*\((?!\s*null)", query):
+            raise FieldError("query", "fills gaps, so no data would pass; remove that function")
+        if query.count(".as_count(") > query.count(".rollup("):
+            raise FieldError(
+                "query", "counts over no stated time; put .rollup(sum, 60) after each .as_count()"
+            )
+        return self
+
+
+def is_tag_list(scope: str) -> bool:
+    """Whether a Datadog filter has only tags with commas between them, and no AND, OR or IN."""
+    tags = _PLACEHOLDER.sub("x", scope).split(",")
+    return all(re.fullmatch(r"!?[\w./:*-]+", tag.strip()) for tag in tags)
