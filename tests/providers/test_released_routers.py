@@ -114,9 +114,7 @@ def test_a_status_that_uses_nothing_new_has_no_additions():
 def test_later_fields_and_words_need_no_code_of_their_own(monkeypatch):
     """Today's are taken for later ones, by striking them from the release's vocabulary."""
     for owner, name in {"PolicySpec": "alpha", "Guardrail": "baseline", "Service": "port"}.items():
-        monkeypatch.setitem(
-            first_release._FIELDS, owner, first_release._FIELDS[owner].replace(name, "")
-        )
+        monkeypatch.setitem(first_release._FIELDS, owner, first_release._FIELDS[owner] - {name})
     monkeypatch.setitem(first_release._VALUES, "LatencySource.of", "response")
     monkeypatch.setitem(first_release._VALUES, "State.protocol", "json")
     slow = {"name": "slow", "latency": {"of": "firstToken"}, "margin": "10%"}

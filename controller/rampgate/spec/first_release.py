@@ -21,7 +21,7 @@ _METRIC = (
     "disagreement drift prometheus"
 )
 _STAGE = "duration require"
-_FIELDS = {
+_FIELD_NAMES = {
     "State": "unit protocol match",
     "Run": "plan",
     "Version": "backend",
@@ -66,6 +66,7 @@ _FIELDS = {
     "Case": "name guards messages request path must_call must_not_call citations checks rubric "
     "capability",
 }
+_FIELDS = {owner: frozenset(names.split()) for owner, names in _FIELD_NAMES.items()}
 _VALUES = {
     "State.protocol": "json openai anthropic kserve",
     "PolicySpec.protocol": "json openai anthropic kserve",
@@ -94,7 +95,7 @@ _WINDOW_START = re.compile(r"stage/(.+)/(\d+)/start")
 def additions_apart(record: BaseModel, dumped: dict[str, Any]) -> dict[str, Any]:
     """A record's JSON form, as it is stored."""
     additions = {}
-    for name in _FIELDS[type(record).__name__].split():
+    for name in _FIELDS[type(record).__name__]:
         if name not in dumped:
             continue
         if _uses_additions(record, name):
@@ -118,7 +119,7 @@ def _is_released(model: BaseModel, name: str) -> bool:
     owner = type(model).__name__
     if words := _VALUES.get(f"{owner}.{name}"):
         return getattr(model, name) in words.split()
-    return name in _FIELDS.get(owner, "").split()
+    return name in _FIELDS.get(owner, ())
 
 
 def _uses_additions(model: BaseModel, name: str) -> bool:
@@ -126,14 +127,17 @@ def _uses_additions(model: BaseModel, name: str) -> bool:
     value = getattr(model, name)
     if not _is_released(model, name):
         return bool(value != type(model).model_fields[name].get_default(call_default_factory=True))
+    return value is not None and _holds_additions(value)
+
+
+def _holds_additions(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_additions, value))
     if isinstance(value, dict):
-        value = tuple(value.values())
-    return any(
-        _uses_additions(part, field)
-        for part in (value if isinstance(value, tuple) else (value,))
-        if isinstance(part, BaseModel)
-        for field in type(part).model_fields
-    )
+        return any(_holds_additions(part) for part in value.values() if isinstance(part, BaseModel))
+    if isinstance(value, BaseModel):
+        return any(_uses_additions(value, name) for name in type(value).model_fields)
+    return False
 
 
 def _released_form(value: object, dumped: Any) -> Any:
