@@ -64,7 +64,8 @@ def serving(port: int, *command):
 @contextmanager
 def rampgate(job: Job, folder: Path):
     """One worker, guarding errors and latency and shipping its evidence."""
-    port, controller = free_port(), RecordingController()
+    port = free_port()
+    controller = RecordingController()
     status = status_of(
         version("v1", f"http://127.0.0.1:{job.stable}"),
         version("v2", f"http://127.0.0.1:{job.candidate}"),
@@ -115,7 +116,7 @@ def nginx(job: Job, folder: Path):
         client_body_buffer_size 128k;
         server {{
             listen 127.0.0.1:{port} backlog=4096;
-            location / {{ {"mirror /copy;" * job.mirror} proxy_pass http://live; }}
+            location / {{ {"mirror /copy;" if job.mirror else ""} proxy_pass http://live; }}
             location = /copy {{ internal; proxy_pass http://shadow$request_uri; }}
         }}"""
     with nginx_with(configuration, port, folder) as running:

@@ -13,10 +13,11 @@ from rampgate.spec.status import Status
 async def main(port: str, controller: str, status: str) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    key, listen = Key("default", "benchmark"), ("127.0.0.1", int(port))
-    pool = Supervisor(RouterSettings(key=key, listen=listen, controller=controller, drain=0))
-    pool.publish(Status.model_validate_json(status))
-    async with pool:
+    key = Key("default", "benchmark")
+    listen = ("127.0.0.1", int(port))
+    supervisor = Supervisor(RouterSettings(key=key, listen=listen, controller=controller, drain=0))
+    supervisor.publish(Status.model_validate_json(status))
+    async with supervisor:
         await stop.wait()
 
 

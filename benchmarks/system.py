@@ -71,15 +71,17 @@ def cpu(bench):
 
         costs = bench.medians({"rampgate": ours, "traefik": theirs}, cost)
         eventually(lambda: stored(run) >= before + ours.made)
-    [a], [b] = costs.values()
-    print(f"CPU per 1 KB request, evidence stored: {a:.1f} µs, Traefik {b:.1f} µs, {a / b:.2f}x")
+    [own], [peer] = costs.values()
+    figures = f"{own:.1f} µs, Traefik {peer:.1f} µs, {own / peer:.2f}x"
+    print(f"CPU per 1 KB request, evidence stored: {figures}")
 
 
 def reaction(bench):
     """The candidate fails every request, so a dozen settle the matter within milliseconds. The
     time runs from the first of them, which can only overstate it, to the candidate's last."""
     policy = POLICY | {"guardrails": POLICY["guardrails"][:1]}
-    calls, times, users = [], [], itertools.count()
+    calls, times = [], []
+    users = itertools.count()
     with (
         ModelServer(lambda _: calls.append(time.perf_counter()) or Reply(status=500)) as model,
         whole(bench.folder, policy, bench.fast, model.server_port) as (run, proxy),

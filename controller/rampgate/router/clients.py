@@ -145,7 +145,8 @@ class LiveCall(BackendCall):
 
     def _fallback(self) -> BackendTarget | None:
         """Only for a request that cannot have been received, and that can still be sent whole."""
-        fallback, upload = self.target.fallback, self.request.upload
+        fallback = self.target.fallback
+        upload = self.request.upload
         if self.sent or fallback is None:
             return None
         return None if upload and (fallback.rewrites or upload.kept is None) else fallback

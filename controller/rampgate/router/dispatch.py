@@ -38,7 +38,8 @@ class Dispatcher:
 
     def follow(self, routing: Routing) -> None:
         """Requests in flight go on under the routing that they began with."""
-        old, run = self.table, routing.run
+        old = self.table
+        run = routing.run
         if old and old.routing == routing:
             return
         origins = old.origins if old else {}

@@ -33,7 +33,8 @@ class _RouterCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._calls()
-        stats, counters = self._stats, self._stats.counters
+        stats = self._stats
+        counters = self._stats.counters
         totals = (
             ("refused_requests", counters.refused, "Requests that broke HTTP's rules or a limit."),
             ("anonymous_requests", counters.anonymous, "Matched requests with no unit id."),

@@ -101,7 +101,8 @@ class ExchangeObserver(Struct, eq=False):
             cohort.add_success(self.unit, CANDIDATE, self.time, mirrors[0].seconds, zeros, timed)
 
     def _record(self) -> None:
-        recorder, calls = self.recorder, self._calls()
+        recorder = self.recorder
+        calls = self._calls()
         for arm, call in calls.items():
             recorder.cohort(self.cohort).requests[arm] += call.sent
         scores = recorder.scores_without_bodies(calls)

@@ -153,7 +153,8 @@ class Upstream(asyncio.Protocol):
 
     def _end(self, call: BackendCall, clean: bool) -> None:
         """`clean` says that the backend is still connected, and sent nothing after the body."""
-        response, upload = self._response, call.request.upload
+        response = self._response
+        upload = call.request.upload
         self._response = self._call = call.connection = None
         now = monotonic()
         reusable = clean and response and response.keep_alive and (upload is None or upload.done)
