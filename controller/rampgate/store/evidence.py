@@ -22,7 +22,7 @@ from rampgate.spec.state import CANDIDATE, CONTROL, Run
 from rampgate.store import captures, judge
 from rampgate.store.bulk import Upsert, table_of
 from rampgate.store.database import Database, Transaction
-from rampgate.store.outcomes import StoredOutcomes, id_token
+from rampgate.store.outcomes import StoredOutcomes
 from rampgate.store.run_evidence import RunEvidence, open_run_evidence
 from rampgate.store.runs import run_id_query, unended_run
 from rampgate.store.tables import CohortRow, ProgressRow, RouterRow, rollout_id_query
@@ -111,9 +111,8 @@ class OutcomeStore:
     ) -> OutcomeCounts:
         """Store all of the outcomes, or raise ValueError and store none."""
         check_outcomes(outcomes, run, now)
-        with_tokens = [(o, None if o.id is None else id_token(hash_key, o.id)) for o in outcomes]
         with self._database.write(key) as tx:
-            stored = StoredOutcomes(tx).append(hash_key, run, with_tokens, now)
+            stored = StoredOutcomes(tx).append(hash_key, run, outcomes, now)
             if run and stored >= settling.BUSY:
                 with open_run_evidence(tx, run) as evidence:
                     settling.settle(evidence, now, stored)

@@ -48,37 +48,46 @@ _FEEDS = select(*_feeds.c["event", "time", "serial"]).where(
 )
 _PUT_FEEDS = Upsert(FeedRow, "rollout event time serial", replace="time serial")
 
-Token = tuple[int, int]
-WithTokens = Sequence[tuple[Outcome, Token | None]]
-
 
 def request_key(tx: Transaction, request: str) -> int:
     return unit_key(str(tx.rollout), request.encode())
-
-
-def id_token(hash_key: str, id: str) -> Token:
-    """128 bits, of which half are indexed: with 64, one of a few billion ids would be dropped."""
-    digest = blake2b(id.encode(), key=hash_key.encode(), digest_size=16).digest()
-    return int.from_bytes(digest[:8], signed=True), int.from_bytes(digest[8:], signed=True)
 
 
 class StoredOutcomes(OutcomeReader):
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
 
-    def append(self, hash_key: str, run: Run | None, outcomes: WithTokens, now: float) -> int:
+    def append(
+        self, hash_key: str, run: Run | None, outcomes: Sequence[Outcome], now: float
+    ) -> int:
         """Store those whose ids are new, and return how many."""
         tx = self._tx
-        fresh = self._unrepeated(outcomes)
+        secret = hash_key.encode()
+        tokens = [None if each.id is None else _token(secret, each.id) for each in outcomes]
+        keys = sorted(token[0] for token in tokens if token)
+        seen = set(self._fetch(_TOKENS, keys=keys) if keys else ())
         first = self.last_serial() + 1
-        rows = [
-            (tx.rollout, serial, outcome.event, float(outcome.time), float(now))
-            + self._amount_to_item(hash_key, run, outcome)
-            + (token or (None, None))
-            for serial, (outcome, token) in enumerate(fresh, first)
-        ]
+        stored = []
+        rows: list[tuple[Any, ...]] = []
+        for outcome, token in zip(outcomes, tokens, strict=True):
+            if token in seen:
+                continue
+            if token:
+                seen.add(token)
+            unit = unit_of(outcome, run)
+            hashed = None if unit is None else unit_key(hash_key, unit)
+            truth = request = None
+            if outcome.request is not None:
+                truth = msgspec.json.encode(outcome.value)
+                request = request_key(tx, outcome.request)
+            indexed, proof = token or (None, None)
+            stored.append(outcome)
+            rows.append((
+                tx.rollout, first + len(rows), outcome.event, float(outcome.time), float(now),
+                number(outcome.value), truth, hashed, request,
+                outcome.item and item_id(outcome.item), indexed, proof,
+            ))  # fmt: skip
         _ADD(tx.connection, rows)
-        stored = [outcome for outcome, _ in fresh]
         feeds = advance_feeds(self.feeds({each.event for each in stored}), stored, first, now)
         _PUT_FEEDS(tx.connection, [(tx.rollout, event, *feed) for event, feed in feeds.items()])
         return len(rows)
@@ -110,26 +119,11 @@ class StoredOutcomes(OutcomeReader):
             found[row[0]].append(row[1:])
         return found
 
-    def _unrepeated(self, outcomes: WithTokens) -> WithTokens:
-        keys = sorted(token[0] for _, token in outcomes if token)
-        seen = set(self._fetch(_TOKENS, keys=keys) if keys else ())
-        fresh = []
-        for outcome, token in outcomes:
-            if token not in seen:
-                fresh.append((outcome, token))
-            if token:
-                seen.add(token)
-        return fresh
-
-    def _amount_to_item(self, hash_key: str, run: Run | None, outcome: Outcome) -> tuple[Any, ...]:
-        """The columns `amount`, `truth`, `unit`, `request` and `item`."""
-        unit = unit_of(outcome, run)
-        hashed = None if unit is None else unit_key(hash_key, unit)
-        truth = request = None
-        if outcome.request is not None:
-            truth = msgspec.json.encode(outcome.value)
-            request = request_key(self._tx, outcome.request)
-        return number(outcome.value), truth, hashed, request, outcome.item and item_id(outcome.item)
-
     def _fetch(self, query: Any, **wanted: Any) -> list[Any]:
         return fetch_tuples(self._tx.connection, query, owner=self._tx.rollout, **wanted)
+
+
+def _token(secret: bytes, id: str) -> tuple[int, int]:
+    """128 bits, of which half are indexed: with 64, one of a few billion ids would be dropped."""
+    digest = blake2b(id.encode(), key=secret, digest_size=16).digest()
+    return int.from_bytes(digest[:8], signed=True), int.from_bytes(digest[8:], signed=True)
