@@ -20,7 +20,7 @@ from rampgate.evidence import batch as batch_module
 from rampgate.evidence import look_context
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import UnitOutcome, fold, settle
-from rampgate.judge.grading import tallies
+from rampgate.judge.grading import cohort_batches
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.scaling import replicas_to_set
 from rampgate.lifecycle.snapshot import Pods, Snapshot
@@ -189,7 +189,7 @@ class Driver:
                 pair = {CONTROL: run.control.name, CANDIDATE: run.candidate.name}
                 self._record(recorder, late, trial.cohort, unit, trial.share, pair)
         built = batch.builder.build() if batch.builder else []
-        self._store(run, [*built, *tallies(run.plan, late.pop("grades", ()))])
+        self._store(run, [*built, *cohort_batches(run.plan, late.pop("grades", ()))])
         for (cohort, index), settled in late.items():
             units = self._units[run.id, cohort]
             units |= settle(self._ledgers[run.id][cohort], index, settled, units)

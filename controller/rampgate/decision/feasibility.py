@@ -68,7 +68,7 @@ def units_needed(
     """The units an arm that a verdict needs for the metric, by the plan's own method."""
     if plan.method == "sequential":
         return max(math.ceil(units_to_settle(plan, metric, amount, variance, spread)), LEAST_UNITS)
-    if metric is plan.primary:
+    if isinstance(metric, Primary):
         return max(fixed_units(variance, amount, plan.alpha, plan.power), LEAST_UNITS)
     return LEAST_UNITS
 

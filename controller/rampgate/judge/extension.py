@@ -141,7 +141,7 @@ class JudgeExtension(Extension):
         now = self._clock()
         if graded:
             identity = calibration_id(run.plan.metrics[metric].chosen.question, judge.config)
-            count = partial(grading.tallies, run.plan)
+            count = partial(grading.cohort_batches, run.plan)
             await asyncio.to_thread(self._store.finish, key, run, identity, graded, count, now)
         if failed:
             await asyncio.to_thread(self._store.postpone, key, run, failed, now)

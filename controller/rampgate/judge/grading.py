@@ -41,7 +41,7 @@ async def grade_job(
     return graded
 
 
-def tallies(
+def cohort_batches(
     plan: PolicySpec, graded: Iterable[tuple[int, RedactedExchange, Passes]]
 ) -> list[CohortBatch]:
     """From each judge metric, the exchange that it drew, and how the arms fared. An unsure grade

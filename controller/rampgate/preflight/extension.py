@@ -9,6 +9,7 @@ from rampgate.evidence.look_context import Evidence
 from rampgate.judge.extension import POLL, Judges, missing_judge
 from rampgate.preflight import cases
 from rampgate.preflight.attempts import AttemptKey, StageAttempts, encoded
+from rampgate.preflight.results import CaseResult
 from rampgate.responses.json_documents import dump_json
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
@@ -98,6 +99,16 @@ class PreflightExtension(Extension):
             await asyncio.to_thread(self._store.write, key, run, encoded(judged))
             context.wake(key)
         return problem
+
+
+def run_results(store: Store, key: Key, run: Run) -> list[CaseResult]:
+    """Of all the run's preflight stages."""
+    results = []
+    for index, stage in enumerate(run.plan.stages):
+        if stage.preflight:
+            stored = store.preflight.read(key, run, index)
+            results += StageAttempts(stage.preflight, stored).results()
+    return results
 
 
 def _under_way(run: Run) -> PreflightStage | None:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from sqlalchemy import Connection, ScalarSelect, select
 from sqlmodel import Field
 
-from rampgate.preflight.attempts import StageAttempts
 from rampgate.spec.resources import Key
 from rampgate.spec.state import Run
 from rampgate.store.bulk import Upsert, table_of
@@ -44,9 +43,6 @@ class PreflightStore:
     def read(self, key: Key, run: Run, stage: int) -> StoredAttempts:
         with self._database.read() as connection:
             return _read(connection, run_id_query(key, run.id), stage)
-
-    def board(self, key: Key, run: Run, stage: int) -> StageAttempts:
-        return StageAttempts(run.plan.stages[stage].chosen, self.read(key, run, stage))
 
     @contextmanager
     def edit(self, key: Key, run: Run) -> Iterator[StoredAttempts]:

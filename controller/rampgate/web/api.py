@@ -16,6 +16,7 @@ from rampgate.errors import UserError
 from rampgate.evidence.batch import CORRECTION_HEADER, MAX_BATCH_BYTES, Batch, RedactedExchange
 from rampgate.judge.client import without_model_name
 from rampgate.preflight.cases import case_from_capture
+from rampgate.preflight.extension import run_results
 from rampgate.preflight.results import CaseResult
 from rampgate.responses.json_documents import Unreadable, dump_json, embedded
 from rampgate.spec.load import parse
@@ -270,10 +271,7 @@ async def preflight_results(
 ) -> list[CaseResult]:
     """Of all the run's preflight stages."""
     run = (await rollout.run_record(number)).run
-    read = rollout.loop.store.preflight.board
-    stages = [index for index, stage in enumerate(run.plan.stages) if stage.preflight]
-    stored = [await asyncio.to_thread(read, rollout.key, run, index) for index in stages]
-    return [result for attempts in stored for result in attempts.results()]
+    return await asyncio.to_thread(run_results, rollout.loop.store, rollout.key, run)
 
 
 def _text_json(value: object) -> Response:
