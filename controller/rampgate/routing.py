@@ -14,7 +14,17 @@ from typing import Literal
 from rampgate.spec.base import Empty, digest
 from rampgate.spec.policy import CaptureSettings, PolicySpec, Unit
 from rampgate.spec.stages import CanaryStage, Stage
-from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Limit, Run, Slice, State, Version
+from rampgate.spec.state import (
+    CANDIDATE,
+    CONTROL,
+    UNENROLLED,
+    Bake,
+    Limit,
+    Run,
+    Slice,
+    State,
+    Version,
+)
 from rampgate.spec.status import Status
 
 BASELINE = "baseline"
@@ -22,6 +32,9 @@ BASELINE = "baseline"
 
 CANARY = "canary"
 """The cohort in which every canary stage up to 50% pools."""
+
+BAKE = "bake-"
+"""Begins the name of each of a bake's cohorts."""
 
 Mode = Literal["split", "shadow", "interleave"]
 
@@ -97,6 +110,8 @@ def routing_of(status: Status) -> Routing | None:
         return Routing(state, target if target and awake else state.serving)
     if state.returning and state.returning.share and (target := state.returning_to):
         return _handover(state, target, state.returning.share)
+    if state.bake and not state.run:
+        return Routing(state, state.serving, state.measured_run, _baking(state.bake))
     return Routing(state, state.serving, state.run, allocation_of(state.run) if state.run else None)
 
 
@@ -112,6 +127,10 @@ def rollback_target(status: Status, to: str | None) -> Version | None:
 def stage_cohort(index: int) -> str:
     """The cohort of a stage whose evidence pools with no other's."""
     return f"stage-{index}"
+
+
+def bake_cohort(attempt: int) -> str:
+    return f"{BAKE}{attempt}"
 
 
 def cohorts_of(plan: PolicySpec) -> dict[str, Cohort]:
@@ -161,6 +180,13 @@ _ALLOCATIONS: dict[str, Callable[[Run, int], Allocation]] = {
     "holdback": _holdback,
 }
 """For each kind of stage that moves traffic, given the run and the stage's index."""
+
+
+def _baking(bake: Bake) -> Allocation:
+    everyone = Slice(end=1, arm=CONTROL if bake.breach else CANDIDATE)
+    return Allocation(
+        "split", bake_cohort(bake.attempt), bake.id, (everyone,), 1, bake.counted_from
+    )
 
 
 def _handover(state: State, target: Version, share: float) -> Routing:

@@ -767,6 +767,18 @@ spec:
                           type: integer
                         value:
                           type: number
+                        endings:
+                          type: object
+                          description: How an arm's requests ended.
+                          properties:
+                            succeeded:
+                              type: integer
+                            failed:
+                              type: integer
+                            abandoned:
+                              type: integer
+                            unread:
+                              type: integer
                     candidate:
                       type: object
                       properties:
@@ -776,6 +788,18 @@ spec:
                           type: integer
                         value:
                           type: number
+                        endings:
+                          type: object
+                          description: How an arm's requests ended.
+                          properties:
+                            succeeded:
+                              type: integer
+                            failed:
+                              type: integer
+                            abandoned:
+                              type: integer
+                            unread:
+                              type: integer
                     difference:
                       type: number
                       description: Candidate minus control, in `unit`.
@@ -1168,6 +1192,16 @@ spec:
                   margin:
                     x-kubernetes-preserve-unknown-fields: true
                     description: How much worse than the control the candidate may be.
+                  per:
+                    type: string
+                    enum:
+                    - request
+                    - unit
+                    description: 'Compare requests, or units: a unit''s total, or whether any of its answers
+                      had the fault.
+
+                      Without it requests are compared, and the run holds if units are clearly worse off.'
+                    maxLength: 7
                   errors:
                     type: object
                     properties:
@@ -1581,6 +1615,17 @@ spec:
                     margin:
                       x-kubernetes-preserve-unknown-fields: true
                       description: How much worse than the control the candidate may be.
+                    per:
+                      type: string
+                      enum:
+                      - request
+                      - unit
+                      description: 'Compare requests, or units: a unit''s total, or whether any of its
+                        answers had the fault.
+
+                        Without it requests are compared, and the run holds if units are clearly worse
+                        off.'
+                      maxLength: 7
                     errors:
                       type: object
                       properties:
@@ -2399,6 +2444,15 @@ spec:
                   message: needs a unit, as in 500ms, 90s, 1h30m or 7d
               deadline:
                 description: When an undecided run stops.
+                maxLength: 64
+                x-kubernetes-int-or-string: true
+                pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
+                x-kubernetes-validations:
+                - rule: type(self) == string || self == 0
+                  message: needs a unit, as in 500ms, 90s, 1h30m or 7d
+              bake:
+                description: How long after a promotion the errors guardrails go on acting. 0s turns that
+                  off.
                 maxLength: 64
                 x-kubernetes-int-or-string: true
                 pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$

@@ -267,11 +267,11 @@ def test_a_service_with_too_few_users_is_told_that_its_plan_can_never_pass():
     assert not large.until(requests=100, steps=20).warnings
 
 
-def test_latency_is_blind_once_both_arms_are_slow_and_then_does_not_clear():
+def test_a_slower_candidate_shows_though_both_arms_have_become_slow():
     service = service_of(guardrails=[LATENCY], models={"latency": milliseconds()})
     service.reach(0)
     service.models["latency"] = milliseconds(5000, slowdown=3)
-    assert service.until(steps=15).reason == "LatencyShifted"
+    assert service.until(steps=15).decision == "rollback"
 
 
 def test_a_look_that_changes_nothing_returns_the_same_run():
@@ -281,13 +281,13 @@ def test_a_look_that_changes_nothing_returns_the_same_run():
     assert service.step(seconds=1).run is before
 
 
-def test_latency_that_has_only_lately_gone_blind_does_not_clear_either():
+def test_a_slower_candidate_shows_though_both_arms_have_only_lately_become_slow():
     service = service_of(
         canary(50, "10m"), guardrails=[LATENCY], models={"latency": milliseconds()}
     )
     service.until(steps=18)
     service.models["latency"] = milliseconds(5000, slowdown=3)
-    assert service.until(steps=5).reason == "LatencyShifted"
+    assert service.until(steps=5).decision == "rollback"
 
 
 @pytest.mark.parametrize(("burn_in", "verdict"), [({}, "promote"), ({"burnIn": "5m"}, "stop")])

@@ -11,24 +11,21 @@ import sys
 from collections import defaultdict
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
-from types import SimpleNamespace
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 from rampgate.cli import terminal
 from rampgate.cli.main import main
-from rampgate.evidence import batch as batch_module
 from rampgate.evidence import look_context
+from rampgate.evidence.batch import RedactedExchange, RedactedResponse, bin_of
+from rampgate.evidence.builder import BatchBuilder
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import UnitOutcome, fold, settle
 from rampgate.judge.grading import cohort_batches
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.scaling import replicas_to_set
 from rampgate.lifecycle.snapshot import Pods, Snapshot
-from rampgate.metrics.exchange import Scores
 from rampgate.metrics.latency import slow_value
-from rampgate.router.observe import ExchangeKey, RunRecorder
-from rampgate.router.ship import OpenBatch
-from rampgate.routing import BASELINE, bucket, cohorts_of, routing_of, stage_cohort, unit_key
+from rampgate.routing import BASELINE, bucket, routing_of, stage_cohort, unit_key
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
@@ -36,6 +33,7 @@ from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 from rampgate.spec.status import Agreement, Status
+from tests.support.decisions import count_ending
 
 
 def run_cli(*arguments):
@@ -94,14 +92,14 @@ def routing(stored, unit_ids=()):
     if found is None:
         return None
     shown = {"revision": found.revision, "stable": found.stable.name}
-    if trial := found.allocation:
-        shown |= {"mode": trial.mode, "cohort": trial.cohort, "share": trial.share}
-        shown |= {"countedFrom": trial.counted_from} if trial.counted_from else {}
-    if trial and unit_ids:
+    if allocation := found.allocation:
+        shown |= {"mode": allocation.mode, "cohort": allocation.cohort, "share": allocation.share}
+        shown |= {"countedFrom": allocation.counted_from} if allocation.counted_from else {}
+    if allocation and unit_ids:
         keys = [unit_key(found.state.key, unit.encode()) for unit in unit_ids]
-        shown["slices"] = [[part.end, part.arm] for part in trial.slices]
+        shown["slices"] = [[part.end, part.arm] for part in allocation.slices]
         shown["backends"] = [arm.name for arm in found.run.arms]
-        shown["arms"] = " ".join(str(trial.arm(bucket(trial.salt, key))) for key in keys)
+        shown["arms"] = " ".join(str(allocation.arm(bucket(allocation.salt, key))) for key in keys)
     return shown
 
 
@@ -114,10 +112,11 @@ class Driver:
         self.status, self.policy, self.rollout, self.generation = {}, None, None, 1
         self.problem = self.unready = self.outage = self.counter_problem = None
         self.models, self.users, self.dropped = {}, 10**9, 0.0
+        self.counts_endings = False
         self.replicas = {}
         """The replica counts that the last look ordered, by workload."""
         self._pods, self._known, self._looks = {}, {}, 0
-        self._ledgers, self._units = defaultdict(dict), defaultdict(dict)
+        self._sums, self._units = defaultdict(dict), defaultdict(dict)
         self._counts = defaultdict(dict)
 
     def pods(self, workload, **fields):
@@ -153,12 +152,12 @@ class Driver:
         elif not (snapshot.status.state or snapshot.rollout):
             status = steps.unusable(snapshot, self.now, Reason.INVALID_SPEC, self.problem)
         else:
-            draft = steps.prepare(snapshot, self.now, f"{self.seed} {self._looks}")
-            if (run := draft.state.run) and self.outage:
-                steps.hold(draft, Reason.STORE_UNAVAILABLE, self.outage)
+            update = steps.prepare(snapshot, self.now, f"{self.seed} {self._looks}")
+            if (run := update.state.run) and self.outage:
+                steps.hold(update, Reason.STORE_UNAVAILABLE, self.outage)
             elif run:
-                steps.take_look(draft, run, self._evidence(run))
-            status = steps.finish(draft)
+                steps.take_look(update, run, self._evidence(run))
+            status = steps.finish(update)
         self.status = _as_released(status.dump())
         self.replicas = {
             w.name: count for w, count in replicas_to_set(snapshot, status, True).items()
@@ -167,75 +166,85 @@ class Driver:
     def serve(self, requests):
         """Route so many requests by the status, and add their values to the evidence."""
         found = routing_of(Status.model_validate(self.status))
-        if not (found and found.run and requests) or found.state.returning:
+        if not (found and found.run and requests) or found.state.returning or found.state.bake:
             return
-        run, trial, batch = found.run, found.allocation, OpenBatch()
-        queue = SimpleNamespace(open={run.id: batch}, urgent=SimpleNamespace(set=lambda: None))
-        recorder, late = RunRecorder(run, queue, Mock()), defaultdict(list)
+        run, allocation = found.run, found.allocation
+        builder, late = BatchBuilder(run.plan), defaultdict(list)
         for _ in range(requests):
             unit = unit_key(found.state.key, b"%d" % (self.draw() * self.users))
-            arm = trial.arm(bucket(trial.salt, unit)) if trial else UNENROLLED
+            arm = allocation.arm(bucket(allocation.salt, unit)) if allocation else UNENROLLED
             if arm == CANDIDATE and self.dropped and self.draw() < self.dropped:
                 continue
-            self._count(run, trial, arm)
+            self._count(run, allocation, arm)
             if run.by_weights:
                 continue
             if run.measuring:
-                self._record(recorder, late, BASELINE, unit, 0.0, {CONTROL: found.stable.name})
-            if trial and trial.mode == "split":
+                self._record(run, builder, late, BASELINE, unit, 0.0, {CONTROL: found.stable.name})
+            if allocation and allocation.mode == "split":
                 backend = found.stable if arm == UNENROLLED else run.arms[arm]
-                self._record(recorder, late, trial.cohort, unit, trial.share, {arm: backend.name})
-            elif arm == CANDIDATE and self.now >= trial.counted_from:
+                self._record(
+                    run,
+                    builder,
+                    late,
+                    allocation.cohort,
+                    unit,
+                    allocation.share,
+                    {arm: backend.name},
+                )
+            elif arm == CANDIDATE and self.now >= allocation.counted_from:
                 pair = {CONTROL: run.control.name, CANDIDATE: run.candidate.name}
-                self._record(recorder, late, trial.cohort, unit, trial.share, pair)
-        built = batch.builder.build() if batch.builder else []
-        self._store(run, [*built, *cohort_batches(run.plan, late.pop("grades", ()))])
+                self._record(run, builder, late, allocation.cohort, unit, allocation.share, pair)
+        self._store(run, [*builder.build(), *cohort_batches(run.plan, late.pop("grades", ()))])
         for (cohort, index), settled in late.items():
             units = self._units[run.id, cohort]
-            units |= settle(self._ledgers[run.id][cohort], index, settled, units)
+            units |= settle(self._sums[run.id][cohort], index, settled, units)
 
-    def _record(self, recorder, late, cohort, unit, share, backends):
-        plan, entry = recorder.plan, ExchangeKey(cohort, share, unit, self.now)
-        scores = Scores({arm: [None] * len(plan.metrics) for arm in backends}, [], [])
-        for index, metric in enumerate(plan.metrics):
+    def _record(self, run, builder, late, cohort, unit, share, backends):
+        part = builder[cohort]
+        for arm in backends:
+            part.requests[arm] += 1
+            part.enrol(unit, arm, self.now)
+        for index, metric in enumerate(run.plan.metrics):
             model = None if metric.prometheus else self.models.get(metric.name)
             if not model or (metric.shadow_only and len(backends) == 1):
                 continue
             values = {arm: model(self.draw, name) for arm, name in backends.items()}
             values = {arm: value for arm, value in values.items() if value is not None}
+            if metric.errors and self.counts_endings:
+                for arm, value in values.items():
+                    count_ending(part, unit, arm, self.now, share, value)
             if not (metric.outcome or metric.judge or metric.label):
-                self._score(scores, index, metric, values, recorder.thresholds.get(index))
+                scored = self._score(part, index, metric, values, run.limits.get(metric.name))
+                if len(scored) == len(backends):
+                    part.add(index, unit, self.now, scored, share)
             elif UNENROLLED not in backends and len(values) == len(backends):
-                self._score_later(recorder, late, entry, index, values)
-        for arm in backends:
-            recorder.cohort(cohort).requests[arm] += 1
-        recorder.add_scores(entry, scores)
+                self._score_later(run.plan, part, late, cohort, unit, index, values)
 
-    def _score(self, scores, index, metric, values, threshold):
+    def _score(self, part, index, metric, values, limit):
+        scored = {}
         for arm, value in values.items():
             if math.isnan(value):
-                scores.unreadable += [] if metric.errors else [(index, arm)]
+                part.unreadable[index][arm] += not metric.errors
             elif metric.latency:
-                scores.bins.append((index, arm, batch_module.bin_of(value)))
-                scores.values[arm][index] = slow_value(value, threshold, True)
+                part.histograms[index][arm][bin_of(value)] += 1
+                scored |= {arm: slow_value(value, limit.threshold, True)} if limit else {}
             elif metric.drift:
-                name = str(value) if metric.drift.of == "classes" else batch_module.bin_of(value)
-                scores.bins.append((index, arm, name))
-                scores.values[arm][index] = 0.0
+                name = str(value) if metric.drift.of == "classes" else bin_of(value)
+                part.histograms[index][arm][name] += 1
+                scored[arm] = 0.0
             else:
-                scores.values[arm][index] = value
+                scored[arm] = value
+        return scored
 
-    def _score_later(self, recorder, late, entry, index, values):
+    def _score_later(self, plan, part, late, cohort, unit, index, values):
         """Outcomes, grades and labels, which here arrive with no delay."""
-        plan, cohort, unit = recorder.plan, entry.cohort, entry.unit
         if plan.metrics[index].judge:
-            replies = [batch_module.RedactedResponse(arm, "", 200, 0, "") for arm in values]
-            sample = batch_module.RedactedExchange("", cohort, unit, self.now, "", "", replies)
+            replies = [RedactedResponse(arm, "", 200, 0, "") for arm in values]
+            sample = RedactedExchange("", cohort, unit, self.now, "", "", replies)
             grades = {arm: None if math.isnan(v) else bool(v) for arm, v in values.items()}
             late["grades"].append((index, sample, grades))
         elif plan.metrics[index].label:
-            entry = ExchangeKey(cohort, cohorts_of(plan)[cohort].enrolled_share, unit, self.now)
-            recorder.add_values(entry, index, values)
+            part.add(index, unit, self.now, values)
         elif len(values) == 1:
             [(arm, value)] = values.items()
             adjusted = index == 0 and plan.primary and plan.primary.covariate
@@ -244,18 +253,18 @@ class Driver:
             settled = UnitOutcome(unit, arm, self.now, 1, value, before, [(1.0, value)])
             late[cohort, index].append(settled)
 
-    def _store(self, run, cohort_tallies):
-        for tally in cohort_tallies:
-            ledger = self._ledgers[run.id].setdefault(tally.cohort, CohortSums.empty(run.plan))
-            units = self._units[run.id, tally.cohort]
-            units |= fold(ledger, tally, units)
+    def _store(self, run, batches):
+        for added in batches:
+            sums = self._sums[run.id].setdefault(added.cohort, CohortSums.empty(run.plan))
+            units = self._units[run.id, added.cohort]
+            units |= fold(sums, added, units)
 
-    def _count(self, run, trial, arm):
+    def _count(self, run, allocation, arm):
         """As Prometheus would: by stage and backend, with no regard to units."""
-        mirrored, ours = bool(trial and trial.mode == "shadow"), arm == CANDIDATE
+        mirrored, ours = bool(allocation and allocation.mode == "shadow"), arm == CANDIDATE
         for metric in run.plan.metrics:
             if metric.prometheus and metric.prometheus.events:
-                stage = (run.stage if trial else None, run.share, mirrored)
+                stage = (run.stage if allocation else None, run.share, mirrored)
                 counts = self._counts[run.id, metric.name].setdefault(stage, ([0, 0], [0, 0]))
                 for side in (0, 1) if mirrored and ours else (int(ours),):
                     counts[side][0] += self.models[metric.name](self.draw, run.arms[side].name)
@@ -273,7 +282,7 @@ class Driver:
             for (run_id, name), stages in self._counts.items()
             if run_id == run.id
         }
-        return look_context.Evidence(self._ledgers[run.id], counters=counters, **self._known)
+        return look_context.Evidence(self._sums[run.id], counters=counters, **self._known)
 
     def _snapshot(self):
         status = Status.model_validate(self.status)

@@ -36,7 +36,7 @@ USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
         (replace(chat("Hi"), failure="broke off"), 1, 1, None),
         (whole({"error": "inside a 200"}), 1, 1, None),
         (RawResponse(milliseconds=100, abandoned=True), None, 1, None),
-        (streamed(delta(content="Hi"), milliseconds=100, abandoned=True), 0, 1, None),
+        (streamed(delta(content="Hi"), milliseconds=100, abandoned=True), None, 1, None),
     ],
 )
 def test_a_request_that_was_cut_short_is_never_a_fast_one(

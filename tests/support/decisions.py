@@ -89,7 +89,11 @@ def _flat(decision, told):
 
 class SimulatedService:
     """`models` gives, by metric name, a function from (service, arms, users) to their values.
-    NaN is an answer that could not be read. A metric with no model gets no values."""
+    NaN is an answer that could not be read, or for errors a request that was abandoned.
+    A metric with no model gets no values."""
+
+    client_errors = False
+    """Whether its failures have a 4xx status."""
 
     def __init__(self, plan, *, seed=0, users=1_000_000, activity=0.0, challengers=0, **models):
         self.random, self.seed, self.now = np.random.default_rng(seed), seed, START
@@ -187,7 +191,7 @@ class SimulatedService:
     def scored(self, builder, index, drawn, arms):
         """Each request's value, as a router would score it."""
         metric = self.plan.metrics[index]
-        builder.unreadable[index] = counts_of(arms[np.isnan(drawn)])
+        builder.unreadable[index] = {} if metric.errors else counts_of(arms[np.isnan(drawn)])
         if not (metric.latency or metric.drift):
             return drawn
         classes = metric.drift and metric.drift.of == "classes"
@@ -202,6 +206,11 @@ class SimulatedService:
         for exchange in zip(rows[:half], rows[half:], strict=True) if paired else zip(rows):
             read = {arm: value for _, arm, value in exchange if not math.isnan(value)}
             builder.add(index, exchange[0][0], self.now, read, share)
+        if self.plan.metrics[index].errors:
+            for unit, arm, value in rows:
+                count_ending(builder, unit, arm, self.now, share, value)
+                if value == 1 and self.client_errors:
+                    builder.add_client_error(unit, arm, self.now)
 
 
 class Gateway(SimulatedService):
@@ -231,6 +240,15 @@ class Gateway(SimulatedService):
         self.strata[key] = Stratum(had.share, *arms, mirrored)
         name = self.plan.metrics[0].name
         self.know(counters={name: ProviderCounts(tuple(self.strata.values()), self.problem)})
+
+
+def count_ending(builder, unit, arm, time, share, error):
+    if math.isnan(error):
+        builder.add_abandoned(unit, arm, time, share)
+    elif error:
+        builder.endings[arm].failed += 1
+    else:
+        builder.endings[arm].succeeded += 1
 
 
 def counts_of(keys):

@@ -1,6 +1,7 @@
 """One rollout, its spec and its evidence, driven through the decision code alone."""
 
 import itertools
+import math
 from dataclasses import replace
 
 from rampgate.evidence.builder import BatchBuilder
@@ -18,6 +19,7 @@ from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.spec.status import Commands, Status
+from tests.support.decisions import count_ending
 
 POLICY = {
     "unit": {"header": "x-user-id"},
@@ -71,7 +73,7 @@ class ManagedRollout:
     def look(self, seconds=1):
         self.now += seconds
         update = steps.prepare(self.snapshot(), self.now, f"entropy {next(self._numbers)}")
-        if run := update.state.run:
+        if run := update.state.measured_run:
             steps.take_look(update, run, Evidence(cohorts=self.sums.get(run.id, {})))
         # Through JSON, as after a restart.
         self.status = Status.model_validate(steps.finish(update).dump())
@@ -81,12 +83,24 @@ class ManagedRollout:
     def traffic(self, units=400, failing=0.0):
         """New units in both arms, of which the candidate fails a share."""
         run, allocation = self.routing.run, self.routing.allocation
-        if allocation is None:
+        if allocation is None or self.status.state.bake:
             return
         builder = BatchBuilder(run.plan)[allocation.cohort]
         for index, arm in itertools.product(range(units), (CONTROL, CANDIDATE)):
             bad = arm == CANDIDATE and index < failing * units
             builder.add(0, next(self._numbers), self.now, {arm: int(bad)}, allocation.share)
+        cohorts = self.sums.setdefault(run.id, {})
+        fold(cohorts.setdefault(allocation.cohort, CohortSums.empty(run.plan)), builder.build(), {})
+
+    def serve_everyone(self, units, failing, abandoning):
+        """New units in a bake, on whichever version serves."""
+        run, allocation = self.routing.run, self.routing.allocation
+        builder, arm = BatchBuilder(run.plan)[allocation.cohort], allocation.arm(0.5)
+        for index in range(units):
+            unit = next(self._numbers)
+            error = math.nan if index < abandoning * units else float(index < failing * units)
+            count_ending(builder, unit, arm, self.now, 1, error)
+            builder.add(0, unit, self.now, {} if math.isnan(error) else {arm: error}, 1)
         cohorts = self.sums.setdefault(run.id, {})
         fold(cohorts.setdefault(allocation.cohort, CohortSums.empty(run.plan)), builder.build(), {})
 

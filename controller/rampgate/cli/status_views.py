@@ -14,8 +14,8 @@ from rampgate.cli.terminal import plain
 from rampgate.messages import numbers, tables
 from rampgate.spec.quantities import roughly
 from rampgate.spec.reasons import Reason
-from rampgate.spec.state import HistoryEntry
-from rampgate.spec.status import ArmStatus, MetricStatus, StageStatus, Status
+from rampgate.spec.state import ArmStatus, HistoryEntry
+from rampgate.spec.status import MetricStatus, StageStatus, Status
 
 STYLES = {
     "Progressing": "cyan",

@@ -10,11 +10,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rampgate.evidence.cohort_sums import WINDOW_MINUTES, BadEventCounts, MetricSums, Window
+from rampgate.evidence.cohort_sums import (
+    WINDOW_MINUTES,
+    BadEventCounts,
+    CohortSums,
+    MetricSums,
+    Window,
+)
 from rampgate.evidence.look_context import LookContext, Stratum
 from rampgate.facts.results import Breach, Comparison, MetricResult
 from rampgate.metrics.base import MetricKind
-from rampgate.spec.state import CONTROL, Run, WindowStart
+from rampgate.spec.state import CONTROL, UNENROLLED, Run, WindowStart
 from rampgate.stats.estimate import Estimate, combine, compare
 from rampgate.stats.sample_size import LEAST_UNITS
 from rampgate.stats.sequential import Events, log_tripwire, radius
@@ -26,6 +32,10 @@ WINDOWS_ALPHA = 0.2
 _STANDARD_ERRORS = 1.5
 """How far past the margin a window must be. A long run has thousands of windows, and harm that
 is inside the margin would otherwise cross it in one of them by chance."""
+
+_ABANDONED_ALPHA = 0.25
+"""What the test of abandoned requests adds to the chance of a false breach, as a part."""
+_LEAST_ABANDONING = 10
 
 _COUNTER_WINDOWS = WINDOW_MINUTES[1:]
 
@@ -41,7 +51,7 @@ def find(
     if result.noise is not None:
         # A distance is never below 0, so noise alone makes one.
         return Breach(result.estimate) if result.harm - result.noise > result.limit.amount else None
-    test = _BreachTest(context, result, result.limit.amount, context.breach_alpha)
+    test = _BreachTest(kind, context, result, result.limit.amount, context.breach_alpha)
     if result.strata:
         return test.on_counters()
     if not (result.sums and result.control):
@@ -49,7 +59,10 @@ def find(
     if comparison.mirrored:
         return test.on_pairs(result.sums, kind.differs_by_nature)
     earlier = result.control if comparison.earlier else None
-    return test.on_split(result.sums, earlier, comparison.matched)
+    breach = test.on_split(result.sums, earlier, comparison.matched)
+    if breach is None and kind.counts_abandoned and comparison.sums:
+        return test.on_abandoned(comparison.sums, comparison.earlier)
+    return breach
 
 
 def restart_windows(run: Run, context: LookContext) -> Run:
@@ -79,6 +92,7 @@ def restart_windows(run: Run, context: LookContext) -> Run:
 
 @dataclass(slots=True)
 class _BreachTest:
+    kind: MetricKind[Any]
     context: LookContext
     result: MetricResult
     margin: float
@@ -87,13 +101,15 @@ class _BreachTest:
     def on_split(self, sums: MetricSums, earlier: Sums | None, matched: bool) -> Breach | None:
         """`earlier` is the control of an earlier stage, where stable serves nobody."""
         estimate = self.result.estimate
+        events = self._events(sums.bad_events)
         if estimate is None:
             early = _against_unenrolled(sums, self.result.arm)
             past_margin = early and self._harm(early) > self.margin
-            if past_margin and _trips(self._events(sums.bad_events), self.alpha):
-                return Breach(early)
-        elif self.result.past_margin and self._sure(estimate, self._events(sums.bad_events)):
-            return Breach(estimate, against_earlier=earlier is not None)
+            if past_margin and _trips(events, self.alpha):
+                return Breach(early, events=_counted(events, self.alpha))
+        elif self.result.past_margin and self._sure(estimate, events):
+            exact = _counted(events, self.alpha)
+            return Breach(estimate, against_earlier=earlier is not None, events=exact)
         for window in sums.windows + sums.closed:
             if breach := self._in_window(window, earlier, matched):
                 return breach
@@ -106,11 +122,37 @@ class _BreachTest:
         harm = self.result.harm
         reach = radius(estimate.variance, self.margin, self.alpha)
         if differs_by_nature:
-            broken = harm - reach > self.margin
-        else:
-            # Without users at risk a rate needs only the exact test, so that gets both shares.
-            broken = _trips(self._events(sums.bad_events), 2 * self.alpha) or harm > reach
-        return Breach(estimate) if broken else None
+            return Breach(estimate) if harm - reach > self.margin else None
+        # Without users at risk a rate needs only the exact test, so that gets both shares.
+        exact = _counted(self._events(sums.bad_events), 2 * self.alpha)
+        return Breach(estimate, events=exact) if exact or harm > reach else None
+
+    def on_abandoned(self, cohort: CohortSums, earlier: CohortSums | None) -> Breach | None:
+        """Clients that give up before the backend's timeout see no error, however long it hangs."""
+        arm = self.result.arm
+        if not cohort.abandoned.bad_events:
+            return None
+        whole = {side: (float(e.total), float(e.abandoned)) for side, e in cohort.endings.items()}
+        whole_run = Window(0, 0, whole, bad_events=cohort.abandoned.bad_events)
+        for span in [whole_run, *cohort.abandoned.windows, *cohort.abandoned.closed]:
+            minutes, totals, bad_events = span.minutes or None, span.totals, span.bad_events
+            stable = [totals[side] for side in (CONTROL, UNENROLLED) if side in totals]
+            if earlier and CONTROL in earlier.endings:
+                stable = [(earlier.endings[CONTROL].total, earlier.endings[CONTROL].abandoned)]
+            control = sum(left for _, left in stable), sum(total for total, _ in stable)
+            estimate = combine([(control, totals.get(arm, (0, 0))[::-1])])
+            if estimate is None or estimate.difference <= self.margin:
+                continue
+            leaving = sum(by_arm.get(arm, 0) for by_arm in bad_events.values())
+            alpha = self._alpha(minutes) * _ABANDONED_ALPHA
+            exact = _counted(self._events(bad_events), alpha)
+            # With no control left the exact test has nothing to go by. Each unit then counts once.
+            variance = estimate.variance * totals[arm][1] / max(leaving, 1)
+            alone = earlier and leaving >= _LEAST_ABANDONING
+            if exact or (alone and estimate.difference > radius(variance, self.margin, alpha)):
+                estimate.candidate_units = cohort.enrolled.get(arm, leaving)
+                return Breach(estimate, minutes, earlier is not None, abandoned=True, events=exact)
+        return None
 
     def on_counters(self) -> Breach | None:
         result = self.result
@@ -120,7 +162,7 @@ class _BreachTest:
             start = self.context.stage_state.window_start(result.metric.name, minutes)
             recent = result.strata[-1].since(start) if start else result.strata[-1]
             estimate = combine([(recent.control, recent.candidate)]) if recent.sound else None
-            if not (estimate and self._well_past_margin(estimate)):
+            if not (estimate and self._well_past(self.margin, estimate)):
                 continue
             if self._sure(estimate, self._counted_events([recent]), minutes):
                 return Breach(estimate, minutes)
@@ -132,40 +174,48 @@ class _BreachTest:
         n_c, y_c = (earlier.n, earlier.total) if earlier else window.totals.get(CONTROL, (0, 0))
         if not (n_t and n_c):
             return None
-        recent = Estimate(y_c / n_c, y_t / n_t, y_t / n_t - y_c / n_c, 0.0, 0, 0)
-        if self._harm(recent) <= self.margin:
-            return None
         control = earlier or window.firsts.get(CONTROL) or Sums()
         candidate = window.firsts.get(arm) or Sums()
+        if self.result.dominant and control.n and candidate.n:
+            # The totals are mostly one unit's, whereas each unit is in the firsts once.
+            n_c, y_c, n_t, y_t = control.n, control.total, candidate.n, candidate.total
+        recent = Estimate(y_c / n_c, y_t / n_t, y_t / n_t - y_c / n_c, 0.0, 0, 0)
+        frozen = self.context.limits[self.result.metric.name]
+        margin = self.kind.window_margin(frozen.amount, self.result, recent.control)
+        if margin is None or self._harm(recent) <= margin:
+            return None
         firsts = compare(control, candidate, matched=matched)
         if firsts is None:
             return None
         # The firsts' variance, scaled as if the window's other values were as independent.
         recent.variance = firsts.variance * min((control.n + candidate.n) / (n_c + n_t), 1)
         recent.candidate_units = candidate.units
-        if not self._well_past_margin(recent):
+        if not self._well_past(margin, recent):
             return None
         if min(control.units, candidate.units) < LEAST_UNITS / 5:
             firsts = None
         sure = self._sure(firsts, self._events(window.bad_events), window.minutes)
-        return Breach(recent, window.minutes) if sure else None
+        return Breach(recent, window.minutes, limit=frozen) if sure else None
 
     def _sure(
         self, estimate: Estimate | None, events: Sequence[Events], minutes: int | None = None
     ) -> bool:
         """Whether either test puts the harm beyond chance. `minutes` is a window's length."""
-        alpha = self.alpha
-        if minutes:
-            windows = len(WINDOW_MINUTES) * (self.context.plan.deadline / (60 * minutes) + 2)
-            alpha *= WINDOWS_ALPHA / windows
+        alpha = self._alpha(minutes)
         if _trips(events, alpha):
             return True
         if estimate is None:
             return False
         return self._harm(estimate) > radius(estimate.variance, self.margin, alpha)
 
-    def _well_past_margin(self, recent: Estimate) -> bool:
-        return self._harm(recent) > self.margin + _STANDARD_ERRORS * math.sqrt(recent.variance)
+    def _alpha(self, minutes: int | None) -> float:
+        if minutes is None:
+            return self.alpha
+        windows = len(WINDOW_MINUTES) * (self.context.plan.deadline / (60 * minutes) + 2)
+        return self.alpha * (WINDOWS_ALPHA / windows)
+
+    def _well_past(self, margin: float, recent: Estimate) -> bool:
+        return self._harm(recent) > margin + _STANDARD_ERRORS * math.sqrt(recent.variance)
 
     def _harm(self, estimate: Estimate) -> float:
         return self.result.metric.harm(estimate.difference)
@@ -197,6 +247,13 @@ class _BreachTest:
 
 def _trips(events: Sequence[Events], alpha: float) -> bool:
     return bool(events) and log_tripwire(events) >= -math.log(alpha)
+
+
+def _counted(events: Sequence[Events], alpha: float) -> tuple[float, float] | None:
+    """The candidate's bad events and everyone's, if they trip the exact test."""
+    if not _trips(events, alpha):
+        return None
+    return sum(own for _, own, _ in events), sum(count for _, _, count in events)
 
 
 def _against_unenrolled(sums: MetricSums, arm: int) -> Estimate | None:

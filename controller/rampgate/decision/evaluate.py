@@ -29,28 +29,32 @@ def evaluate(context: LookContext, comparison: Comparison) -> list[MetricResult]
         limit = context.limits.get(metric.name)
         result = MetricResult(metric, limit, metric.breach_action, comparison.arm)
         kind.measure(result, context, comparison)
-        result.upper = _most_harm(context.plan, result)
+        result.problem = result.problem or kind.could_not_fail(result)
+        accounted = 1.0 if metric.provider else context.evidence.coverage.accounted_share
+        result.upper = _most_harm(context.plan, result, accounted)
         result.breach = breaches.find(kind, result, context, comparison)
-        result.verdict = _verdict(context.plan, result)
+        result.verdict = _verdict(context.plan, result, accounted)
         result.at_verdict = result.verdict == "won"
         results.append(result)
     return results
 
 
-def _most_harm(plan: PolicySpec, result: MetricResult) -> float:
+def _most_harm(plan: PolicySpec, result: MetricResult, accounted: float) -> float:
+    """Only the `accounted` share of the evidence counts in the candidate's favour. The rest may
+    have missed any harm, and so diluted it."""
     estimate = result.estimate
-    if not (estimate and result.limit and result.metric.margin):
+    if not (estimate and result.limit and result.metric.margin and accounted):
         return math.inf
     if result.noise is not None:
         return result.harm + result.noise
     upper = sequential.upper_bound(
-        result.harm, estimate.variance, result.limit.amount,
-        estimate.candidate_units, plan.alpha, result.spread,
+        max(result.harm, result.harm / accounted), estimate.variance / accounted,
+        result.limit.amount, estimate.candidate_units * accounted, plan.alpha, result.spread,
     )  # fmt: skip
-    return upper + result.unread_excess if result.metric.is_rate else upper
+    return upper + result.uncounted_harm
 
 
-def _verdict(plan: PolicySpec, result: MetricResult) -> MetricVerdict:
+def _verdict(plan: PolicySpec, result: MetricResult, accounted: float) -> MetricVerdict:
     if result.breach:
         return "breached"
     if result.problem:
@@ -67,7 +71,7 @@ def _verdict(plan: PolicySpec, result: MetricResult) -> MetricVerdict:
     if not result.enough_units:
         return "undecided"
     ratio = sequential.log_likelihood_ratio(-result.harm, result.estimate.variance, amount)
-    if ratio >= sequential.win_level(plan.alpha):
+    if ratio * accounted >= sequential.win_level(plan.alpha):
         return "won"
     return "futile" if ratio <= sequential.futility_level(plan.power) else "undecided"
 
@@ -131,6 +135,10 @@ def interval(plan: PolicySpec, result: MetricResult) -> tuple[float, float] | No
     if not (estimate and result.limit) or (result.verdict == "waiting" and metric.must_win):
         return None
     reach = interval_reach(plan, result)
+    if result.breach and (
+        result.breach.abandoned or (result.breach.events and reach >= result.harm)
+    ):
+        return None  # It was not this interval that decided, and it would seem to deny the breach.
     low = estimate.difference - reach
     high = estimate.difference + reach
     # The win has ruled out that the candidate is no better.

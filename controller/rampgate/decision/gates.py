@@ -19,8 +19,10 @@ from rampgate.facts.blockers import (
     NotWon,
     NoValues,
     PastMargin,
+    RoutersOutdated,
     RoutersSilent,
     SampleRatioMismatch,
+    ScoringBehind,
     TooFewUnits,
 )
 from rampgate.facts.grounds import Decision, NullResult
@@ -34,6 +36,7 @@ from rampgate.stats.sequential import sample_ratio_alarm
 MOST_LOST = 0.01
 
 SILENT_AFTER = 8 * HEARTBEAT
+MOST_SCORING_DELAY = 2.0
 
 
 def decisive(results: Iterable[MetricResult]) -> list[MetricResult]:
@@ -131,6 +134,10 @@ def coverage_alarms(context: LookContext) -> list[Blocker]:
         alarms.append(RoutersSilent(context.now - covered.last_batch))
     if covered.backlog:
         alarms.append(CatchingUp())
+    if covered.scoring_delay > MOST_SCORING_DELAY:
+        alarms.append(ScoringBehind(covered.scoring_delay))
+    if covered.accounted_share < 0.5:
+        alarms.append(RoutersOutdated(1 - covered.accounted_share))
     return alarms
 
 

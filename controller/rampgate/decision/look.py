@@ -56,14 +56,16 @@ def look(run: Run, evidence: Evidence, now: float) -> Look:
         return Look(run, rollback, context, review)
 
     doubts = review.doubts() + _commands(run)
-    # After a promotion no verdict is left to protect, so a gap must not keep the run going.
-    if not (run.by_weights or stage_kind(run.current).follows_promotion):
+    time_is_up = run.entered_at is None or context.stage_age >= run.current.step.duration
+    if stage_kind(run.current).follows_promotion:
+        # No verdict is left to protect, so no doubt keeps the run going past its time.
+        doubts = [] if time_is_up else doubts
+    elif not run.by_weights:
         doubts += gates.coverage_alarms(context)
     if review.ending and not doubts:
         return Look(run, review.ending, context, review)
 
     blockers = doubts + review.blockers
-    time_is_up = run.entered_at is None or context.stage_age >= run.current.step.duration
     if not time_is_up:
         blockers.append(StageRunning())
     if not blockers:

@@ -9,11 +9,14 @@ from rampgate.facts.remarks import (
     PartlyUnread,
     Remark,
     RouterProblem,
+    UnitDominates,
+    UnknownEvents,
     Untrusted,
 )
 from rampgate.facts.results import MetricResult
 from rampgate.metrics.kinds import kind_of
 from rampgate.spec.reasons import Urgency
+from rampgate.spec.state import CONTROL
 from rampgate.stats.sample_size import LEAST_UNITS
 
 _MANY_ANONYMOUS = 0.1
@@ -25,9 +28,18 @@ def about_traffic(coverage: Coverage) -> Iterator[Remark]:
     if enough and coverage.anonymous > _MANY_ANONYMOUS * coverage.matched:
         yield AnonymousRequests(coverage.anonymous / coverage.matched)
     yield from map(RouterProblem, coverage.problems)
+    if coverage.unknown_events:
+        yield UnknownEvents(coverage.unknown_events)
 
 
 def about_metrics(context: LookContext, results: Sequence[MetricResult]) -> Iterator[Remark]:
+    dominant = {}
+    for result in results:
+        for arm, units in result.dominant.items():
+            values = result.sums.arm(arm).n if result.sums else 0
+            for unit in units if values >= sum(unit.n for unit in units) else ():
+                dominant[unit.key] = UnitDominates(unit.key, unit.n / values, arm == CONTROL)
+    yield from dominant.values()
     for result in results:
         if result.breach and result.only_warns:
             yield BreachOnlyWarns(result)

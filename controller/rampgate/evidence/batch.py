@@ -47,6 +47,32 @@ class Increment(Struct, array_like=True, gc=False):
     values: list[float]
     """For each metric in turn, how many values there were and their total: n0, y0, n1, y1 and so
     on. All zeros merely enrols the unit. Latency's value is 1 for a slow request."""
+    client_errors: int = 0
+    """How many of its failures had a 4xx status."""
+
+
+class Endings(Struct, array_like=True):
+    """How an arm's requests ended. Each is counted once, as it ends.
+
+    A response that waits to be scored is unread at first. The batch that has its score moves it,
+    with -1 here and 1 elsewhere.
+    """
+
+    succeeded: int = 0
+    failed: int = 0
+    abandoned: int = 0
+    """By the client, before the end and with no failure seen."""
+    unread: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.succeeded + self.failed + self.abandoned + self.unread
+
+    def add(self, other: "Endings") -> None:
+        self.succeeded += other.succeeded
+        self.failed += other.failed
+        self.abandoned += other.abandoned
+        self.unread += other.unread
 
 
 class BadEvent(Struct, array_like=True, gc=False):
@@ -77,7 +103,11 @@ class CohortBatch(Struct, rename=_WIRE_NAMES):
     histograms: dict[int, dict[int, dict[int | str, int]]] = {}
     """By metric, arm and bin: successful requests' milliseconds, and drift's numbers or classes."""
     unreadable: dict[int, dict[int, int]] = {}
-    """By metric and arm: successful answers that gave no value. For errors, clients that left."""
+    """By metric and arm: successful answers that gave no value."""
+    endings: dict[int, Endings] = {}
+    """By arm."""
+    abandoned: list[BadEvent] = []
+    """Each unit's first abandoned request. Their `metric` is 0, and means nothing."""
 
 
 class Prediction(Struct, array_like=True):
@@ -177,6 +207,10 @@ class Batch(Struct, rename=_WIRE_NAMES):
     """Requests in flight that began under an earlier routing."""
     closing: bool = False
     """The last batch of this boot."""
+    counts_endings: bool = False
+    """Routers of release 0.1.0 do not, and take whatever is not seen to fail for a success."""
+    scoring_delay: float = 0.0
+    """The seconds for which the oldest exchange has been waiting to be scored."""
     matched: int = 0
     """Requests that the policy matched, with a unit id or without."""
     anonymous: int = 0
@@ -210,6 +244,6 @@ def correct_times(batch: Batch, seconds: float) -> None:
     rows: list[Increment | BadEvent | Prediction | Impression | RedactedExchange]
     rows = [*batch.predictions, *batch.impressions, *batch.samples]
     for cohort in batch.cohorts:
-        rows += [*cohort.increments, *cohort.bad_events]
+        rows += [*cohort.increments, *cohort.bad_events, *cohort.abandoned]
     for row in rows:
         row.time += seconds

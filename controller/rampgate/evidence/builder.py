@@ -7,7 +7,7 @@ a judge's grades.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from rampgate.evidence.batch import BadEvent, CohortBatch, Increment, bin_of
+from rampgate.evidence.batch import BadEvent, CohortBatch, Endings, Increment, bin_of
 from rampgate.routing import BASELINE, Cohort, cohorts_of
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
@@ -18,8 +18,8 @@ class CohortBuilder:
     """One cohort's part. Its counts are written directly, and its values through `add`."""
 
     __slots__ = (
-        "_bad_events", "_cohort", "_increments", "_keep_times", "_metrics", "_unenrolled",
-        "_zeros", "histograms", "requests", "unreadable",
+        "_abandoned", "_bad_events", "_cohort", "_increments", "_keep_times", "_metrics", "_unenrolled",
+        "_zeros", "endings", "histograms", "requests", "unreadable",
     )  # fmt: skip
 
     def __init__(self, cohort: Cohort, metrics: Sequence[Metric], keep_times: bool) -> None:
@@ -28,10 +28,12 @@ class CohortBuilder:
         self._keep_times = keep_times
         self._increments: dict[int, dict[object, Increment]] = defaultdict(dict)
         self._bad_events: dict[object, BadEvent] = {}
+        self._abandoned: dict[int, BadEvent] = {}
         self._unenrolled: list[float] = []
         # Whole numbers take one byte on the wire, and floats nine.
         self._zeros: list[float] = [0] * (2 * len(metrics))
         self.requests: dict[int, int] = defaultdict(int)
+        self.endings: dict[int, Endings] = defaultdict(Endings)
         self.unreadable: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         self.histograms: dict[int, dict[int, dict[int | str, int]]] = defaultdict(
             lambda: defaultdict(lambda: defaultdict(int))
@@ -82,15 +84,30 @@ class CohortBuilder:
         """A request with no bad event, as nearly all are, at a fraction of the cost of `add`. It
         is a 0 on the metrics in `zeros`, and its duration enters the histograms of the `timed`."""
         self.requests[arm] += 1
+        self.endings[arm].succeeded += 1
         totals = self.enrol(unit, arm, time)
         for index in zeros:
             totals[2 * index] += 1
         for index in timed:
             self.histograms[index][arm][bin_of(seconds * 1000)] += 1
 
+    def add_abandoned(self, unit: int, arm: int, time: float, share: float) -> None:
+        """A request whose client left. In a pair it left both models, so that is no bad event."""
+        self.endings[arm].abandoned += 1
+        if not self._cohort.paired and self._cohort.name != BASELINE:
+            self._abandoned.setdefault(unit, BadEvent(0, unit, arm, share, time))
+
+    def add_client_error(self, unit: int, arm: int, time: float) -> None:
+        """One of the unit's failures, which `add` counts, had a 4xx status."""
+        if arm != UNENROLLED:
+            self.enrol(unit, arm, time)
+            self._increments[arm][(unit, time) if self._keep_times else unit].client_errors += 1
+
     @property
     def rows(self) -> int:
-        return sum(map(len, self._increments.values())) + len(self._bad_events)
+        return (
+            sum(map(len, self._increments.values())) + len(self._bad_events) + len(self._abandoned)
+        )
 
     def build(self) -> CohortBatch:
         return CohortBatch(
@@ -101,6 +118,8 @@ class CohortBuilder:
             self.requests,
             self.histograms,
             self.unreadable,
+            self.endings,
+            list(self._abandoned.values()),
         )
 
     def _arm_at_fault(self, metric: Metric, values: Mapping[int, float]) -> int | None:

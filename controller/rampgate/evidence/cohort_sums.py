@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
-from rampgate.evidence.batch import bin_value
+from rampgate.evidence.batch import Endings, bin_value
 from rampgate.spec.policy import PolicySpec
 from rampgate.stats.distributions import Bins
 from rampgate.stats.sums import Sums
@@ -47,6 +47,20 @@ class Window(Struct, omit_defaults=True, rename=_STORED_NAMES):
     bad_events: BadEventCounts = {}
 
 
+class HeavyUnit(Struct, array_like=True):
+    key: int
+    n: float
+    y: float
+    client_errors: float = 0
+
+
+class UnitTotals(Struct, array_like=True):
+    """What a comparison by unit needs beyond an arm's sums."""
+
+    above_zero: int = 0
+    largest: float = 0.0
+
+
 class MetricSums(Struct, omit_defaults=True, rename=_STORED_NAMES):
     """One metric's part: over the whole cohort, and over windows that restart."""
 
@@ -65,9 +79,16 @@ class MetricSums(Struct, omit_defaults=True, rename=_STORED_NAMES):
     windows: list[Window] = []
     closed: list[Window] = []
     """The last window of each length to have ended, which a look may not have seen whole."""
+    heaviest: dict[int, list[HeavyUnit]] = {}
+    """By arm: the few units with the most values, the heaviest first."""
+    unit_totals: dict[int, UnitTotals] | None = None
+    """By arm. None in a cohort that did not keep them from its start."""
 
     def arm(self, arm: int) -> Sums:
         return self.arms.get(arm) or Sums()
+
+    def units_with_bad_event(self, arm: int) -> int:
+        return sum(by_arm.get(arm, 0) for by_arm in self.bad_events.values())
 
     def bins(self, *arms: int) -> Bins:
         """The arms' histograms of numbers, as one."""
@@ -146,6 +167,10 @@ class CohortSums(Struct, omit_defaults=True, rename=_STORED_NAMES):
     """By arm."""
     ages: dict[int, list[Sums]] = {}
     """By arm: the primary in each span of AGES."""
+    endings: dict[int, Endings] = {}
+    """By arm."""
+    abandoned: MetricSums = field(default_factory=lambda: MetricSums(windowed=True))
+    """Abandoned requests as bad events, with their windows."""
 
     @classmethod
     def empty(cls, plan: PolicySpec) -> Self:
@@ -154,7 +179,10 @@ class CohortSums(Struct, omit_defaults=True, rename=_STORED_NAMES):
         if primary:
             ages = EVERY_SPAN if primary.source.once_per_unit else LATEST_SPAN
         layout = RecordLayout(len(plan.metrics), bool(primary and primary.covariate), ages)
-        metrics = [MetricSums(windowed=metric.margin is not None) for metric in plan.metrics]
+        metrics = [
+            MetricSums(windowed=metric.margin is not None, unit_totals={})
+            for metric in plan.metrics
+        ]
         return cls(VERSION, layout, metrics, (primary.burn_in if primary else None) or 0.0)
 
     @classmethod

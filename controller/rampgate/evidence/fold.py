@@ -11,13 +11,15 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from rampgate.evidence.batch import BadEvent, CohortBatch, Increment
+from rampgate.evidence.batch import BadEvent, CohortBatch, Endings, Increment
 from rampgate.evidence.cohort_sums import (
     AGES,
     EVERY_SPAN,
     LATEST_SPAN,
     CohortSums,
+    HeavyUnit,
     MetricSums,
+    UnitTotals,
 )
 from rampgate.evidence.unit_records import Rows, UnitRecords
 from rampgate.stats.accumulate import Floats, add_units, remove_units
@@ -25,6 +27,9 @@ from rampgate.stats.sums import Sums
 
 LARGEST_VALUE = 1e30
 """A value beyond this is unreadable: one would swamp the sums for good."""
+_HEAVY = 50
+"""A unit with fewer values is never taken to dominate."""
+_HEAVIEST_KEPT = 8
 _SPAN_STARTS = np.array(AGES)
 
 
@@ -55,11 +60,13 @@ def fold(
 
     `covariates` is for a per-request primary, and is read only as a unit is enrolled.
     """
-    keys = chain((i.unit for i in added.increments), (event.unit for event in added.bad_events))
+    events = chain(added.bad_events, added.abandoned)
+    keys = chain((i.unit for i in added.increments), (event.unit for event in events))
     records = UnitRecords(cohort.layout, keys, units)
     if increments := [i for i in added.increments if i.arm >= 0]:
         _fold_increments(cohort, records, increments, covariates or {})
     _fold_bad_events(cohort, records, added.bad_events)
+    _fold_endings(cohort, records, added)
     _fold_counts(cohort, added)
     return records.dump()
 
@@ -92,8 +99,12 @@ def _fold_increments(
     if records.covariate is not None and covariates:
         known = _sane([covariates.get(i.unit, 0.0) for i in increments])
         records.covariate[rows[new]] = known[new]
+    client_errors = np.array([i.client_errors for i in increments], dtype=np.uint32)
     for arm in sorted(set(arms.tolist())):
         own = arms == arm
+        if client_errors.any():
+            sides = records.sides(rows[own], arm)
+            np.add.at(records.client_errors, (rows[own], sides), client_errors[own])
         _fold_arm(cohort, records, arm, rows[own], times[own], values[own])
 
 
@@ -115,7 +126,35 @@ def _fold_arm(
             at = (distinct[had], sides[had], metric)
             more = added[had, metric]
             _add_to_windows(metric_sums, arm, more[:, 0], more[:, 1], records.seen[at])
-            _revise(cohort, records, arm, at, records.values[at] + more)
+            totals = records.values[at] + more
+            _keep_unit_totals(metric_sums, arm, totals[:, 1], more[:, 1])
+            _keep_heaviest(metric_sums, records, arm, at[:2], totals)
+            _revise(cohort, records, arm, at, totals)
+
+
+def _keep_unit_totals(sums: MetricSums, arm: int, totals: Floats, added: Floats) -> None:
+    if sums.unit_totals is None:
+        return
+    kept = sums.unit_totals.setdefault(arm, UnitTotals())
+    if added.any():
+        kept.above_zero += int(np.count_nonzero((totals > 0) & (totals <= added)))
+        kept.largest = max(kept.largest, float(np.abs(totals).max()))
+
+
+def _keep_heaviest(
+    sums: MetricSums, records: UnitRecords, arm: int, at: tuple[Rows, Rows], totals: Floats
+) -> None:
+    """A unit's number of values only grows, so those that a batch touches are all that can rise."""
+    heavy = np.flatnonzero(totals[:, 0] >= _HEAVY)
+    if not heavy.size:
+        return
+    units = {unit.key: unit for unit in sums.heaviest.get(arm, ())}
+    for place in heavy[np.argsort(totals[heavy, 0])[-_HEAVIEST_KEPT:]].tolist():
+        row, side = at[0][place], at[1][place]
+        n, y = totals[place].tolist()
+        key = records.keys[row]
+        units[key] = HeavyUnit(key, n, y, int(records.client_errors[row, side]))
+    sums.heaviest[arm] = sorted(units.values(), key=lambda unit: -unit.n)[:_HEAVIEST_KEPT]
 
 
 def _settle_arm(
@@ -229,6 +268,23 @@ def _fold_bad_events(cohort: CohortSums, records: UnitRecords, events: list[BadE
         metric_sums = cohort.metrics[event.metric]
         metric_sums.add_bad_event(event.arm, event.share, records.last_bad.item(row, event.metric))
         records.last_bad[row, event.metric] = metric_sums.minute
+
+
+def _fold_endings(cohort: CohortSums, records: UnitRecords, added: CohortBatch) -> None:
+    abandoned = cohort.abandoned
+    events = sorted(added.abandoned, key=lambda event: event.time)
+    # Its windows begin with the first abandoned request, and then keep the metrics' time.
+    if events or abandoned.windows:
+        latest = max((metric.minute - 1) * 60.0 for metric in cohort.metrics)
+        abandoned.advance(max(latest, events[-1].time) if events else latest)
+    for event, row in zip(events, records.rows(e.unit for e in events).tolist(), strict=True):
+        abandoned.add_bad_event(event.arm, event.share, records.last_abandoned.item(row))
+        records.last_abandoned[row] = abandoned.minute
+    for arm, endings in added.endings.items():
+        cohort.endings.setdefault(arm, Endings()).add(endings)
+        for window in abandoned.windows:
+            total, left = window.totals.get(arm, (0.0, 0.0))
+            window.totals[arm] = (total + endings.total, left + endings.abandoned)
 
 
 def _fold_counts(cohort: CohortSums, added: CohortBatch) -> None:

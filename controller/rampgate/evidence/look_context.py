@@ -21,6 +21,12 @@ class OutcomeFeed:
     unheard: int = 0
     """Units whose window has closed with no outcome posted, for anyone, since they were first seen.
     They are not counted until the feed shows life."""
+    late: Mapping[int, float] = field(default_factory=dict)
+    """By arm of the canary: what outcomes would have added to the units' values, had they not come
+    after their windows with no `time`."""
+    posted: int = 0
+    unmatched: int = 0
+    """Of those posted, the labels whose request is unknown."""
 
     @property
     def never_heard(self) -> bool:
@@ -43,6 +49,16 @@ class Coverage:
     problems: tuple[str, ...] = ()
     backlog: bool = False
     """More outcomes or labels are due than this look could settle."""
+    scoring_delay: float = 0.0
+    """The longest that a router's exchanges are waiting to be scored."""
+    unaccounted: int = 0
+    """Matched requests whose routers, of release 0.1.0, did not count how they ended."""
+    unknown_events: Mapping[str, int] = field(default_factory=dict)
+    """Outcomes posted during the run whose `event` no metric or stage names."""
+
+    @property
+    def accounted_share(self) -> float:
+        return max(1 - self.unaccounted / self.matched, 0.0) if self.matched else 1.0
 
 
 @dataclass(frozen=True, slots=True)

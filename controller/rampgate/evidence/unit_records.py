@@ -28,6 +28,8 @@ def _record(layout: RecordLayout) -> np.dtype[Any]:
             ("first", "<f8"),
             ("covariate", "<f8", (int(layout.covariate),)),
             ("sides", side, (2,)),  # Only a shadowed unit is in two arms.
+            ("client_errors", "<u4", (2,)),  # For each side.
+            ("last_abandoned", "<u4"),
         ]
     )
 
@@ -38,13 +40,16 @@ class UnitRecords:
     def __init__(
         self, layout: RecordLayout, keys: Iterable[int], stored: Mapping[int, bytes]
     ) -> None:
-        self._rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        self.keys = list(dict.fromkeys(keys))
+        self._rows = {key: row for row, key in enumerate(self.keys)}
         record = _record(layout)
         size = record.itemsize
         padded = bytearray().join([stored.get(key, b"").ljust(size, b"\0") for key in self._rows])
         self._table = np.frombuffer(padded, record)
         self.last_bad = self._table["last_bad"]
         self.first = self._table["first"]
+        self.client_errors = self._table["client_errors"]
+        self.last_abandoned = self._table["last_abandoned"]
         self.covariate = self._table["covariate"][:, 0] if layout.covariate else None
         sides = self._table["sides"]
         self.arms = sides["arm"]

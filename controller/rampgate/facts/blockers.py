@@ -6,11 +6,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from rampgate.evidence.cohort_sums import HeavyUnit
 from rampgate.evidence.look_context import OutcomeFeed, PreflightProgress, RoutingDelay
 from rampgate.facts.grounds import Grounds
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.spec.metrics import Metric
 from rampgate.spec.reasons import Reason, Urgency
+from rampgate.stats.estimate import Estimate
 from rampgate.stats.sample_size import LEAST_UNITS
 
 _SILENCE_ALERTS_AFTER = 120.0
@@ -80,6 +82,16 @@ class RoutersSilent(Blocker):
 
 class CatchingUp(Blocker):
     reason = Reason.CATCHING_UP
+
+
+class ScoringBehind(Blocker):
+    reason = Reason.CATCHING_UP
+    seconds: float
+
+
+class RoutersOutdated(Blocker):
+    reason = Reason.ROUTERS_OUTDATED
+    share: float
 
 
 class SampleRatioMismatch(Blocker):
@@ -244,6 +256,54 @@ class LatencySaturated(_AlertsOnceSure):
     reason = Reason.LATENCY_SHIFTED
     slow: float
     """The share of stable's requests that are."""
+
+
+class ControlBroken(MetricBlocker):
+    reason = Reason.CONTROL_BROKEN
+    failing: float
+
+
+class HiddenByOutage(MetricBlocker):
+    recent: Estimate
+
+
+class MarginTooWide(MetricBlocker):
+    reason = Reason.MARGIN_TOO_WIDE
+    dead: float
+    """The metric's value for a model that is of no use."""
+    sure: bool
+
+    @property
+    def urgency(self) -> Urgency:
+        return Urgency.ALERT if self.sure else Urgency.EVIDENCE
+
+
+class OneClassLabelled(_AlertsOnceSure):
+    reason = Reason.MARGIN_TOO_WIDE
+    label: str
+
+
+class BaselineWrong(MetricBlocker):
+    reason = Reason.BASELINE_WRONG
+    measured: float
+    declared: float
+
+
+class DominantUnitHarmed(MetricBlocker):
+    reason = Reason.DOMINANT_UNIT
+    unit: HeavyUnit
+    share: float
+
+
+class WorseByUnit(MetricBlocker):
+    reason = Reason.WORSE_BY_UNIT
+    by_unit: Estimate
+
+
+class OutcomesLate(MetricBlocker):
+    reason = Reason.OUTCOMES_LATE
+    difference: float
+    """What it would be with them."""
 
 
 class JudgeUncalibrated(_AlertsOnceSure):

@@ -88,3 +88,5 @@ class LongRunEffect(Grounds):
     """The first metric, or None if too few units were held back."""
     faded: bool = False
     unproven: bool = False
+    held: Sequence[MetricResult] = ()
+    """The breached guardrails that only hold."""

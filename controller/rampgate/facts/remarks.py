@@ -1,6 +1,6 @@
 """What a person should know about a run, though it changes no decision."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -18,6 +18,16 @@ class AnonymousRequests(Remark):
 
 class RouterProblem(Remark):
     problem: str
+
+
+class UnknownEvents(Remark):
+    counts: Mapping[str, int]
+
+
+class UnitDominates(Remark):
+    key: int
+    share: float
+    in_control: bool
 
 
 class RequestsShed(Remark):
@@ -73,6 +83,15 @@ class FarFromBaseline(MetricRemark):
     measured: float
     declared: float
     measured_is_used: bool = False
+
+
+class OutcomesMissedWindow(MetricRemark):
+    missed: float
+
+
+class LabelsUnmatched(MetricRemark):
+    unmatched: int
+    posted: int
 
 
 class TailTooLong(MetricRemark):

@@ -1,13 +1,14 @@
 """What the evidence says about one metric."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from msgspec import Struct
 
-from rampgate.evidence.cohort_sums import CohortSums, MetricSums
+from rampgate.evidence.batch import Endings
+from rampgate.evidence.cohort_sums import CohortSums, HeavyUnit, MetricSums
 from rampgate.evidence.look_context import Stratum
 from rampgate.spec.metrics import BreachAction, Metric
 from rampgate.spec.reasons import Reason, Urgency
@@ -51,6 +52,12 @@ class Breach(Struct):
     """The length of the window that showed it, if the whole run did not."""
     against_earlier: bool = False
     """The control is that of the earlier stages."""
+    abandoned: bool = False
+    """The estimate is of the requests that clients abandoned."""
+    events: tuple[float, float] | None = None
+    """Where the exact test showed it: the candidate's units with a bad event, and all units'."""
+    limit: Limit | None = None
+    """What it was tested against, if not the result's."""
 
 
 @dataclass(slots=True)
@@ -70,14 +77,17 @@ class MetricResult:
     """For the stage to go by: enough pairs in shadow, and enough units elsewhere."""
     unread: float = 0.0
     """The share of answers that gave no value, in the arm that has the most."""
-    unread_excess: float = 0.0
-    """By how much the candidate's share is the larger. For a rate, they may all have been bad."""
+    uncounted_harm: float = 0.0
+    """What the harm may have missed: a rate's unread answers may all have been bad."""
     problem: Blocker | None = None
     """Why the numbers cannot be trusted to pass."""
 
     sums: MetricSums | None = None
     control: Sums | None = None
     """With `sums`, for a metric whose values are kept by unit."""
+    dominant: Mapping[int, Sequence[HeavyUnit]] = field(default_factory=dict)
+    """By arm: the units that were set aside. An arm that has none is left out."""
+    endings: Mapping[int, Endings] = field(default_factory=dict)
     strata: Sequence[Stratum] = ()
     """For a provider's counters."""
     value: float | None = None

@@ -72,6 +72,8 @@ def why_not(name: str, command: Command, status: Status) -> str | None:
     if name == "retry":
         return None
     run = _run_under_way(status)
+    if name == "promote" and status.state:
+        run = status.state.run  # In a holdback too, which it ends.
     if run is None:
         return messages.no_run(status)
     if name == "approve" and not (run.current.approval and run.entered_at is not None):
@@ -145,6 +147,10 @@ def _preview(update: StatusUpdate, command: PreviewCommand) -> None:
 
 def _promote(update: StatusUpdate, command: Command) -> None:
     run = _run(update)
+    if update.status.phase == "Promoted":
+        message = messages.holdback_ended_on_command(run, command)
+        update.end("Promoted", Cause(Reason.HOLDBACK_ENDED, message, command.by, override=True))
+        return
     if not capacity(update.snapshot, run):
         raise CommandRefused(messages.no_ready_pod(run.candidate.name))
     if delay := unrouted(update.snapshot, run):

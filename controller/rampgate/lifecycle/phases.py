@@ -11,6 +11,7 @@ rejected identities, and only a retry takes from them.
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from rampgate.decision import bake
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.messages import lifecycle as messages
 from rampgate.spec.base import digest
@@ -104,7 +105,9 @@ class StatusUpdate:
             started_at=self.now,
         )
         number = self.status.run + 1
-        self.state = self.state.replace(run=run, rest=None, previews=())
+        self.state = self.state.replace(
+            run=run, rest=None, previews=(), bake=None, promotion_warnings=None
+        )
         self.status = self.status.replace(run=number, plan_hash=plan.hash, metrics=(), stage=None)
         self._enter("Progressing", Cause(Reason.RUN_STARTED, messages.run_started(number, run)))
 
@@ -113,7 +116,7 @@ class StatusUpdate:
         ending = LastEnding(reason=cause.reason, message=cause.message, tried=self.state.tried)
         if self.state.run:
             self.dismiss(*self.state.run.arms[CANDIDATE:])
-        self.state = self.state.replace(run=None, previews=(), rest=ending)
+        self.state = self.state.replace(run=None, previews=(), rest=ending, bake=None)
         self._enter(phase, cause)
 
     def promote(self, run: Run, cause: Cause, run_goes_on: bool) -> None:
@@ -123,6 +126,7 @@ class StatusUpdate:
             self._enter("Promoted", cause)
         else:
             self.end("Promoted", cause)
+            self.state = self.state.replace(bake=bake.begin(run, self.status.metrics, self.now))
 
     def roll_back(self, target: Version | None, cause: Cause) -> None:
         """End the run, if there is one, and return to `target`, if there is one."""

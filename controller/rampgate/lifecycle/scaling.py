@@ -115,7 +115,12 @@ def _park(update: StatusUpdate) -> None:
     """Mark the versions that have been retired long enough. Status says so before their pods go,
     so that a router never sends a rollback's traffic to a workload with none."""
     rollout = update.snapshot.rollout
-    if rollout is None or rollout.scale_down_after is None or update.state.returning:
+    if (
+        rollout is None
+        or rollout.scale_down_after is None
+        or update.state.returning
+        or update.state.bake
+    ):
         return
     busy = _in_use(update.state)
     latest = update.now - rollout.scale_down_after

@@ -5,6 +5,7 @@ The pass is in steps because only the middle one needs the database, and a rollb
 
 from dataclasses import replace
 
+from rampgate.decision import bake
 from rampgate.decision.look import look
 from rampgate.evidence.look_context import Evidence
 from rampgate.lifecycle import commands
@@ -18,7 +19,7 @@ from rampgate.messages.explain import explain
 from rampgate.routing import rollback_target
 from rampgate.spec.base import digest
 from rampgate.spec.reasons import Reason
-from rampgate.spec.state import Run, State
+from rampgate.spec.state import Bake, Run, State
 from rampgate.spec.status import Phase, StageStatus, Status
 
 REPEAT_HOLD_AFTER = 3600.0
@@ -54,7 +55,10 @@ def prepare(snapshot: Snapshot, now: float, entropy: str) -> StatusUpdate:
 
 
 def take_look(update: StatusUpdate, run: Run, evidence: Evidence) -> None:
-    """Look at the evidence, and act on the decision."""
+    """Look at the evidence of `state.measured_run`, and act on the decision."""
+    if update.state.bake:
+        _watch_bake(update, update.state.bake, run, evidence)
+        return
     snapshot = update.snapshot
     evidence = replace(evidence, capacity=capacity(snapshot, run), unrouted=unrouted(snapshot, run))
     seen = look(run, evidence, update.now)
@@ -71,6 +75,7 @@ def take_look(update: StatusUpdate, run: Run, evidence: Evidence) -> None:
 
     if decision.kind == "promote":
         update.promote(seen.run, cause, run_goes_on=seen.entered)
+        update.state = update.state.replace(promotion_warnings=told.warnings or None)
     elif decision.kind == "rollback":
         update.roll_back(rollback_target(update.current(), None), cause)
     elif decision.kind in ("stop", "finish"):
@@ -81,6 +86,31 @@ def take_look(update: StatusUpdate, run: Run, evidence: Evidence) -> None:
             update.record("transition", cause)
         elif decision.kind == "hold":
             _record_hold(update, cause)
+
+
+def _watch_bake(update: StatusUpdate, watched: Bake, run: Run, evidence: Evidence) -> None:
+    pods = update.snapshot.pods(run.control.backend)
+    can_serve = run.control.parked_replicas is None and (pods is None or pods.ready > 0)
+    watched, outcome, breach = bake.watch(watched, evidence, update.now, can_serve)
+    over = update.now >= watched.started_at + watched.plan.bake
+    update.state = update.state.replace(bake=None if over and not watched.breach else watched)
+    if not (outcome and breach):
+        return
+    message = messages.bake_message(outcome, breach, run.candidate.name, run.control.name)
+    if outcome == "confirmed":
+        update.roll_back(run.control, Cause(Reason.GUARDRAIL_BREACHED, message))
+    else:
+        reason = Reason.SHARED_OUTAGE if outcome == "shared" else Reason.BAKE_BREACHED
+        _record_hold(update, Cause(reason, message, alert=True))
+
+
+def _bake_warnings(update: StatusUpdate) -> list[str]:
+    """What a bake last had to say stands until it has had time to look again."""
+    state = update.state
+    if not (state.bake and (state.bake.breach or update.now < state.bake.counted_from)):
+        return []
+    alerts = [entry for entry in state.journal if entry.time >= state.bake.started_at]
+    return [entry.message for entry in alerts if entry.kind == "hold"][-1:]
 
 
 def hold(update: StatusUpdate, reason: Reason, message: str) -> None:
@@ -97,6 +127,8 @@ def finish(update: StatusUpdate) -> Status:
         _show_why_idle(update)
     elif update.obstacle:
         update.warnings.append(update.obstacle.cause.message)
+    if update.status.phase == "Promoted":
+        update.warnings += [*_bake_warnings(update), *(state.promotion_warnings or ())]
     stage = update.status.stage
     if stage and not state.run:
         stage = stage.replace(progress=None, seconds_left=None)
@@ -104,7 +136,7 @@ def finish(update: StatusUpdate) -> Status:
         stage=stage,
         serving=state.serving.name,
         previous=state.earlier[0].name if state.earlier else None,
-        warnings=(*update.warnings, *_troubles(update)),
+        warnings=tuple(dict.fromkeys([*update.warnings, *_troubles(update)])),
         observed_generation=update.snapshot.generation,
         conditions=conditions(update),
         state=update.state,

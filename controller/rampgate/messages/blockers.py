@@ -8,7 +8,9 @@ from rampgate.facts import blockers as facts
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.messages import grounds
 from rampgate.messages.numbers import (
+    change,
     counted,
+    level,
     lift,
     listed,
     number,
@@ -17,6 +19,7 @@ from rampgate.messages.numbers import (
     size,
     units,
 )
+from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import roughly
 from rampgate.stats.sample_size import LEAST_UNITS
@@ -88,6 +91,13 @@ def clause(plan: PolicySpec, blocker: Blocker) -> str:
             return f"no router has reported for {roughly(seconds)}"
         case facts.CatchingUp():
             return "outcomes are still being counted"
+        case facts.ScoringBehind(seconds):
+            return f"answers have been waiting {roughly(seconds)} to be scored"
+        case facts.RoutersOutdated(share):
+            return (
+                f"{percent(share)} of the evidence is from routers of release 0.1.0, which can "
+                "roll a run back but not promote it"
+            )
         case facts.SampleRatioMismatch(control, candidate, split):
             return (
                 f"the candidate has {units(plan, candidate)} and the control {control:,.0f}, too "
@@ -133,13 +143,48 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
             return f"{name} has yet to show a gain of {sought} ({so_far})"
         case facts.ClientsLeaving(_, candidate, control):
             return (
-                f"clients left before any answer on {percent(candidate)} of the candidate's "
+                f"clients left before the end of {percent(candidate)} of the candidate's "
                 f"requests and {percent(control)} of stable's, so it may be hanging"
             )
         case facts.UnreadableAnswers(_, candidate, control):
             return (
                 f"{name} could not be read from {percent(candidate)} of the candidate's answers "
-                f"and {percent(control)} of stable's"
+                f"and {percent(control)} of stable's{_how_to_read(result.metric)}"
+            )
+        case facts.ControlBroken(_, failing):
+            return f"stable itself fails {percent(failing)} of requests, so {name} proves nothing"
+        case facts.HiddenByOutage(_, recent):
+            return (
+                f"stable's earlier failures flatter the candidate, whose {name} have lately been "
+                f"{percent(recent.candidate)} against {percent(recent.control)}"
+            )
+        case facts.MarginTooWide(_, dead):
+            return _margin_too_wide(result, dead)
+        case facts.OneClassLabelled(_, label):
+            return (
+                f"every label of {name} is {label}, so a model that always says so would pass; "
+                "post the other labels too"
+            )
+        case facts.BaselineWrong(_, measured, declared):
+            return (
+                f"stable's {name} is {level(result.metric, measured)}, so far from the baseline of "
+                f"{level(result.metric, declared)} that its margin has lost its meaning"
+            )
+        case facts.DominantUnitHarmed(_, unit, share):
+            return (
+                f"{unit_name(unit.key)} makes {percent(share)} of the candidate's requests, and "
+                f"its {name} stands at {level(result.metric, unit.y / unit.n)}"
+            )
+        case facts.WorseByUnit(_, by_unit):
+            before, after = (level(result.metric, v) for v in (by_unit.control, by_unit.candidate))
+            return (
+                f"{name} went from {before} to {after} by user, which is past its margin; write "
+                "`per: unit` or `per: request` to say which counts"
+            )
+        case facts.OutcomesLate(_, difference):
+            return (
+                f"{name} would be {change(result.metric, difference)} with the outcomes that came "
+                "after their windows with no time; post each with its `time`"
             )
         case facts.LatencySaturated(_, slow):
             return (
@@ -168,6 +213,29 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
         case facts.CountsNotCurrent(_, problem):
             return f"{name} is not current: {problem or 'its counts are not numbers'}"
     raise NotImplementedError(type(blocker))
+
+
+def unit_name(key: int) -> str:
+    """Only the keyed hash of its id is known."""
+    return f"unit {key % 2**64:016x}"
+
+
+def _how_to_read(metric: Metric) -> str:
+    if metric.label is None:
+        return ""
+    return "; `jsonPath` must give one class, or one score with a `threshold`"
+
+
+def _margin_too_wide(result: MetricResult, dead: float) -> str:
+    metric = result.metric
+    assert result.estimate and result.limit
+    room = metric.harm(dead - result.estimate.control)
+    fix = f"write one below {size(metric, room / 2)}" if room > 0 else "the metric measures nothing"
+    return (
+        f"{metric.name} could not fail: stable is at {level(metric, result.estimate.control)}, and "
+        f"a useless model's {level(metric, dead)} is within the margin of "
+        f"{size(metric, result.limit.amount)}, so {fix}"
+    )
 
 
 def _not_cleared(result: MetricResult, share: float) -> str:

@@ -104,7 +104,8 @@ def _message(look: Look, seconds_left: float | None) -> str:
     run, decision = look.run, look.decision
     place, beginning = _stage_phrases(run)
     if decision.kind == "promote":
-        return _sentence(run.plan, decision, run.candidate.name, beginning if look.entered else "")
+        endings = grounds.not_checked(look.review.results), beginning if look.entered else ""
+        return _sentence(run.plan, decision, run.candidate.name, "; ".join(filter(None, endings)))
     if decision.kind == "finish":
         return _sentence(run.plan, decision, "the holdback")
     if look.entered:

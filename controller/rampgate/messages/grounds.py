@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from rampgate.facts import grounds as facts
 from rampgate.facts.results import MetricResult
@@ -57,7 +58,8 @@ def describe(plan: PolicySpec, grounds: facts.Grounds | None) -> str:
                 f"among {units(plan, count)} and a {chance:.0%} chance of being the best"
             )
         case facts.LongRunEffect():
-            return _long_run(plan, grounds)
+            held = (f"still breached: {breach(plan, result)}" for result in grounds.held)
+            return "; ".join([_long_run(plan, grounds), *held])
         case None:
             return ""
     raise NotImplementedError(type(grounds))
@@ -99,7 +101,28 @@ def breach(plan: PolicySpec, result: MetricResult) -> str:
         return f"{read}, below its min of {provider.min:g}"
     when = f" within a recent {roughly(found.minutes * 60)}" if found.minutes else ""
     against = ", against stable in the earlier stages" if found.against_earlier else ""
-    return f"{_movement_among(plan, result, found.estimate)}{when}{against}"
+    if not (found.abandoned and found.estimate):
+        tested = replace(result, limit=found.limit) if found.limit else result
+        return f"{_movement_among(plan, tested, found.estimate)}{when}{against}"
+    left = found.estimate
+    return (
+        f"clients gave up on {percent(left.candidate)} of the candidate's requests and "
+        f"{percent(left.control)} of stable's, which breaches {result.metric.name}, among "
+        f"{units(plan, left.candidate_units)}{when}{against}"
+    )
+
+
+def not_checked(results: Sequence[MetricResult]) -> str:
+    """What a promotion does not rest on. Empty if it rests on all that the plan measures."""
+    gaps = []
+    for result in results:
+        if result.metric.only_warns:
+            gaps.append(f"{result.metric.name}, which only warns")
+        elif result.only_warns:
+            gaps.append(f"{result.metric.name}, whose judge is not calibrated")
+    if not any(each.metric.source.about_content and not each.only_warns for each in results):
+        gaps.append("what the answers say")
+    return f"not checked: {'; '.join(gaps)}" if gaps else ""
 
 
 def some_cases(phrases: Sequence[str]) -> str:

@@ -1,8 +1,9 @@
 """What is said as a run starts or ends, a command is obeyed or ignored, and versions change."""
 
-from rampgate.messages.numbers import planned_percent
+from rampgate.decision.bake import BakeOutcome
+from rampgate.messages.numbers import percent, planned_percent
 from rampgate.spec.reasons import Reason
-from rampgate.spec.state import CANDIDATE, LastEnding, Run, State, Version
+from rampgate.spec.state import CANDIDATE, BakeBreach, LastEnding, Run, State, Version
 from rampgate.spec.status import Command, Rollback, Status
 
 POLICY_EDITED = "The policy was edited after this run began; the edit applies to the next run."
@@ -178,3 +179,23 @@ def scaling_up(target: Version, ready: int, needed: int, problem: str | None) ->
 
 def scaled_up(serving: Version, target: Version) -> str:
     return f"Rolled back from {serving.name} to {target.name}, now scaled up."
+
+
+# The bake.
+
+
+def bake_message(outcome: BakeOutcome, breach: BakeBreach, promoted: str, previous: str) -> str:
+    what = "requests that clients gave up on" if breach.abandoned else breach.metric
+    rose = f"{what} rose from {percent(breach.usual)} in the run to {percent(breach.seen)}"
+    return {
+        "suspected": f"Returning everyone to {previous}, to see whether it does better: {rose}.",
+        "confirmed": f"Rolled back from {promoted} to {previous} after its promotion: {rose}.",
+        "shared": f"{promoted} serves again, since {previous} failed just as much: {rose}.",
+        "unattended": f"{promoted} goes on serving, though {rose} after its promotion.",
+    }[outcome]
+
+
+def holdback_ended_on_command(run: Run, command: Command) -> str:
+    return (
+        f"Ended the holdback, so {run.candidate.name} serves everyone, on command{_credit(command)}"
+    )

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from rampgate.decision.effect_by_age import AgeSpan, effect_by_age
 from rampgate.decision.evaluate import interval
 from rampgate.evidence.look_context import JudgeState, LookContext
@@ -12,8 +14,8 @@ from rampgate.messages.numbers import change, number
 from rampgate.metrics.kinds import kind_of
 from rampgate.spec.metrics import Primary
 from rampgate.spec.quantities import format_duration
-from rampgate.spec.state import CANDIDATE, CONTROL
-from rampgate.spec.status import ArmStatus, MetricStatus
+from rampgate.spec.state import CANDIDATE, CONTROL, ArmStatus, RequestCounts
+from rampgate.spec.status import MetricStatus
 from rampgate.stats.sums import Sums
 
 
@@ -63,13 +65,20 @@ def _arm(result: MetricResult, arm: int) -> ArmStatus:
         value = None  # A distance belongs to neither arm.
     per_request = sums.n and not result.metric.source.once_per_unit
     requests = round(sums.n) if per_request else None
-    return ArmStatus(units=round(count), requests=requests, value=_finite(value))
+    ended = result.endings.get(arm)
+    endings = RequestCounts(**structs.asdict(ended)) if ended else None
+    return ArmStatus(units=round(count), requests=requests, value=_finite(value), endings=endings)
 
 
 def _notes(context: LookContext, result: MetricResult) -> Iterator[str]:
     metric, plan = result.metric, context.plan
     if result.value is not None:
         yield f"read {number(result.value, 4)}"
+    if result.breach and result.breach.events:
+        own, everyone = result.breach.events
+        yield f"the candidate had {own:,.0f} of the {everyone:,.0f} first bad events of all units"
+    if metric.per == "unit":
+        yield "by unit"
     if result.set_aside:
         yield "needs live users"
     if result.problem:

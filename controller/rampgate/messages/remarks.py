@@ -28,6 +28,15 @@ def describe(plan: PolicySpec, remark: facts.Remark) -> str:
             )
         case facts.RouterProblem(problem):
             return f"A router reports: {problem.rstrip('.')}."
+        case facts.UnknownEvents(counts):
+            events = listed(f"{name!r} ({count:,})" for name, count in counts.items())
+            return f"Outcomes were posted whose event no metric names: {events}."
+        case facts.UnitDominates(key, share, in_control):
+            arm = "control" if in_control else "candidate"
+            return (
+                f"One caller, {blockers.unit_name(key)}, makes {percent(share)} of the {arm}'s "
+                "requests, so it is left out of the comparison and judged by itself."
+            )
         case facts.RequestsShed(count):
             return (
                 f"{counted(count, 'request')} went unmirrored, because the candidate was too "
@@ -83,6 +92,16 @@ def _about_metric(plan: PolicySpec, remark: facts.MetricRemark) -> str:
             return (
                 f"Stable's {metric.name} is {_baseline(metric, measured)}, far from the policy's "
                 f"baseline of {_baseline(metric, declared)}{consequence}."
+            )
+        case facts.OutcomesMissedWindow(_, missed):
+            return (
+                f"Outcomes worth {number(missed)} are not counted in {metric.name}: they came "
+                "after their windows, with no `time` to say when they happened."
+            )
+        case facts.LabelsUnmatched(_, unmatched):
+            return (
+                f"None of the {counted(unmatched, 'label')} posted for {metric.name} names a "
+                "request of this run; `request` must be the response's x-rampgate-request-id."
             )
         case facts.TailTooLong(_, tested_at):
             return (

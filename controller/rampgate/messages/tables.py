@@ -3,7 +3,8 @@
 import re
 
 from rampgate.messages.numbers import change, level, signed, size
-from rampgate.spec.status import ArmStatus, MetricStatus
+from rampgate.spec.state import ArmStatus
+from rampgate.spec.status import MetricStatus
 
 NOTHING = "-"
 

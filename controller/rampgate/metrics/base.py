@@ -11,9 +11,17 @@ from typing import Generic, TypeVar
 
 from rampgate.evidence.cohort_sums import CohortSums, MetricSums
 from rampgate.evidence.look_context import Evidence, LookContext
-from rampgate.facts.blockers import PendingLimit, TooFewOfStable, UnreadableAnswers, ZeroBaseline
+from rampgate.facts.blockers import (
+    BaselineWrong,
+    MarginTooWide,
+    PendingLimit,
+    TooFewOfStable,
+    UnreadableAnswers,
+    ZeroBaseline,
+)
 from rampgate.facts.remarks import FarFromBaseline, Remark
 from rampgate.facts.results import Blocker, Comparison, MetricResult
+from rampgate.metrics import by_unit
 from rampgate.metrics.exchange import NO_VALUE, ExchangeReader, ResponseReader, Scores
 from rampgate.spec.metrics import Metric
 from rampgate.spec.sources import Source
@@ -40,6 +48,8 @@ class MetricKind(Generic[AnySource]):
     """Whether load can break it, so that at 100% it is compared with the earlier control."""
     differs_by_nature = False
     """Whether any two models differ on it, so that only proof of the whole margin is a breach."""
+    counts_abandoned = False
+    """Whether an excess of abandoned requests breaches it."""
 
     def __init__(self, metric: Metric, index: int) -> None:
         self.metric = metric
@@ -107,20 +117,66 @@ class MetricKind(Generic[AnySource]):
         cohort = comparison.sums
         if cohort is None:
             return
-        result.sums = cohort.metrics[self.index]
-        result.control = self.control(result.sums, comparison)
-        candidate = result.sums.arm(comparison.arm)
-        result.set_estimate(self.estimate(result.control, candidate, cohort, comparison))
+        sums = result.sums = cohort.metrics[self.index]
+        control, candidate = self._without_dominant(result, sums, comparison)
+        result.control = control
+        result.set_estimate(self.estimate(control, candidate, cohort, comparison))
+        worse_by_unit = self._compare_by_unit(result, candidate, context, comparison)
         if comparison.mirrored:
-            result.enough = min(result.control.n, candidate.n) >= LEAST_UNITS
-        result.problem = self.distrust(result, result.sums, context)
-        unread = self.count_unread(result, self.answers(result.sums, cohort))
-        result.problem = result.problem or unread
+            result.enough = min(control.n, candidate.n) >= LEAST_UNITS
+        distrusted = self.distrust(result, sums, context)
+        unread = self.count_unread(result, self.answers(sums, cohort))
+        harmed = by_unit.harmed_alone(result, self.index, context.evidence)
+        result.problem = distrusted or unread or harmed or worse_by_unit
+
+    def _without_dominant(
+        self, result: MetricResult, sums: MetricSums, comparison: Comparison
+    ) -> tuple[Sums, Sums]:
+        control, candidate = self.control(sums, comparison), sums.arm(comparison.arm)
+        if not sums.heaviest:
+            return control, candidate
+        arms = {CONTROL: self.control_source(sums, comparison), comparison.arm: sums}
+        found = {arm: by_unit.dominant_units(source, arm) for arm, source in arms.items()}
+        result.dominant = {arm: units for arm, units in found.items() if units}
+        return (
+            by_unit.without(control, found[CONTROL]),
+            by_unit.without(candidate, found[comparison.arm]),
+        )
+
+    def _compare_by_unit(
+        self, result: MetricResult, candidate: Sums, context: LookContext, comparison: Comparison
+    ) -> Blocker | None:
+        """With `per: unit`, that comparison becomes the result's. With no `per`, it is a check."""
+        metric = self.metric
+        checks = (
+            metric.per is None and metric.margin and not (comparison.mirrored or result.past_margin)
+        )
+        if not (self.source.adds_up and result.control and (metric.per == "unit" or checks)):
+            return None
+        compared = None
+        if comparison.earlier is None:  # Totals over stages of unlike length do not compare.
+            compared = by_unit.compare_by_unit(
+                result, result.control, candidate, comparison.matched
+            )
+        if metric.per is None:
+            return (
+                by_unit.worse_by_unit(result, *compared, context.plan.alpha) if compared else None
+            )
+        if compared and result.limit and compared[1] > 0:
+            result.set_estimate(compared[0])
+            result.limit = result.limit.replace(amount=compared[1])
+        elif not (comparison.earlier and metric.is_rate):
+            result.estimate = None
+            result.enough = result.enough_units = False
+        return None
+
+    def control_source(self, sums: MetricSums, comparison: Comparison) -> MetricSums:
+        if comparison.earlier and self.compares_with_earlier:
+            return comparison.earlier.metrics[self.index]
+        return sums
 
     def control(self, sums: MetricSums, comparison: Comparison) -> Sums:
-        if comparison.earlier and self.compares_with_earlier:
-            return comparison.earlier.metrics[self.index].arm(CONTROL)
-        return sums.arm(CONTROL)
+        return self.control_source(sums, comparison).arm(CONTROL)
 
     def estimate(
         self, control: Sums, candidate: Sums, cohort: CohortSums, comparison: Comparison
@@ -149,11 +205,46 @@ class MetricKind(Generic[AnySource]):
         candidate = answers.unread_share(result.arm)
         control = answers.unread_share(CONTROL)
         result.unread = max(candidate, control)
-        result.unread_excess = max(candidate - control, 0.0)
-        tolerated = UNREAD_TOLERANCE + unread_noise(answers, result.arm)
-        if result.unread_excess <= tolerated and result.unread <= 0.5:
+        if self.metric.is_rate:
+            result.uncounted_harm += max(candidate - control, 0.0)
+        tolerated = UNREAD_TOLERANCE + _unread_noise(answers, result.arm)
+        if candidate - control <= tolerated and result.unread <= 0.5:
             return None
         return UnreadableAnswers(result, candidate, control, answers.answered(result.arm))
+
+    def could_not_fail(self, result: MetricResult) -> Blocker | None:
+        """A guardrail clears only if a dead model would have broken it."""
+        estimate, limit = result.estimate, result.limit
+        if not (estimate and limit and self.metric.margin and result.enough_units):
+            return None
+        dead = self.dead_value(result)
+        if dead is not None and (room := self.metric.harm(dead - estimate.control)) <= limit.amount:
+            sure = room + 2 * math.sqrt(estimate.variance / 2) <= limit.amount
+            return MarginTooWide(result, dead, sure)
+        return self.baseline_wrong(result, estimate.control)
+
+    def dead_value(self, result: MetricResult) -> float | None:
+        """The metric's value for a model that is of no use. None if nothing bounds it."""
+        if self.metric.is_rate:
+            return 0.0 if self.metric.higher_is_better else 1.0
+        never_negative = result.control is not None and result.control.low >= 0
+        return 0.0 if self.metric.higher_is_better and never_negative else None
+
+    def baseline_wrong(self, result: MetricResult, measured: float) -> Blocker | None:
+        """A relative margin is then twice what was meant, or stable is itself what is broken."""
+        metric, declared = self.metric, self.metric.declared_baseline
+        if declared is None or not metric.margin or metric.shadow_only or metric.per == "unit":
+            return None
+        inflated = metric.margin.relative and abs(declared) > 2 * abs(measured)
+        broken = metric.is_rate and metric.harm(measured - declared) > FAR_FROM_BASELINE
+        if (inflated or broken) and self.far_from(declared, result):
+            return BaselineWrong(result, measured, declared)
+        return None
+
+    def window_margin(self, frozen: float, result: MetricResult, control: float) -> float | None:
+        """The margin in a window whose control has this value. Windows count by request, so they
+        say nothing of a metric that is compared by unit."""
+        return None if self.metric.per == "unit" else frozen
 
     # For people.
 
@@ -182,7 +273,7 @@ class MetricKind(Generic[AnySource]):
         return ()
 
 
-def unread_noise(answers: MetricSums, arm: int) -> float:
+def _unread_noise(answers: MetricSums, arm: int) -> float:
     """By how much the two arms' unread shares may differ by chance."""
     share = answers.unread_share(CONTROL)
     ours = answers.answered(arm)

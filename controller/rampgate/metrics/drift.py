@@ -1,6 +1,5 @@
 """`drift`: the distance between the two models' distributions of predictions in shadow."""
 
-import hashlib
 from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Any
@@ -11,8 +10,8 @@ from rampgate.evidence.look_context import LookContext
 from rampgate.facts.results import Comparison, MetricResult
 from rampgate.metrics.base import MetricKind
 from rampgate.metrics.exchange import NO_VALUE, ExchangeReader, Scores
-from rampgate.metrics.label import class_of
-from rampgate.responses.json_documents import Unreadable, leaves, number, unwrap
+from rampgate.metrics.label import class_bin
+from rampgate.responses.json_documents import Unreadable, leaves, number
 from rampgate.spec.metrics import Metric
 from rampgate.spec.sources import DriftSource
 from rampgate.spec.state import CANDIDATE, CONTROL
@@ -22,7 +21,6 @@ from rampgate.stats.sample_size import LEAST_UNITS
 
 MOST_ROWS = 256
 """How many predictions of one batch request enter a distribution."""
-_LONGEST_CLASS = 64
 
 
 class DriftMetric(MetricKind[DriftSource]):
@@ -51,7 +49,7 @@ class DriftMetric(MetricKind[DriftSource]):
                 raise Unreadable("its prediction is not a finite number")
             return [bin_of(figure) for figure in figures if figure is not None]
         rows = predicted if isinstance(predicted, list) else [predicted]
-        names: list[int | str] = [_class_name(unwrap(row)) for row in rows[:MOST_ROWS]]
+        names: list[int | str] = [class_bin(row) for row in rows[:MOST_ROWS]]
         if len(self._classes) + len(set(names) - self._classes) > MAX_CLASSES:
             raise Unreadable(f"its predictions fall in more than {MAX_CLASSES} classes")
         self._classes.update(names)
@@ -78,9 +76,3 @@ class DriftMetric(MetricKind[DriftSource]):
         if self.source.of == "numbers" and numbers == list(histograms):
             return kolmogorov(*numbers), 0
         return total_variation(*histograms), len(set(chain(*histograms)))
-
-
-def _class_name(value: Any) -> str:
-    """Long text is hashed: it is no label, and may be a user's."""
-    name = class_of(value).encode(errors="replace")
-    return name.decode() if len(name) <= _LONGEST_CLASS else hashlib.sha256(name).hexdigest()[:16]

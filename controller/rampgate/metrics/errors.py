@@ -1,30 +1,44 @@
-"""`errors`: the share of requests that fail."""
+"""`errors`: the share of requests that fail, of those whose clients waited for the end.
 
-from rampgate.evidence.cohort_sums import MetricSums
-from rampgate.facts.blockers import ClientsLeaving
-from rampgate.facts.results import Blocker, MetricResult
-from rampgate.metrics.base import UNREAD_TOLERANCE, MetricKind, unread_noise
+Requests that clients abandon are counted apart. An excess of them is harm too: it can breach the
+guardrail, and holds the run until it is shown to be chance.
+"""
+
+import math
+
+from rampgate.evidence.cohort_sums import CohortSums, MetricSums
+from rampgate.evidence.look_context import LookContext
+from rampgate.facts.blockers import ClientsLeaving, ControlBroken, HiddenByOutage
+from rampgate.facts.results import Blocker, Comparison, MetricResult
+from rampgate.metrics.base import UNREAD_TOLERANCE, MetricKind
 from rampgate.metrics.exchange import ExchangeReader, ResponseReader
 from rampgate.responses.json_documents import Unreadable
 from rampgate.spec.sources import ErrorsSource
 from rampgate.spec.state import CONTROL
+from rampgate.stats.estimate import Estimate, compare
+from rampgate.stats.sample_size import LEAST_UNITS
+from rampgate.stats.sums import Sums
+
+_BROKEN = 0.2
+"""A control that fails more than this share of its requests proves nothing about a candidate."""
 
 
 def error_value(
     status: int, broken: bool, abandoned: bool, statuses: frozenset[int]
 ) -> float | None:
-    """1 for a failed request. None if the client left before anything was known. It needs no body,
-    so a router calls it directly. The arguments are those of `succeeded`."""
+    """1 for a failed request. None if the client left before it was known to be one or not. It
+    needs no body, so a router calls it directly. The arguments are those of `succeeded`."""
     if status in statuses:
         return 1.0
     if abandoned:
-        return 0.0 if status else None
+        return None
     return 1.0 if broken or not status else 0.0
 
 
 class ErrorsMetric(MetricKind[ErrorsSource]):
     reads_body = False
     compares_with_earlier = True
+    counts_abandoned = True
 
     def value(self, response: ResponseReader, exchange: ExchangeReader) -> float | None:
         if response.foreign and response.succeeded:
@@ -32,15 +46,52 @@ class ErrorsMetric(MetricKind[ErrorsSource]):
         status = response.raw.status
         return error_value(status, response.broken, response.abandoned, self.source.codes)
 
-    def count_unread(self, result: MetricResult, answers: MetricSums) -> Blocker | None:
-        """Here they are hang-ups, which are no errors. But where clients give up before the
-        backend's timeout, a candidate that hangs would show no errors at all."""
-        if not answers.unreadable:
+    def measure(self, result: MetricResult, context: LookContext, comparison: Comparison) -> None:
+        super().measure(result, context, comparison)
+        if cohort := comparison.sums:
+            result.endings = cohort.endings
+            result.problem = result.problem or _clients_leaving(result, cohort)
+
+    def distrust(
+        self, result: MetricResult, sums: MetricSums, context: LookContext
+    ) -> Blocker | None:
+        """Nothing is proved against a control that is broken, or whose past outage hides what the
+        candidate does now."""
+        control = result.control
+        if not (control and control.mean is not None and control.units >= LEAST_UNITS / 5):
             return None
-        candidate = answers.unread_share(result.arm)
-        control = answers.unread_share(CONTROL)
-        result.unread = max(candidate, control)
-        tolerated = max(UNREAD_TOLERANCE, result.limit.amount if result.limit else 0)
-        if candidate - control <= tolerated + unread_noise(answers, result.arm):
+        broken = max(_BROKEN, 1.5 * (self.metric.declared_baseline or 0))
+        if control.mean > broken:
+            return ControlBroken(result, control.mean)
+        # A dominant unit cannot be taken out of a window.
+        recent = None if result.dominant else _recent(sums, result.arm)
+        if recent is None or result.limit is None:
             return None
-        return ClientsLeaving(result, candidate, control, answers.answered(result.arm))
+        if recent.control > broken:
+            return ControlBroken(result, recent.control)
+        had_outage = control.mean - recent.control > result.limit.amount
+        if had_outage and recent.difference > result.limit.amount:
+            return HiddenByOutage(result, recent)
+        return None
+
+
+def _recent(sums: MetricSums, arm: int) -> Estimate | None:
+    """The shortest window that has enough units, with each unit's first values in it."""
+    for window in sums.windows:
+        control = window.firsts.get(CONTROL)
+        if control and control.units >= LEAST_UNITS:
+            return compare(control, window.firsts.get(arm) or Sums())
+    return None
+
+
+def _clients_leaving(result: MetricResult, cohort: CohortSums) -> Blocker | None:
+    control, candidate = cohort.endings.get(CONTROL), cohort.endings.get(result.arm)
+    if not (control and candidate and candidate.abandoned and control.total) or result.dominant:
+        return None
+    ours = candidate.abandoned / candidate.total
+    theirs = control.abandoned / control.total
+    noise = 2 * math.sqrt(theirs * (1 - theirs) * (1 / candidate.total + 1 / control.total))
+    tolerated = max(UNREAD_TOLERANCE, result.limit.amount if result.limit else 0)
+    if ours - theirs <= tolerated + noise:
+        return None
+    return ClientsLeaving(result, ours, theirs, candidate.total)

@@ -1,20 +1,29 @@
 """`label`: a prediction, which a router keeps, against the truth that is posted later."""
 
+import hashlib
 import math
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from rampgate.evidence.batch import Prediction
-from rampgate.evidence.cohort_sums import CohortSums, MetricSums
+from rampgate.evidence.cohort_sums import OTHER_CLASSES, CohortSums, MetricSums
+from rampgate.evidence.look_context import LookContext
+from rampgate.facts.blockers import OneClassLabelled
+from rampgate.facts.remarks import LabelsUnmatched, Remark
+from rampgate.facts.results import Blocker, MetricResult
 from rampgate.metrics.base import MetricKind
 from rampgate.metrics.exchange import NO_VALUE, ExchangeReader, ResponseReader, Scores
-from rampgate.responses.json_documents import Unreadable, dump_json, number, unwrap
+from rampgate.responses.json_documents import Unreadable, dump_json, leaves, number, unwrap
 from rampgate.spec.sources import LabelSource
 from rampgate.spec.state import UNENROLLED
 from rampgate.stats.sums import Sums
 
+POSITIVE, NEGATIVE = "positive", "negative"
 _LONGEST_PREDICTION = 1024
+_LONGEST_CLASS = 64
 
 
 class LabelMetric(MetricKind[LabelSource]):
@@ -40,6 +49,8 @@ class LabelMetric(MetricKind[LabelSource]):
         value = unwrap(response.answer.at(self.source.json_path))
         if isinstance(value, float) and not math.isfinite(value):
             raise Unreadable("its prediction is not a finite number")
+        if not _fits_measure(self.source, value):
+            raise Unreadable("its prediction is not of the form that the measure needs")
         text = dump_json(value)
         if value is None or len(text) > _LONGEST_PREDICTION:
             raise Unreadable("its prediction is no class and no number")
@@ -52,11 +63,67 @@ class LabelMetric(MetricKind[LabelSource]):
     def answers(self, sums: MetricSums, cohort: CohortSums) -> MetricSums:
         """Its values are no count of the answers: they come later, for only some requests, and
         include the missing predictions as wrong ones."""
-        read = {
-            arm: Sums(n=max(requests - sums.unreadable.get(arm, 0), 0))
-            for arm, requests in cohort.requests.items()
-        }
+        read = {}
+        for arm, requests in cohort.requests.items():
+            scored = cohort.endings[arm].succeeded if arm in cohort.endings else requests
+            read[arm] = Sums(n=max(scored - sums.unreadable.get(arm, 0), 0))
         return MetricSums(read, unreadable=sums.unreadable)
+
+    def could_not_fail(self, result: MetricResult) -> Blocker | None:
+        classes = self._labelled_classes(result)
+        if len(classes) == 1 and self.source.measure in ("accuracy", "precision"):
+            return OneClassLabelled(result, str(*classes))
+        return super().could_not_fail(result)
+
+    def dead_value(self, result: MetricResult) -> float | None:
+        """That of a model which gives one answer to everything."""
+        classes = self._labelled_classes(result)
+        if classes and self.source.measure == "accuracy":
+            return max(classes.values()) / classes.total()
+        if classes and self.source.measure == "precision":
+            return classes[POSITIVE] / classes.total()
+        return super().dead_value(result)
+
+    def _labelled_classes(self, result: MetricResult) -> Counter[int | str]:
+        classes: Counter[int | str] = Counter()
+        for histogram in result.sums.histograms.values() if result.sums else ():
+            classes.update(histogram)
+        # Classes past the limit are counted as one, and are each rare.
+        return classes if OTHER_CLASSES not in classes else Counter()
+
+    def warnings(self, result: MetricResult, context: LookContext) -> Iterator[Remark]:
+        yield from super().warnings(result, context)
+        feed = context.evidence.feeds.get(self.metric.name)
+        if feed and feed.unmatched and feed.unmatched == feed.posted:
+            yield LabelsUnmatched(result, feed.unmatched, feed.posted)
+
+
+def _fits_measure(source: LabelSource, prediction: Any) -> bool:
+    """A score that is read as a class never equals one, and so is wrong in both arms alike."""
+    if source.measure == "absoluteError" or source.threshold is not None:
+        return number(prediction) is not None
+    if class_of(prediction) == class_of(source.positive):
+        return True
+    figures = filter(None, map(number, leaves(prediction)))
+    scores = [figure for figure in figures if not figure.is_integer()]
+    if source.measure == "accuracy":  # Half a star is a class.
+        return not any(0 < score < 1 and score != 0.5 for score in scores)
+    return not scores
+
+
+def labelled_class(source: LabelSource, truth: Any) -> str | None:
+    """The histogram bin in which a label is counted, whatever was predicted."""
+    if source.measure == "absoluteError" or unwrap(truth) is None:
+        return None
+    if source.measure == "accuracy" and source.threshold is None:
+        return class_bin(truth)
+    return POSITIVE if class_of(truth) == class_of(source.positive) else NEGATIVE
+
+
+def class_bin(value: Any) -> str:
+    """Long text is hashed: it is no class, and may be a user's."""
+    name = class_of(value).encode(errors="replace")
+    return name.decode() if len(name) <= _LONGEST_CLASS else hashlib.sha256(name).hexdigest()[:16]
 
 
 def class_of(value: Any) -> str:

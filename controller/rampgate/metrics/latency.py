@@ -1,9 +1,12 @@
 """`latency`: a percentile of the time to answer, tested as the share of requests that are slow.
 
 The margin is frozen as a threshold in milliseconds, and as the share of requests that may newly
-fall beyond it before the percentile does.
+fall beyond it before the percentile does. Routers count slow requests by unit against that
+threshold. But the question is about the two arms' percentiles over the same hours, so where
+stable's has moved since, threshold and margin are worked out again from the arms' histograms.
 """
 
+import math
 from collections.abc import Iterator
 
 from rampgate.evidence.batch import bin_of
@@ -16,17 +19,20 @@ from rampgate.facts.blockers import (
     TooFewOfStable,
 )
 from rampgate.facts.remarks import FarFromBaseline, Percentiles, Remark, SlowThreshold, TailTooLong
-from rampgate.facts.results import Blocker, MetricResult
+from rampgate.facts.results import Blocker, Comparison, MetricResult
 from rampgate.metrics.base import FAR_FROM_BASELINE, LEAST_EVENTS, LEAST_VALUES, MetricKind
 from rampgate.metrics.exchange import ExchangeReader, ResponseReader, Scores
 from rampgate.spec.metrics import Metric
 from rampgate.spec.sources import LatencySource
 from rampgate.spec.state import CONTROL, UNENROLLED, Limit
-from rampgate.stats.distributions import percentile, share_beyond
+from rampgate.stats.distributions import Bins, percentile, share_beyond
+from rampgate.stats.estimate import Estimate, combine
 from rampgate.stats.sample_size import LEAST_UNITS
+from rampgate.stats.sums import Sums
 
 LEAST_SLOW_SHARE = 0.1
 """The least margin, as a part of the share of requests beyond the percentile."""
+_MOST_DRIFT = 0.05
 
 
 def slow_value(milliseconds: float, threshold: float | None, succeeded: bool) -> float | None:
@@ -65,7 +71,7 @@ class LatencyMetric(MetricKind[LatencySource]):
 
     def freeze(self, stable: MetricSums) -> Limit | PendingLimit:
         bins = stable.bins(CONTROL, UNENROLLED)
-        count = sum(n for _, n in bins)
+        count = _count(bins)
         needed = max(round(LEAST_EVENTS / self.tail), LEAST_VALUES)
         if count < needed:
             return TooFewOfStable(self.metric, count, "successful requests", count, needed)
@@ -99,6 +105,47 @@ class LatencyMetric(MetricKind[LatencySource]):
 
     def largest_limit(self) -> float | None:
         return self.tail if self.metric.margin else None
+
+    def measure(self, result: MetricResult, context: LookContext, comparison: Comparison) -> None:
+        super().measure(result, context, comparison)
+        sums, frozen = result.sums, result.limit
+        # A dominant unit cannot be taken out of a histogram.
+        if not (sums and frozen and frozen.baseline and result.estimate) or result.dominant:
+            return
+        stable = self.control_source(sums, comparison)
+        control, candidate = stable.bins(CONTROL), sums.bins(result.arm)
+        if _count(control) < LEAST_UNITS or not candidate:
+            return
+        baseline = percentile(control, self.source.percentile)
+        threshold = self.threshold(baseline)
+        if threshold <= 0:
+            return
+        limit = self.limit(baseline, share_beyond(control, threshold))
+        arms = (control, stable.arm(CONTROL)), (candidate, sums.arm(result.arm))
+        estimate = _beyond(threshold, *arms, result.estimate)
+        disagrees = (
+            self.metric.margin and estimate.difference > limit.amount and not result.past_margin
+        )
+        if disagrees or self._has_moved(frozen.baseline, control):
+            result.estimate = estimate
+            result.limit = limit.replace(baseline=frozen.baseline)
+            if isinstance(result.problem, LatencySaturated):
+                result.problem = None
+
+    def _has_moved(self, baseline: float, bins: Bins) -> bool:
+        """Whether stable's percentile is a third of the margin from `baseline`, beyond chance."""
+        tolerance = min(abs(self.threshold(baseline) - baseline) / 3, _MOST_DRIFT * baseline)
+        noise = 2 * math.sqrt(self.tail * (1 - self.tail) / _count(bins))
+        slower = share_beyond(bins, baseline + tolerance) > self.tail + noise
+        return slower or share_beyond(bins, baseline - tolerance) < self.tail - noise
+
+    def window_margin(self, frozen: float, result: MetricResult, control: float) -> float | None:
+        """The more of stable's requests are near the threshold, the more cross it at the margin."""
+        return frozen * max(control / self.tail, 1.0)
+
+    def baseline_wrong(self, result: MetricResult, measured: float) -> Blocker | None:
+        """The margin follows stable's own percentile, whatever was declared."""
+        return None
 
     def distrust(
         self, result: MetricResult, sums: MetricSums, context: LookContext
@@ -134,3 +181,40 @@ class LatencyMetric(MetricKind[LatencySource]):
             yield Percentiles(self.source.percentile, control, candidate)
         if result.limit and result.limit.threshold:
             yield SlowThreshold(result.limit.threshold)
+
+
+def _count(bins: Bins) -> float:
+    return sum(n for _, n in bins)
+
+
+def _beyond(
+    threshold: float, control: tuple[Bins, Sums], candidate: tuple[Bins, Sums], frozen: Estimate
+) -> Estimate:
+    """The arms' shares of requests beyond a threshold that routers did not count against.
+
+    A request that was slow and has not finished is in the sums and in no bin. It counts as slow.
+    """
+    counts = []
+    for bins, sums in (control, candidate):
+        total = max(_count(bins), sums.n)
+        counts.append((total - _count(bins) * (1 - share_beyond(bins, threshold)), total))
+    estimate = combine([(counts[0], counts[1])])
+    assert estimate
+    variance = estimate.variance * _design_effect(control[1], candidate[1], frozen.variance)
+    return Estimate(
+        estimate.control, estimate.candidate, estimate.difference, variance,
+        frozen.control_units, frozen.candidate_units,
+    )  # fmt: skip
+
+
+def _design_effect(control: Sums, candidate: Sums, variance: float) -> float:
+    """How much it widens the variance that a unit's requests are alike. The counts at the frozen
+    threshold show that, if there are enough on each side of it. If not, they are taken to be as
+    alike as they can be."""
+    requests = control.n + candidate.n
+    most = (control.nn + candidate.nn) / requests
+    slow = control.total + candidate.total
+    if min(slow, requests - slow) < LEAST_EVENTS:
+        return most
+    independent = slow / requests * (1 - slow / requests) * (1 / control.n + 1 / candidate.n)
+    return min(max(variance / independent, 1.0), most)

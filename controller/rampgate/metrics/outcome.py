@@ -1,10 +1,14 @@
 """`outcome`: an event that the application posts for a unit. `attribution` gives it its values."""
 
+from collections.abc import Iterator
+
 from rampgate.evidence.cohort_sums import MetricSums
 from rampgate.evidence.look_context import LookContext, OutcomeFeed
-from rampgate.facts.blockers import FeedSilent, NoEvents
+from rampgate.facts.blockers import FeedSilent, NoEvents, OutcomesLate
+from rampgate.facts.remarks import OutcomesMissedWindow, Remark
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.metrics.base import MetricKind
+from rampgate.routing import CANARY
 from rampgate.spec.sources import OutcomeSource
 from rampgate.spec.state import CONTROL
 from rampgate.stats.sample_size import LEAST_UNITS
@@ -25,10 +29,36 @@ class OutcomeMetric(MetricKind[OutcomeSource]):
         if feed and self._is_dead(feed, control if control.n else sums.arm(result.arm), context):
             silence = None if feed.last_report is None else max(context.now - feed.last_report, 0)
             return FeedSilent(result, self.source.event, silence)
+        if feed and (late := self._late(feed, result, sums, context)):
+            return late
         all_zero = control.n and not (control.yy or control.origin)
         if all_zero and self.source.aggregate != "mean":
             return NoEvents(result, self.source.event, control.units)
         return None
+
+    def _late(
+        self, feed: OutcomeFeed, result: MetricResult, sums: MetricSums, context: LookContext
+    ) -> Blocker | None:
+        """An outcome that comes late with no time may have happened within its window."""
+        estimate, limit = result.estimate, result.limit
+        pooled = context.evidence.cohorts.get(CANARY)
+        if not (feed.late and estimate and limit and pooled and pooled.metrics[self.index] is sums):
+            return None
+        missed = feed.late.get(result.arm, 0) / estimate.candidate_units
+        missed -= feed.late.get(CONTROL, 0) / estimate.control_units
+        result.uncounted_harm += max(self.metric.harm(missed), 0.0)
+        harm = self.metric.harm(estimate.difference + missed)
+        # A primary wins on more than half of its effect.
+        boundary = limit.amount if self.metric.margin else -limit.amount / 2
+        if result.enough_units and result.harm <= boundary < harm:
+            return OutcomesLate(result, estimate.difference + missed)
+        return None
+
+    def warnings(self, result: MetricResult, context: LookContext) -> Iterator[Remark]:
+        yield from super().warnings(result, context)
+        feed = context.evidence.feeds.get(self.metric.name)
+        if feed and any(feed.late.values()):
+            yield OutcomesMissedWindow(result, sum(map(abs, feed.late.values())))
 
     def _is_dead(self, feed: OutcomeFeed, arm: Sums, context: LookContext) -> bool:
         """Rare events leave long gaps, so silence is measured in the posts that it has missed."""

@@ -96,6 +96,7 @@ class Check(Choice, Source):
     """One kind of fault. The metric is the share of answers that show it."""
 
     better = "lower"
+    adds_up = True
     choices = (
         "refusal", "empty", "truncated", "not_json", "violates_schema",
         "matches", "lacks", "calls_tool", "skips_tool", "bad_citation",

@@ -27,7 +27,7 @@ _PERCENTS = {"percent", "sample"}
 """Fields that take `5` and `5%` alike."""
 _DURATIONS = {
     "duration", "warmup", "window", "wait", "burnIn", "interval", "deadline", "retention",
-    "timeout", "scaleDownAfter",
+    "timeout", "scaleDownAfter", "bake",
 }  # fmt: skip
 _WORD = r"[\pL\pM\pN_]"
 """Python's \\w. Go's knows only ASCII."""

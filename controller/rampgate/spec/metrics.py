@@ -30,6 +30,9 @@ class Metric(Choice):
     """Stable's usual value. Without it, a relative amount waits until stable is measured."""
     margin: AmountField | None = None
     """How much worse than the control the candidate may be."""
+    per: Literal["request", "unit"] | None = None
+    """Compare requests, or units: a unit's total, or whether any of its answers had the fault.
+    Without it requests are compared, and the run holds if units are clearly worse off."""
 
     errors: sources.ErrorsSource | None = None
     """The share of requests that fail."""
@@ -133,6 +136,12 @@ class Metric(Choice):
             raise FieldError("better", f"is needed for a {self.kind} metric; write higher or lower")
         if self.better == "higher" and self.source.never_higher:
             raise FieldError("better", f"higher {self.kind} is never better; remove the field")
+        return self
+
+    @model_validator(mode="after")
+    def _has_totals(self) -> Self:
+        if self.per == "unit" and not self.source.adds_up:
+            raise FieldError("per", "unit is for errors, check, tokens and cost; remove the field")
         return self
 
     @model_validator(mode="after")

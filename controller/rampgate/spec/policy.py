@@ -87,6 +87,8 @@ class PolicySpec(Model):
     """The longest time between looks."""
     deadline: Duration = 14 * 86_400.0
     """When an undecided run stops."""
+    bake: Duration = 1800.0
+    """How long after a promotion the errors guardrails go on acting. 0s turns that off."""
     capture: CaptureSettings = CaptureSettings()
     """Exchanges kept for people to read."""
 

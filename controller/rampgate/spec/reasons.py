@@ -80,7 +80,7 @@ class Reason(StrEnum):
         "Look at its workload.")
     AWAITING_ROUTING = ("AwaitingRouting", FAULT, "The routers or the route are not ready.",
         "Mend what the message names.")
-    CATCHING_UP = "CatchingUp", FAULT, "A backlog of outcomes is being counted.", "Wait."
+    CATCHING_UP = "CatchingUp", FAULT, "Outcomes or answers are still being counted.", "Wait."
     ROUTERS_SILENT = ("RoutersSilent", FAULT, "No router is sending evidence.",
         "Check that the routers run, and can reach the controller.")
     STORE_UNAVAILABLE = ("StoreUnavailable", FAULT, "The database is down, so no guardrail acts.",
@@ -97,6 +97,20 @@ class Reason(StrEnum):
         "Compare the metric's path with the answers in `rampgate captures`.")
     CLIENTS_LEAVING = ("ClientsLeaving", ALERT, "More clients hang up on the candidate.",
         "Check whether it hangs, and roll back if it does.")
+    CONTROL_BROKEN = ("ControlBroken", ALERT, "Stable fails too much to be compared with.",
+        "Mend stable. If it always fails so much, give `errors` a `baseline`, or fewer `statuses`.")
+    MARGIN_TOO_WIDE = ("MarginTooWide", ALERT, "Even a dead model would be within a margin.",
+        "Write the margin that the message gives, or mend the metric, and retry.")
+    BASELINE_WRONG = ("BaselineWrong", ALERT, "Stable is so far from `baseline` that the margin "
+        "has lost its meaning.", "Mend stable or the metric's `baseline`, and retry.")
+    DOMINANT_UNIT = ("DominantUnit", ALERT, "The candidate may be failing one very large unit.",
+        "Look at that unit's requests. A shadow stage compares it with itself.")
+    WORSE_BY_UNIT = ("WorseByUnit", ALERT, "A guardrail is past its margin by unit, if not by "
+        "request.", "Roll back, or say which you mean with the metric's `per`, and retry.")
+    OUTCOMES_LATE = ("OutcomesLate", ALERT, "Outcomes that missed their windows could change the "
+        "verdict.", "Post each outcome with its `time`, or lengthen the `window`, and retry.")
+    ROUTERS_OUTDATED = ("RoutersOutdated", FAULT, "Most of the evidence is from routers of 0.1.0.",
+        "Upgrade any routers that you run yourself, and wait for more traffic or retry.")
     LATENCY_SHIFTED = ("LatencyShifted", ALERT, "Stable itself is now past the latency threshold.",
         "Roll back and retry, which measures stable again.")
     JUDGE_UNCALIBRATED = ("JudgeUncalibrated", ALERT, "The primary's judge is not calibrated.",
@@ -126,6 +140,10 @@ class Reason(StrEnum):
         "Mend the candidate, or the case.")
     MANUAL_ROLLBACK = ("ManualRollback", ALERT, "A person rolled the candidate back.",
         "Take it out of the spec, or run `rampgate retry`.")
+    BAKE_BREACHED = ("BakeBreached", ALERT, "A guardrail broke just after the promotion.",
+        "Nothing, if the previous version takes over. If it cannot, mend either version.")
+    SHARED_OUTAGE = ("SharedOutage", ALERT, "The promoted version and the previous one both fail.",
+        "Look for what they both depend on.")
     SCALING_UP = ("ScalingUp", ALERT, "A rollback waits for the earlier version's pods.",
         "Look at that workload if the wait lasts.")
     SCALED_UP = "ScaledUp", NONE, "The earlier version has its pods, and the rollback is complete."

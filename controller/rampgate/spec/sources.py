@@ -28,6 +28,10 @@ class Source(Model):
     """A unit has one value, however many requests it makes."""
     comes_late: ClassVar[bool] = False
     """Its values may be slow to come, so a shadow stage leaves them to a canary."""
+    adds_up: ClassVar[bool] = False
+    """A unit's values make a total that means something, so the metric may say `per`."""
+    about_content: ClassVar[bool] = True
+    """It can tell a good answer from a useless one."""
 
     def direction(self) -> Direction | None:
         """Which way is good, where that is obvious."""
@@ -67,6 +71,8 @@ Query = Annotated[str, Field(min_length=1, max_length=8192)]
 class ErrorsSource(Source):
     better = "lower"
     never_higher = True
+    adds_up = True
+    about_content = False
 
     statuses: tuple[HttpStatus, ...] = Field(("4xx", "5xx"), max_length=100)
     """The statuses that count as failures. Timeouts and broken connections always do."""
@@ -83,6 +89,7 @@ class ErrorsSource(Source):
 class LatencySource(Source):
     better = "lower"
     never_higher = True
+    about_content = False
 
     percentile: float = Field(95, ge=50, le=99.9)
     """The percentile that the margin applies to."""
@@ -149,6 +156,8 @@ class ResponseSource(Source):
 
 class CostSource(Source):
     better = "lower"
+    adds_up = True
+    about_content = False
 
     def is_rate(self, in_points: bool) -> bool:
         return False

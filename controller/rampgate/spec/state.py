@@ -180,6 +180,53 @@ class Run(SpecRecord):
         return any(m.amount and m.name not in self.limits for m in self.plan.metrics)
 
 
+class RequestCounts(Record):
+    """How an arm's requests ended."""
+
+    succeeded: int = 0
+    failed: int = 0
+    abandoned: int = 0
+    unread: int = 0
+
+    @property
+    def abandoned_share(self) -> float:
+        return self.abandoned / (self.succeeded + self.failed + self.abandoned + self.unread or 1)
+
+
+class ArmStatus(Record):
+    units: int = 0
+    requests: int | None = None
+    value: float | None = None
+    endings: RequestCounts | None = None
+
+
+class BakeBreach(Record):
+    metric: str
+    abandoned: bool
+    """The shares are of abandoned requests, not of failed ones."""
+    time: float
+    usual: float
+    seen: float
+
+
+class Bake(Record):
+    """The watch that is kept on the serving version just after its promotion."""
+
+    id: str
+    """That of its evidence, as a run has one."""
+    plan: PolicySpec
+    """The run's, with only its errors guardrails."""
+    limits: dict[str, Limit]
+    measured: dict[str, ArmStatus]
+    """The run's control on each of them."""
+    started_at: float
+    attempt: int = 0
+    """Rises each time that the evidence starts afresh."""
+    counted_from: float
+    breach: BakeBreach | None = None
+    """While it is set, the previous version serves everyone, to show whether it does better."""
+
+
 class Preview(Record):
     """A tester's pass to the candidate. Only the token's SHA-256 is kept."""
 
@@ -236,6 +283,9 @@ class State(SpecRecord):
     returning: GradualRollback | None = None
     run: Run | None = None
     rest: LastEnding | None = None
+    bake: Bake | None = None
+    promotion_warnings: tuple[str, ...] | None = None
+    """Those that stood at the last promotion. They are shown for as long as it does."""
     dismissed: tuple[Version, ...] = ()
     """Versions whose workloads are to be scaled to zero once their traffic has drained."""
     passthrough: Version | None = None
@@ -255,6 +305,23 @@ class State(SpecRecord):
         arms = self.run.arms if self.run else ()
         passthrough = (self.passthrough,) if self.passthrough else ()
         return (self.serving, *arms, *passthrough, *self.earlier, *self.dismissed)
+
+    @property
+    def measured_run(self) -> Run | None:
+        """What routers gather evidence for: the run, or a bake in the form of one."""
+        if self.run or not (self.bake and self.earlier):
+            return self.run
+        return Run(
+            id=self.bake.id,
+            salt=self.key,
+            plan=self.bake.plan,
+            control=self.earlier[0],
+            candidate=self.serving,
+            started_at=self.bake.started_at,
+            entered_at=self.bake.started_at,
+            share=1,
+            limits=self.bake.limits,
+        )
 
     @property
     def tried(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rampgate.spec.reasons import ReasonField
-from rampgate.spec.state import Record, State
+from rampgate.spec.state import ArmStatus, Record, State
 
 Phase = Literal["Idle", "Progressing", "Holding", "Promoted", "RolledBack", "Stopped"]
 MetricVerdict = Literal["waiting", "undecided", "clear", "breached", "won", "futile", "error"]
@@ -60,12 +60,6 @@ class StageStatus(Record):
     """How much of the stage is behind it, from 0 to 1."""
     seconds_left: float | None = None
     """About how long it still needs, where the traffic allows a guess."""
-
-
-class ArmStatus(Record):
-    units: int = 0
-    requests: int | None = None
-    value: float | None = None
 
 
 class Agreement(Record):

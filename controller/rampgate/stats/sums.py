@@ -1,6 +1,7 @@
 """One arm's sums over its units: all that an estimate needs, however many units there are."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Self
 
 
@@ -57,6 +58,22 @@ class Sums:
         shift = x_mean - self.x_origin
         squares = self.xx - 2 * shift * self.x + shift * shift * self.units
         return squares if squares > 1e-12 * self.xx else 0.0
+
+    def without(self, n: float, y: float) -> "Sums":
+        """Less one unit, which has no covariate."""
+        y -= self.origin * n
+        return replace(
+            self, units=self.units - 1, n=self.n - n, y=self.y - y,
+            nn=self.nn - n * n, yy=self.yy - y * y, ny=self.ny - n * y,
+        )  # fmt: skip
+
+    def of_totals(self, largest: float) -> "Sums":
+        """With each unit's total as its one value. No total is further from 0 than `largest`."""
+        squares = self.squares_about(0.0)
+        largest = min(largest, math.sqrt(squares))
+        low = -largest if self.low < 0 else 0.0
+        units, total = self.units, self.total
+        return Sums(units, units, total, units, squares, total, low=low, high=largest)
 
     def merge(self, other: "Sums") -> None:
         """Add other units, which have no covariate."""

@@ -131,7 +131,8 @@ class RunEvidence(storage.RunStorage):
         return self._changed_sums.get(name) or CohortSums.from_bytes(self._stored_sums[name])
 
     def units_of(self, batch: CohortBatch) -> Units:
-        keys = {i.unit for i in batch.increments} | {event.unit for event in batch.bad_events}
+        keys = {i.unit for i in batch.increments}
+        keys |= {event.unit for event in (*batch.bad_events, *batch.abandoned)}
         return self.units(self.open_cohort(batch.cohort), keys)
 
     def add_requests(

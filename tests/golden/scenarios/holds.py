@@ -49,7 +49,9 @@ def a_few_answers_cannot_be_read(w):
 
 
 def clients_leave(w):
+    w.counts_endings = True
     start(w, errors=unreadable(rate(0), 0.01, 0.4))
+    w.look(20)
     w.look(500)
 
 

@@ -78,7 +78,7 @@ def _with_workloads(w, spec, **fields):
 
 
 def workloads_scale_up_down_and_back(w):
-    _with_workloads(w, policy(), scaleDownAfter="10m")
+    _with_workloads(w, policy(bake="0s"), scaleDownAfter="10m")
     w.pods("v2", desired=0, ready=0)
     w.command(promote={"run": 1, "reason": "urgent"})
     w.pods("v2", desired=2, ready=1)

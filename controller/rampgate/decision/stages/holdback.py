@@ -2,7 +2,7 @@
 
 from rampgate.decision.effect_by_age import effect_by_age
 from rampgate.decision.evaluate import after_promotion, evaluate, interval_reach
-from rampgate.decision.stages.base import Review, StageKind
+from rampgate.decision.stages.base import Review, StageKind, breached_with
 from rampgate.decision.stages.canary import pooled_results
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.look_context import LookContext
@@ -35,6 +35,7 @@ class HoldbackKind(StageKind):
         effect = LongRunEffect(lead if lead.estimate else None, faded=faded is not None)
         if lead.estimate and lead.limit and lead.metric.must_win:
             effect.unproven = -lead.harm < interval_reach(run.plan, lead)
+        effect.held = breached_with("hold", results)
         return Review(results, passed=effect, warnings=[faded] if faded else [])
 
 

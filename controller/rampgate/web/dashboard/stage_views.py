@@ -11,8 +11,8 @@ from rampgate.spec.quantities import format_duration, roughly
 from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.stages import Stage
-from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Run
-from rampgate.spec.status import ArmStatus, StageStatus, Status
+from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, ArmStatus, Run
+from rampgate.spec.status import StageStatus, Status
 from rampgate.store.evidence import CohortTotals, read_cohort_totals
 from rampgate.store.store import Store
 

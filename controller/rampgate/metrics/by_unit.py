@@ -1,0 +1,107 @@
+"""Harm to users, where a mean over requests would misstate it.
+
+One heavy caller can drown out everyone else, and a candidate that needs more calls for the same
+work looks better on each of them. So a unit that dominates its arm is set aside and judged by
+itself, and a metric can be compared by unit.
+"""
+
+import math
+from collections.abc import Iterable
+
+from rampgate.evidence.cohort_sums import HeavyUnit, MetricSums
+from rampgate.evidence.look_context import Evidence
+from rampgate.facts.blockers import DominantUnitHarmed, WorseByUnit
+from rampgate.facts.results import Blocker, MetricResult
+from rampgate.spec.state import CONTROL
+from rampgate.stats.estimate import Estimate, compare
+from rampgate.stats.sample_size import LEAST_UNITS, normal_quantile
+from rampgate.stats.sums import Sums
+
+_TIMES_THE_REST = 20
+"""How many times the other units' mean number of values a dominant unit has."""
+_DOMINANT_SHARE = 0.2
+"""Of the arm's values, which such units must have together."""
+_LEAST_OTHERS = 5
+
+
+def dominant_units(sums: MetricSums, arm: int) -> list[HeavyUnit]:
+    whole, heaviest = sums.arm(arm), sums.heaviest.get(arm, [])
+    if whole.xx:  # A unit's covariate is not known here, so it cannot be taken out.
+        return []
+    for count in range(len(heaviest), 0, -1):
+        values = sum(unit.n for unit in heaviest[:count])
+        others = whole.units - count
+        if others < _LEAST_OTHERS or values <= _DOMINANT_SHARE * whole.n:
+            continue
+        if heaviest[count - 1].n > _TIMES_THE_REST * (whole.n - values) / others:
+            return heaviest[:count]
+    return []
+
+
+def without(arm: Sums, units: Iterable[HeavyUnit]) -> Sums:
+    for unit in units:
+        arm = arm.without(unit.n, unit.y)
+    return arm
+
+
+def harmed_alone(result: MetricResult, index: int, evidence: Evidence) -> Blocker | None:
+    """A large customer whom only the candidate fails must not be set aside with the scripts."""
+    estimate, limit = result.estimate, result.limit
+    if not (estimate and limit and result.metric.margin and result.sums):
+        return None
+    values = result.sums.arm(result.arm).n
+    for unit in result.dominant.get(result.arm, ()):
+        # A 4xx is the caller's own doing.
+        mean = (unit.y - unit.client_errors if result.metric.errors else unit.y) / unit.n
+        on_stable = _mean_on_stable(unit.key, index, evidence)
+        harm = result.metric.harm(mean - (estimate.control if on_stable is None else on_stable))
+        if harm * unit.n / values > limit.amount:
+            return DominantUnitHarmed(result, unit, unit.n / values)
+    return None
+
+
+def _mean_on_stable(key: int, index: int, evidence: Evidence) -> float | None:
+    """Known if the unit was also heavy in a shadow stage, or while stable was being measured."""
+    for cohort in evidence.cohorts.values():
+        for unit in cohort.metrics[index].heaviest.get(CONTROL, ()):
+            if unit.key == key:
+                return unit.y / unit.n
+    return None
+
+
+def compare_by_unit(
+    result: MetricResult, control: Sums, candidate: Sums, matched: bool
+) -> tuple[Estimate, float] | None:
+    """Units' totals, or the shares of units that met the fault at all, with the margin or effect
+    on that scale. None where the sums do not say."""
+    metric, sums, limit = result.metric, result.sums, result.limit
+    if not (sums and sums.unit_totals is not None and limit and metric.amount):
+        return None
+    arms = []
+    for arm, values in ((CONTROL, control), (result.arm, candidate)):
+        totals = sums.unit_totals.get(arm)
+        if totals is None:
+            return None
+        if metric.is_rate:
+            arms.append(Sums.of_events(totals.above_zero, sums.arm(arm).units))
+        else:
+            arms.append(values.of_totals(totals.largest))
+    estimate = compare(*arms, matched=matched)
+    if estimate is None:
+        return None
+    if metric.amount.relative:
+        return estimate, metric.amount.plain * abs(estimate.control)
+    if metric.is_rate or metric.per == "unit":
+        return estimate, limit.amount
+    return estimate, limit.amount * control.n / control.units
+
+
+def worse_by_unit(
+    result: MetricResult, by_unit: Estimate, margin: float, alpha: float
+) -> Blocker | None:
+    """For a guardrail that does not say `per`: it may clear by request only if users agree."""
+    excess = result.metric.harm(by_unit.difference) - margin
+    if margin <= 0 or excess <= 0 or by_unit.least_units < LEAST_UNITS:
+        return None
+    beyond_chance = excess > normal_quantile(1 - alpha) * math.sqrt(by_unit.variance)
+    return WorseByUnit(result, by_unit) if beyond_chance else None
