@@ -215,3 +215,14 @@ def test_a_candidate_that_hangs_with_all_the_traffic_is_rolled_back():
 def test_as_many_abandoned_requests_in_both_arms_need_not_clear():
     runs = [SimulatedService(plan_of(), seed=s, errors=abandoning(0.1, 0.1)) for s in range(10)]
     assert [run.until(explain=False).decision for run in runs] == ["promote"] * 10
+
+
+@pytest.mark.parametrize(("hanging", "decision"), [(0.3, "hold"), (0, "promote")])
+def test_calls_that_have_not_ended_are_no_successes(hanging, decision):
+    service = SimulatedService(plan_of(), errors=rates(0))
+    for step in range(1, 12):
+        service.know(coverage=Coverage(in_flight={0: 20, 1: 40 + int(500 * step * hanging)}))
+        if (seen := service.step()).decision == "promote":
+            break
+    assert seen.decision == decision
+    assert ("have yet to end" in seen.message) == bool(hanging)

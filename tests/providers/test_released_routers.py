@@ -19,7 +19,11 @@ GOLDEN = Path(__file__).parents[1] / "golden/statuses"
 STORED = {path.stem: json.loads(path.read_text())["status"] for path in GOLDEN.glob("*.json")}
 
 COUNTS = {"events": "sum:a{b:{{name}}}.as_count()", "total": "sum:c{b:{{name}}}.as_count()"}
+BY_UNIT = {"name": "a", "errors": {}, "margin": "1pp", "per": "unit"}
 EXAMPLES = {
+    "run.plan.bake": {"run.plan.bake": "1h"},
+    "run.plan.primary.per": {"run.plan.primary": BY_UNIT},
+    "run.plan.guardrails.per": {"run.plan.guardrails": [BY_UNIT]},
     "run.plan.primary.datadog": {
         "run.plan.unit": {"request": {}},
         "run.plan.primary": {"name": "a", "datadog": COUNTS, "better": "lower", "margin": "1pp"},

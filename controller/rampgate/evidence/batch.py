@@ -211,6 +211,8 @@ class Batch(Struct, rename=_WIRE_NAMES):
     """Routers of release 0.1.0 do not, and take whatever is not seen to fail for a success."""
     scoring_delay: float = 0.0
     """The seconds for which the oldest exchange has been waiting to be scored."""
+    in_flight: dict[int, int] = {}
+    """By arm: the calls of this run that are evidence, and have not ended."""
     matched: int = 0
     """Requests that the policy matched, with a unit id or without."""
     anonymous: int = 0

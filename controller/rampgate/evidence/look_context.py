@@ -51,6 +51,8 @@ class Coverage:
     """More outcomes or labels are due than this look could settle."""
     scoring_delay: float = 0.0
     """The longest that a router's exchanges are waiting to be scored."""
+    in_flight: Mapping[int, int] = field(default_factory=dict)
+    """By arm: the calls that have not ended."""
     unaccounted: int = 0
     """Matched requests whose routers, of release 0.1.0, did not count how they ended."""
     unknown_events: Mapping[str, int] = field(default_factory=dict)

@@ -263,6 +263,10 @@ class ControlBroken(MetricBlocker):
     failing: float
 
 
+class CallsUnfinished(MetricBlocker):
+    excess: float
+
+
 class HiddenByOutage(MetricBlocker):
     recent: Estimate
 

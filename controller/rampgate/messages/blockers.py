@@ -153,6 +153,11 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
             )
         case facts.ControlBroken(_, failing):
             return f"stable itself fails {percent(failing)} of requests, so {name} proves nothing"
+        case facts.CallsUnfinished(_, excess):
+            return (
+                f"at least {size(result.metric, excess)} more of the candidate's calls than of "
+                "stable's have yet to end, and may time out"
+            )
         case facts.HiddenByOutage(_, recent):
             return (
                 f"stable's earlier failures flatter the candidate, whose {name} have lately been "

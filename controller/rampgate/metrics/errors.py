@@ -5,10 +5,12 @@ guardrail, and holds the run until it is shown to be chance.
 """
 
 import math
+from collections.abc import Mapping
 
+from rampgate.evidence.batch import Endings
 from rampgate.evidence.cohort_sums import CohortSums, MetricSums
 from rampgate.evidence.look_context import LookContext
-from rampgate.facts.blockers import ClientsLeaving, ControlBroken, HiddenByOutage
+from rampgate.facts.blockers import CallsUnfinished, ClientsLeaving, ControlBroken, HiddenByOutage
 from rampgate.facts.results import Blocker, Comparison, MetricResult
 from rampgate.metrics.base import UNREAD_TOLERANCE, MetricKind
 from rampgate.metrics.exchange import ExchangeReader, ResponseReader
@@ -51,6 +53,10 @@ class ErrorsMetric(MetricKind[ErrorsSource]):
         if cohort := comparison.sums:
             result.endings = cohort.endings
             result.problem = result.problem or _clients_leaving(result, cohort)
+            hanging = _hanging(result, cohort, context.evidence.coverage.in_flight)
+            result.uncounted_harm += hanging
+            if result.limit and hanging > result.limit.amount:
+                result.problem = result.problem or CallsUnfinished(result, hanging)
 
     def distrust(
         self, result: MetricResult, sums: MetricSums, context: LookContext
@@ -82,6 +88,20 @@ def _recent(sums: MetricSums, arm: int) -> Estimate | None:
         if control and control.units >= LEAST_UNITS:
             return compare(control, window.firsts.get(arm) or Sums())
     return None
+
+
+def _hanging(result: MetricResult, cohort: CohortSums, in_flight: Mapping[int, int]) -> float:
+    """The share of the candidate's calls that have yet to end, beyond the control's and chance.
+    Each may still time out. A model that is merely slower has a constant excess, which fades."""
+    ours, theirs = in_flight.get(result.arm, 0), in_flight.get(CONTROL, 0)
+    if not ours:
+        return 0.0
+    calls = ours + cohort.endings.get(result.arm, Endings()).total
+    others = theirs + cohort.endings.get(CONTROL, Endings()).total
+    if not others:
+        return 0.0
+    noise = 2 * math.sqrt(ours / calls**2 + theirs / others**2)
+    return max(ours / calls - theirs / others - noise, 0.0)
 
 
 def _clients_leaving(result: MetricResult, cohort: CohortSums) -> Blocker | None:
