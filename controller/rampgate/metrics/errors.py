@@ -43,6 +43,8 @@ class ErrorsMetric(MetricKind[ErrorsSource]):
     counts_abandoned = True
 
     def value(self, response: ResponseReader, exchange: ExchangeReader) -> float | None:
+        if response.pending:
+            raise Unreadable("it is a job that has not ended")
         if response.foreign and response.succeeded:
             raise Unreadable(response.parsed.problem)
         status = response.raw.status

@@ -58,6 +58,8 @@ class Scores(Struct, array_like=True):
     """Histogram entries: metric, arm and bin."""
     predictions: list[Prediction] = []
     sample: RedactedExchange | None = None
+    pending: list[int] = []
+    """The arms whose response is a job that has yet to succeed or fail."""
 
 
 def succeeded(status: int, broken: bool, abandoned: bool, statuses: frozenset[int]) -> bool:
@@ -90,13 +92,18 @@ class ResponseReader:
         self.abandoned = raw.abandoned
         self.foreign = False
         """It is of another form than the protocol's, and may be right to be."""
+        self.pending = False
+        """It stands for a job that has yet to end, so it is neither a success nor a failure."""
         if parser.reports_errors and 200 <= raw.status < 300:
             flaw = self.parsed.flaw
             self.foreign = flaw == "garbled" and not usual_call
             self.broken |= flaw is not None and not self.foreign
             # Client libraries hang up at the last event, and at an error, without waiting for more.
             self.abandoned &= flaw != "error" and self.parsed.problem is not None
-        self.succeeded = succeeded(raw.status, self.broken, self.abandoned, statuses)
+            answer = self.parsed.answer
+            self.pending = bool(answer and answer.pending) and not (self.broken or self.abandoned)
+        whole = succeeded(raw.status, self.broken, self.abandoned, statuses)
+        self.succeeded = whole and not self.pending
 
     @cached_property
     def parsed(self) -> ParsedResponse:

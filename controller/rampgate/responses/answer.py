@@ -61,6 +61,8 @@ class Answer:
     usage: Usage | None = None
     error: str | None = None
     """The answer says that it failed, whatever its status."""
+    pending: bool = False
+    """It stands for a job that has yet to succeed or fail."""
 
     def at(self, path: str | None) -> Any:
         """The value at a JSONPath, a list if there are several, or else the prediction. A path

@@ -39,8 +39,11 @@ class Scorer:
         usual_call = self._usual_calls.matches(b"POST", exchange.path.encode(errors="replace"))
         reader = ExchangeReader(exchange, self.plan, usual_call)
         scores = Scores({each.arm: [None] * len(self.kinds) for each in exchange.responses})
+        scores.pending = [each.arm for each in reader.responses if each.pending]
         for kind in self.kinds:
             kind.score(reader, scores)
+        for arm in scores.pending:
+            scores.values[arm] = [None] * len(self.kinds)
         if all(each.arm != UNENROLLED and not each.abandoned for each in reader.responses):
             scores.sample = self._sample(reader, scores)
         return scores

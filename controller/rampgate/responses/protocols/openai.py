@@ -102,6 +102,8 @@ def _add_response_event(data: Any, event: ServerEvent, stream: AssembledStream) 
 def interpret(document: Any) -> Answer:
     if _is_error(document) or document.get("status") == "failed":
         return Answer(document, error=error_text(document.get("error")))
+    if document.get("status") in ("queued", "in_progress") and "choices" not in document:
+        return Answer(document, pending=True)
     usage = _usage(document.get("usage") or {})
     if "output" in document and "choices" not in document:
         return Answer(document, (_response(document),), usage=usage)
