@@ -10,6 +10,7 @@ A router that refused a status would miss the rollback in it. So it keeps all th
   match or backends cannot be read.
 """
 
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any, Literal, TypeVar
 
@@ -48,6 +49,8 @@ def read_router_status(raw: object) -> Status:
 
 
 def _state(raw: dict[str, Any]) -> State | None:
+    with suppress(ValidationError):
+        return State.model_validate(raw)
     # To skip an unreadable version would send a rollback to the one before it.
     earlier = takewhile(bool, (_whole(Version, each) for each in _items(raw.get("earlier"))))
     state = _valid_part(State, raw | {"run": None, "earlier": tuple(earlier)})
