@@ -4,6 +4,7 @@ Routers call this on the status that they watch, which is why a rollback needs n
 unit's id is hashed to its key, the key to a bucket, and the allocation gives the bucket its arm.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -137,6 +138,13 @@ def cohorts_of(plan: PolicySpec) -> dict[str, Cohort]:
     """Every cohort that a plan can have, by name."""
     staged = (Cohort(stage_cohort(index), stage) for index, stage in enumerate(plan.stages))
     return {cohort.name: cohort for cohort in (Cohort(BASELINE), Cohort(CANARY), *staged)}
+
+
+def cohort_of(run: Run, name: str) -> Cohort | None:
+    """None if the run can have no cohort of that name."""
+    if run.is_bake:
+        return Cohort(name) if re.fullmatch(f"{BAKE}[0-9]{{1,9}}", name) else None
+    return cohorts_of(run.plan).get(name)
 
 
 def allocation_of(run: Run) -> Allocation | None:

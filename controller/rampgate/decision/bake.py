@@ -18,7 +18,16 @@ from rampgate.routing import bake_cohort
 from rampgate.spec.metrics import Guardrail
 from rampgate.spec.policy import CaptureSettings
 from rampgate.spec.stages import VERDICT_PERCENT, CanaryStage, Stage
-from rampgate.spec.state import CANDIDATE, CONTROL, ArmStatus, Bake, BakeBreach, RequestCounts, Run
+from rampgate.spec.state import (
+    BAKE_SUFFIX,
+    CANDIDATE,
+    CONTROL,
+    ArmStatus,
+    Bake,
+    BakeBreach,
+    RequestCounts,
+    Run,
+)
 from rampgate.spec.status import MetricStatus
 from rampgate.stats.sample_size import LEAST_UNITS
 from rampgate.stats.sums import Sums
@@ -59,7 +68,7 @@ def begin(run: Run, measured: Sequence[MetricStatus], now: float) -> Bake | None
     )
     controls = {metric.name: metric.control for metric in measured}
     return Bake(
-        id=f"{run.id}-bake",
+        id=run.id + BAKE_SUFFIX,
         plan=plan,
         limits={each.name: run.limits[each.name] for each in guardrails},
         measured={each.name: controls.get(each.name) or ArmStatus() for each in guardrails},
@@ -80,6 +89,13 @@ def watch(bake: Bake, evidence: Evidence, now: float, previous_can_serve: bool) 
     if breached:
         return BakeDecision(_afresh(bake, now), "unattended", _record_of(breached[0], now))
     return BakeDecision(bake)
+
+
+def is_over(bake: Bake, evidence: Evidence, now: float) -> bool:
+    """Time in which no router was heard does not count, or a bake could pass unseen."""
+    heard = evidence.coverage.reported_seconds
+    age = now - bake.started_at
+    return bake.breach is None and min(age, age if heard is None else heard) >= bake.plan.bake
 
 
 def _breached(bake: Bake, sums: CohortSums, now: float) -> list[MetricResult]:

@@ -6,6 +6,7 @@ from rampgate.evidence.look_context import Coverage, LookContext
 from rampgate.facts.remarks import (
     AnonymousRequests,
     BreachOnlyWarns,
+    OutcomesUnmatched,
     PartlyUnread,
     Remark,
     RouterProblem,
@@ -48,4 +49,7 @@ def about_metrics(context: LookContext, results: Sequence[MetricResult]) -> Iter
         # A judge's unsure grades are shown as waiting for review.
         if result.unread > _MANY_UNREAD and not (result.problem or result.metric.judge):
             yield PartlyUnread(result)
+        feed = context.evidence.feeds.get(result.metric.name)
+        if feed and feed.posted and feed.unmatched == feed.posted:
+            yield OutcomesUnmatched(result, feed.posted)
         yield from kind_of(result.metric).warnings(result, context)

@@ -26,7 +26,7 @@ class OutcomeFeed:
     after their windows with no `time`."""
     posted: int = 0
     unmatched: int = 0
-    """Of those posted, the labels whose request is unknown."""
+    """Of those posted, those whose unit or request the run has not seen."""
 
     @property
     def never_heard(self) -> bool:
@@ -53,6 +53,8 @@ class Coverage:
     """The longest that a router's exchanges are waiting to be scored."""
     in_flight: Mapping[int, int] = field(default_factory=dict)
     """By arm: the calls that have not ended."""
+    reported_seconds: float | None = None
+    """How long routers have reported on this run, less their silences."""
     unaccounted: int = 0
     """Matched requests whose routers, of release 0.1.0, did not count how they ended."""
     unknown_events: Mapping[str, int] = field(default_factory=dict)

@@ -89,8 +89,7 @@ class OutcomesMissedWindow(MetricRemark):
     missed: float
 
 
-class LabelsUnmatched(MetricRemark):
-    unmatched: int
+class OutcomesUnmatched(MetricRemark):
     posted: int
 
 

@@ -92,8 +92,8 @@ def _watch_bake(update: StatusUpdate, watched: Bake, run: Run, evidence: Evidenc
     pods = update.snapshot.pods(run.control.backend)
     can_serve = run.control.parked_replicas is None and (pods is None or pods.ready > 0)
     watched, outcome, breach = bake.watch(watched, evidence, update.now, can_serve)
-    over = update.now >= watched.started_at + watched.plan.bake
-    update.state = update.state.replace(bake=None if over and not watched.breach else watched)
+    over = bake.is_over(watched, evidence, update.now)
+    update.state = update.state.replace(bake=None if over else watched)
     if not (outcome and breach):
         return
     message = messages.bake_message(outcome, breach, run.candidate.name, run.control.name)

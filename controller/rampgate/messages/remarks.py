@@ -98,10 +98,15 @@ def _about_metric(plan: PolicySpec, remark: facts.MetricRemark) -> str:
                 f"Outcomes worth {number(missed)} are not counted in {metric.name}: they came "
                 "after their windows, with no `time` to say when they happened."
             )
-        case facts.LabelsUnmatched(_, unmatched):
+        case facts.OutcomesUnmatched(_, posted) if metric.label:
             return (
-                f"None of the {counted(unmatched, 'label')} posted for {metric.name} names a "
+                f"None of the {counted(posted, 'label')} posted for {metric.name} names a "
                 "request of this run; `request` must be the response's x-rampgate-request-id."
+            )
+        case facts.OutcomesUnmatched(_, posted):
+            return (
+                f"None of the {counted(posted, 'outcome')} posted for {metric.name} names a unit "
+                f"of this run; `unit` must be the id that requests have in their {plan.unit.kind}."
             )
         case facts.TailTooLong(_, tested_at):
             return (

@@ -3,16 +3,13 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from rampgate.evidence.batch import Prediction
 from rampgate.evidence.cohort_sums import OTHER_CLASSES, CohortSums, MetricSums
-from rampgate.evidence.look_context import LookContext
 from rampgate.facts.blockers import OneClassLabelled
-from rampgate.facts.remarks import LabelsUnmatched, Remark
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.metrics.base import MetricKind
 from rampgate.metrics.exchange import NO_VALUE, ExchangeReader, ResponseReader, Scores
@@ -90,12 +87,6 @@ class LabelMetric(MetricKind[LabelSource]):
             classes.update(histogram)
         # Classes past the limit are counted as one, and are each rare.
         return classes if OTHER_CLASSES not in classes else Counter()
-
-    def warnings(self, result: MetricResult, context: LookContext) -> Iterator[Remark]:
-        yield from super().warnings(result, context)
-        feed = context.evidence.feeds.get(self.metric.name)
-        if feed and feed.unmatched and feed.unmatched == feed.posted:
-            yield LabelsUnmatched(result, feed.unmatched, feed.posted)
 
 
 def _fits_measure(source: LabelSource, prediction: Any) -> bool:

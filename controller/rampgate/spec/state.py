@@ -26,6 +26,9 @@ CANDIDATE = 1
 """Arms are numbered. In a bandit stage the challengers follow the candidate."""
 UNENROLLED = -1
 
+BAKE_SUFFIX = "-bake"
+"""After a run's id, it makes that of its bake."""
+
 
 class Record(Model):
     """Part of a status. Unknown fields pass, so an old router can follow a new controller."""
@@ -160,6 +163,10 @@ class Run(SpecRecord):
         return (
             with_typed_notes(stored) if isinstance(stored, dict) and "notes" in stored else stored
         )
+
+    @property
+    def is_bake(self) -> bool:
+        return self.id.endswith(BAKE_SUFFIX)
 
     @property
     def traffic_stage(self) -> int:
