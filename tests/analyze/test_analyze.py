@@ -238,3 +238,13 @@ def test_burn_in_leaves_out_a_gain_that_is_only_novelty(analyze, rng):
     patient = {"primary": number(effect=0.5, burnIn="1d")}
     assert analyze(patient, columns, *flags).json["verdict"] == "stop"
     assert "give --unit and --time" in analyze(patient, columns).text
+
+
+@pytest.mark.parametrize(("method", "alarm"), [("fixed", True), ("sequential", False)])
+def test_one_look_tests_the_sample_ratio_once(analyze, method, alarm):
+    arm = np.repeat([0, 1], [50_000, 48_700])
+    columns = {"arm": arm, "resolved": np.arange(len(arm)) % 100 < 42 + 8 * arm}
+    found = analyze({"primary": RESOLVED, "method": method}, columns).json
+    assert 1e-5 < found["sampleRatio"]["p"] < 1e-4
+    assert found["sampleRatio"]["alarm"] is alarm
+    assert found["reason"] == ("SampleRatioMismatch" if alarm else "Promoted")

@@ -13,7 +13,7 @@ from rampgate.analyze.experiment_log import ExperimentLog, LogLayout, read_log
 from rampgate.analyze.metric_columns import MeasuredLog, MetricColumn, measure, totals_by
 from rampgate.decision.conclude import Conclusion, conclude
 from rampgate.decision.evaluate import classic_test
-from rampgate.decision.gates import MOST_LOST
+from rampgate.decision.gates import MOST_LOST, sample_ratio_alarms
 from rampgate.errors import UserError
 from rampgate.evidence.cohort_sums import CohortSums, MetricSums
 from rampgate.messages.explain import explain_conclusion
@@ -134,7 +134,7 @@ def analyze(policy: PolicySpec, data: Path, layout: LogLayout, split: float) -> 
         method=plan.method,
         rows=len(log.unit),
         metrics=tuple(map(_tested, explained.metrics, map(classic_test, whole.results))),
-        sample_ratio=_sample_ratio(measured.sums.enrolled, split),
+        sample_ratio=_sample_ratio(measured, split),
         left_out=LeftOut(
             other_arms=log.other_arms,
             rows_without_unit=log.without_unit,
@@ -145,10 +145,10 @@ def analyze(policy: PolicySpec, data: Path, layout: LogLayout, split: float) -> 
     )
 
 
-def _sample_ratio(enrolled: dict[int, int], split: float) -> SampleRatio:
-    control, candidate = enrolled[CONTROL], enrolled[CANDIDATE]
+def _sample_ratio(measured: MeasuredLog, split: float) -> SampleRatio:
+    control, candidate = measured.sums.enrolled[CONTROL], measured.sums.enrolled[CANDIDATE]
     p_value = sample_ratio_p(control, candidate, split)
-    alarm = sample_ratio_alarm(control, candidate, split)
+    alarm = bool(sample_ratio_alarms(measured.sums, split, measured.plan.method == "fixed"))
     return SampleRatio(p=p_value, control=control, candidate=candidate, planned=split, alarm=alarm)
 
 

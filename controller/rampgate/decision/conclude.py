@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rampgate.decision import gates
-from rampgate.decision import gates as gates_module
 from rampgate.decision.evaluate import evaluate
 from rampgate.decision.feasibility import planned_units
 from rampgate.decision.stages import canary
@@ -43,13 +42,14 @@ def conclude(
     context = LookContext(plan, limits, Evidence({CANARY: sums}, judges=trusted_judges(plan)))
     results = evaluate(context, Comparison(sums, matched=split == 0.5))
     short_of = None
-    if final and plan.method == "fixed":
+    at_horizon = final and plan.method == "fixed"
+    if at_horizon:
         review = canary.fixed_verdict(plan, results)
         if gates.short_of_horizon(plan, results[0]):
             short_of = planned_units(plan, results[0])
     else:
         review = canary.verdict(plan, results, test_is_due=True)
-    review.alarms = gates_module.sample_ratio_alarms(sums, split)
+    review.alarms = gates.sample_ratio_alarms(sums, split, at_horizon)
     return Conclusion(_decide(review), context, results, short_of)
 
 

@@ -31,9 +31,11 @@ from rampgate.spec.metrics import Primary
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import CANDIDATE, CONTROL
+from rampgate.stats.fixed import sample_ratio_p
 from rampgate.stats.sequential import sample_ratio_alarm
 
 MOST_LOST = 0.01
+_SAMPLE_RATIO_ALPHA = 0.001
 
 SILENT_AFTER = 8 * HEARTBEAT
 MOST_SCORING_DELAY = 2.0
@@ -141,9 +143,16 @@ def coverage_alarms(context: LookContext) -> list[Blocker]:
     return alarms
 
 
-def sample_ratio_alarms(sums: CohortSums | None, split: float = 0.5) -> list[Blocker]:
+def sample_ratio_alarms(
+    sums: CohortSums | None, split: float = 0.5, at_horizon: bool = False
+) -> list[Blocker]:
+    """The alarm allows for any number of looks. A fixed plan's horizon is one look, so there the
+    classic test applies, which sees a smaller mismatch."""
     if sums is None:
         return []
     control, candidate = sums.enrolled.get(CONTROL, 0), sums.enrolled.get(CANDIDATE, 0)
-    mismatched = sample_ratio_alarm(control, candidate, split)
+    if at_horizon:
+        mismatched = sample_ratio_p(control, candidate, split) < _SAMPLE_RATIO_ALPHA
+    else:
+        mismatched = sample_ratio_alarm(control, candidate, split)
     return [SampleRatioMismatch(control, candidate, split)] if mismatched else []

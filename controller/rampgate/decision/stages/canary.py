@@ -9,7 +9,6 @@ metrics that load can break are compared with the earlier control.
 from dataclasses import replace
 
 from rampgate.decision import gates
-from rampgate.decision import gates as gates_module
 from rampgate.decision.evaluate import after_win, at_horizon, evaluate
 from rampgate.decision.stages.base import Review, StageKind
 from rampgate.evidence.cohort_sums import CohortSums
@@ -45,7 +44,9 @@ class CanaryKind(StageKind):
             blockers += gates.required_early(plan, results, step.require)
             ending = gates.futility(plan, results)
             review = Review(results, blockers, ending=ending, passed=WithinBudget(results))
-        review.alarms = gates_module.sample_ratio_alarms(context.evidence.cohorts.get(CANARY))
+        tested = plan.method == "fixed" and results[0].at_verdict and not run.won
+        pooled = context.evidence.cohorts.get(CANARY)
+        review.alarms = gates.sample_ratio_alarms(pooled, at_horizon=tested)
         return review
 
 
