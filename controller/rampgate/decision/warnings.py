@@ -39,7 +39,7 @@ def about_metrics(context: LookContext, results: Sequence[MetricResult]) -> Iter
         for arm, units in result.dominant.items():
             values = result.sums.arm(arm).n if result.sums else 0
             for unit in units if values >= sum(unit.n for unit in units) else ():
-                dominant[unit.key] = UnitDominates(unit.key, unit.n / values, arm == CONTROL)
+                dominant[unit.key] = UnitDominates(unit, unit.n / values, arm == CONTROL)
     yield from dominant.values()
     for result in results:
         if result.breach and result.only_warns:

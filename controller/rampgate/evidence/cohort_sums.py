@@ -52,6 +52,8 @@ class HeavyUnit(Struct, array_like=True):
     n: float
     y: float
     client_errors: float = 0
+    id: str | None = None
+    """Only a logged experiment knows it. A live run keeps no unit's id."""
 
 
 class UnitTotals(Struct, array_like=True):

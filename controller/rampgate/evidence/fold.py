@@ -27,9 +27,9 @@ from rampgate.stats.sums import Sums
 
 LARGEST_VALUE = 1e30
 """A value beyond this is unreadable: one would swamp the sums for good."""
-_HEAVY = 50
+HEAVY = 50
 """A unit with fewer values is never taken to dominate."""
-_HEAVIEST_KEPT = 8
+HEAVIEST_KEPT = 8
 _SPAN_STARTS = np.array(AGES)
 
 
@@ -145,16 +145,16 @@ def _keep_heaviest(
     sums: MetricSums, records: UnitRecords, arm: int, at: tuple[Rows, Rows], totals: Floats
 ) -> None:
     """A unit's number of values only grows, so those that a batch touches are all that can rise."""
-    heavy = np.flatnonzero(totals[:, 0] >= _HEAVY)
+    heavy = np.flatnonzero(totals[:, 0] >= HEAVY)
     if not heavy.size:
         return
     units = {unit.key: unit for unit in sums.heaviest.get(arm, ())}
-    for place in heavy[np.argsort(totals[heavy, 0])[-_HEAVIEST_KEPT:]].tolist():
+    for place in heavy[np.argsort(totals[heavy, 0])[-HEAVIEST_KEPT:]].tolist():
         row, side = at[0][place], at[1][place]
         n, y = totals[place].tolist()
         key = records.keys[row]
         units[key] = HeavyUnit(key, n, y, int(records.client_errors[row, side]))
-    sums.heaviest[arm] = sorted(units.values(), key=lambda unit: -unit.n)[:_HEAVIEST_KEPT]
+    sums.heaviest[arm] = sorted(units.values(), key=lambda unit: -unit.n)[:HEAVIEST_KEPT]
 
 
 def _settle_arm(

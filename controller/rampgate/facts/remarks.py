@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from rampgate.evidence.cohort_sums import HeavyUnit
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.spec.sources import JudgeSource
 
@@ -25,7 +26,7 @@ class UnknownEvents(Remark):
 
 
 class UnitDominates(Remark):
-    key: int
+    unit: HeavyUnit
     share: float
     in_control: bool
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from rampgate.evidence.cohort_sums import HeavyUnit
 from rampgate.evidence.look_context import OutcomeFeed, PreflightProgress, RoutingDelay
 from rampgate.facts import blockers as facts
 from rampgate.facts.results import Blocker, MetricResult
@@ -177,7 +178,7 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
             )
         case facts.DominantUnitHarmed(_, unit, share):
             return (
-                f"{unit_name(unit.key)} makes {percent(share)} of the candidate's requests, and "
+                f"{unit_name(unit)} makes {percent(share)} of the candidate's requests, and "
                 f"its {name} stands at {level(result.metric, unit.y / unit.n)}"
             )
         case facts.WorseByUnit(_, by_unit):
@@ -220,9 +221,9 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
     raise NotImplementedError(type(blocker))
 
 
-def unit_name(key: int) -> str:
-    """Only the keyed hash of its id is known."""
-    return f"unit {key % 2**64:016x}"
+def unit_name(unit: HeavyUnit) -> str:
+    """A live run knows only the keyed hash of its id."""
+    return f"unit {unit.id!r}" if unit.id else f"unit {unit.key % 2**64:016x}"
 
 
 def _how_to_read(metric: Metric) -> str:

@@ -4,6 +4,7 @@ numbers, each metric's status, and the warnings.
 This costs more than deciding does, so a simulation's millions of looks go unexplained.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rampgate.decision import forecast, warnings
@@ -17,6 +18,7 @@ from rampgate.facts.results import Comparison
 from rampgate.messages import blockers, grounds, remarks
 from rampgate.messages.metric_status import metric_status
 from rampgate.messages.numbers import listed, planned_percent, units
+from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import format_duration, roughly
 from rampgate.spec.reasons import Reason
@@ -74,16 +76,20 @@ def explain(look: Look) -> Explanation:
     )
 
 
-def explain_conclusion(conclusion: Conclusion, place: str = "") -> Explanation:
+def explain_conclusion(
+    conclusion: Conclusion, place: str = "", left_out: Sequence[Metric] = ()
+) -> Explanation:
     """`place` is where or when it was reached, as in "at 10:30"."""
     context, results = conclusion.context, conclusion.results
-    ending = ""
+    endings = []
     if conclusion.short_of:
         planned = units(context.plan, conclusion.short_of)
-        ending = f"the data ends short of the planned {planned} an arm"
+        endings.append(f"the data ends short of the planned {planned} an arm")
+    if conclusion.decision.kind == "promote":
+        endings.append(grounds.not_checked(results, left_out, live=False))
     found = warnings.about_metrics(context, results)
     return Explanation(
-        _sentence(context.plan, conclusion.decision, place, ending),
+        _sentence(context.plan, conclusion.decision, place, "; ".join(filter(None, endings))),
         tuple(metric_status(context, result) for result in results),
         tuple(remarks.describe(context.plan, remark) for remark in found),
     )

@@ -17,6 +17,7 @@ from rampgate.messages.numbers import (
     size,
     units,
 )
+from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import roughly
 from rampgate.stats.estimate import Estimate
@@ -112,15 +113,19 @@ def breach(plan: PolicySpec, result: MetricResult) -> str:
     )
 
 
-def not_checked(results: Sequence[MetricResult]) -> str:
-    """What a promotion does not rest on. Empty if it rests on all that the plan measures."""
-    gaps = []
+def not_checked(
+    results: Sequence[MetricResult], left_out: Sequence[Metric] = (), live: bool = True
+) -> str:
+    """What a promotion does not rest on. Empty if it rests on all that the plan measures. A log
+    has no answers to read, and has `left_out` the metrics that compare no two arms."""
+    gaps = [f"{metric.name}, which a log cannot show" for metric in left_out]
     for result in results:
         if result.metric.only_warns:
             gaps.append(f"{result.metric.name}, which only warns")
         elif result.only_warns:
             gaps.append(f"{result.metric.name}, whose judge is not calibrated")
-    if not any(each.metric.source.about_content and not each.only_warns for each in results):
+    reads_content = any(r.metric.source.about_content and not r.only_warns for r in results)
+    if live and not reads_content:
         gaps.append("what the answers say")
     return f"not checked: {'; '.join(gaps)}" if gaps else ""
 

@@ -31,10 +31,10 @@ def describe(plan: PolicySpec, remark: facts.Remark) -> str:
         case facts.UnknownEvents(counts):
             events = listed(f"{name!r} ({count:,})" for name, count in counts.items())
             return f"Outcomes were posted whose event no metric names: {events}."
-        case facts.UnitDominates(key, share, in_control):
+        case facts.UnitDominates(unit, share, in_control):
             arm = "control" if in_control else "candidate"
             return (
-                f"One caller, {blockers.unit_name(key)}, makes {percent(share)} of the {arm}'s "
+                f"One caller, {blockers.unit_name(unit)}, makes {percent(share)} of the {arm}'s "
                 "requests, so it is left out of the comparison and judged by itself."
             )
         case facts.RequestsShed(count):
