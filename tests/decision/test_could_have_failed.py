@@ -226,3 +226,13 @@ def test_calls_that_have_not_ended_are_no_successes(hanging, decision):
             break
     assert seen.decision == decision
     assert ("have yet to end" in seen.message) == bool(hanging)
+
+
+@pytest.mark.parametrize(
+    ("reporting", "reason"), [({0: 90}, "FeedSilent"), ({0: 90, 1: 1}, "Promoted")]
+)
+def test_a_candidate_whose_users_are_never_reported_on_gains_nothing_by_it(reporting, reason):
+    service = service_with(REFUNDS, rates(0.03, 0), stages=[canary(50, "3m")])
+    service.until(steps=6)
+    service.know(feeds={"refunds": OutcomeFeed(service.now + 600, reporting=reporting)})
+    assert service.step().reason == reason

@@ -24,9 +24,13 @@ class OutcomeFeed:
     late: Mapping[int, float] = field(default_factory=dict)
     """By arm of the canary: what outcomes would have added to the units' values, had they not come
     after their windows with no `time`."""
+    late_squares: Mapping[int, float] = field(default_factory=dict)
+    """The sum of the squares of what each unit would have gained."""
+    reporting: Mapping[int, int] | None = None
+    """By arm of the canary: the counted units that have any outcome, a 0 too, in their window."""
     posted: int = 0
     unmatched: int = 0
-    """Of those posted, those whose unit or request the run has not seen."""
+    """Of those posted, the labels whose request the run has not seen."""
 
     @property
     def never_heard(self) -> bool:

@@ -326,6 +326,15 @@ class FeedSilent(MetricBlocker):
     """None if no outcome has ever come."""
 
 
+class CandidateUnreported(MetricBlocker):
+    reason = Reason.FEED_SILENT
+    event: str
+
+    @property
+    def urgency(self) -> Urgency:
+        return Urgency.ALERT
+
+
 class NoEvents(MetricBlocker):
     reason = Reason.AWAITING_EVENTS
     event: str

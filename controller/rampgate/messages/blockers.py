@@ -204,6 +204,11 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
         case facts.FeedSilent(_, event, seconds):
             since = "yet" if seconds is None else f"for {roughly(seconds)}"
             return f"{name} has had no {event} report {since}, and silence is not taken for 0"
+        case facts.CandidateUnreported(_, event):
+            return (
+                f"{name} has had no {event} outcome for any of the candidate's users, who may not "
+                "be reported on; if they are, post one with `value: 0`"
+            )
         case facts.NoEvents(_, event, count):
             return f"{name} has had no {event} event among the control's {units(plan, count)}"
         case facts.NeverQueried():

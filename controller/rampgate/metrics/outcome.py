@@ -1,11 +1,12 @@
 """`outcome`: an event that the application posts for a unit. `attribution` gives it its values."""
 
+import math
 from collections.abc import Iterator
 
 from rampgate.evidence.cohort_sums import MetricSums
 from rampgate.evidence.look_context import LookContext, OutcomeFeed
-from rampgate.facts.blockers import FeedSilent, NoEvents, OutcomesLate
-from rampgate.facts.remarks import OutcomesMissedWindow, Remark
+from rampgate.facts.blockers import CandidateUnreported, FeedSilent, NoEvents, OutcomesLate
+from rampgate.facts.remarks import OutcomesMissedWindow, OutcomesUnmatched, Remark
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.metrics.base import MetricKind
 from rampgate.routing import CANARY
@@ -16,6 +17,8 @@ from rampgate.stats.sums import Sums
 
 _MISSED_POSTS = 7.0
 """A feed that should have posted this many outcomes, and posted none, is taken for dead."""
+_EXPECTED = 10
+"""An arm that should have this many units with an outcome, and has none, is not reported on."""
 
 
 class OutcomeMetric(MetricKind[OutcomeSource]):
@@ -29,25 +32,38 @@ class OutcomeMetric(MetricKind[OutcomeSource]):
         if feed and self._is_dead(feed, control if control.n else sums.arm(result.arm), context):
             silence = None if feed.last_report is None else max(context.now - feed.last_report, 0)
             return FeedSilent(result, self.source.event, silence)
-        if feed and (late := self._late(feed, result, sums, context)):
-            return late
+        pooled = context.evidence.cohorts.get(CANARY)
+        if feed and pooled and pooled.metrics[self.index] is sums:
+            blocker = self._late(feed, result) or self._silent_arm(feed, result)
+            if blocker:
+                return blocker
         all_zero = control.n and not (control.yy or control.origin)
         if all_zero and self.source.aggregate != "mean":
             return NoEvents(result, self.source.event, control.units)
         return None
 
-    def _late(
-        self, feed: OutcomeFeed, result: MetricResult, sums: MetricSums, context: LookContext
-    ) -> Blocker | None:
+    def _silent_arm(self, feed: OutcomeFeed, result: MetricResult) -> Blocker | None:
+        """A candidate whose users are never reported on has no bad outcomes at all."""
+        estimate = result.estimate
+        if not (feed.reporting and estimate) or feed.reporting.get(result.arm) or result.harm >= 0:
+            return None
+        share = feed.reporting.get(CONTROL, 0) / estimate.control_units
+        expected = share * estimate.candidate_units
+        return CandidateUnreported(result, self.source.event) if expected >= _EXPECTED else None
+
+    def _late(self, feed: OutcomeFeed, result: MetricResult) -> Blocker | None:
         """An outcome that comes late with no time may have happened within its window."""
         estimate, limit = result.estimate, result.limit
-        pooled = context.evidence.cohorts.get(CANARY)
-        if not (feed.late and estimate and limit and pooled and pooled.metrics[self.index] is sums):
+        if not (feed.late and estimate and limit):
             return None
         missed = feed.late.get(result.arm, 0) / estimate.candidate_units
         missed -= feed.late.get(CONTROL, 0) / estimate.control_units
-        result.uncounted_harm += max(self.metric.harm(missed), 0.0)
-        harm = self.metric.harm(estimate.difference + missed)
+        # Users who return after their windows have late outcomes in both arms alike.
+        variance = feed.late_squares.get(result.arm, 0) / estimate.candidate_units**2
+        variance += feed.late_squares.get(CONTROL, 0) / estimate.control_units**2
+        beyond_chance = max(self.metric.harm(missed) - 2 * math.sqrt(variance), 0.0)
+        result.uncounted_harm += beyond_chance
+        harm = result.harm + beyond_chance
         # A primary wins on more than half of its effect.
         boundary = limit.amount if self.metric.margin else -limit.amount / 2
         if result.enough_units and result.harm <= boundary < harm:
@@ -57,6 +73,14 @@ class OutcomeMetric(MetricKind[OutcomeSource]):
     def warnings(self, result: MetricResult, context: LookContext) -> Iterator[Remark]:
         yield from super().warnings(result, context)
         feed = context.evidence.feeds.get(self.metric.name)
+        if (
+            feed
+            and feed.posted
+            and feed.reporting is not None
+            and not any(feed.reporting.values())
+            and result.enough_units
+        ):
+            yield OutcomesUnmatched(result, feed.posted)
         if feed and any(feed.late.values()):
             yield OutcomesMissedWindow(result, sum(map(abs, feed.late.values())))
 
