@@ -7,6 +7,7 @@ from rampgate.evidence.batch import (
     SHIP_INTERVAL,
     BadEvent,
     CohortBatch,
+    Endings,
     Impression,
     Increment,
     Prediction,
@@ -94,6 +95,14 @@ MALFORMED = {
     "share past 1": {"cohorts": [CohortBatch("canary", bad_events=[BadEvent(0, 1, 1, 2, T)])]},
     "bin past any float": {"cohorts": [CohortBatch("canary", histograms={0: {1: {10**9: 1}}})]},
     "negative count": {"lost": -5},
+    "a bake's cohort": {"cohorts": [CohortBatch("bake-0")]},
+    "negative ending": {"cohorts": [CohortBatch("canary", endings={1: Endings(failed=-1)})]},
+    "ending in no arm": {"cohorts": [CohortBatch("canary", endings={2: Endings(failed=1)})]},
+    "abandoned at NaN": {
+        "cohorts": [CohortBatch("canary", abandoned=[BadEvent(0, 1, 1, 1, math.nan)])]
+    },
+    "negative 4xx": {"cohorts": [CohortBatch("canary", [Increment(1, 1, T, [1, 1], -1)])]},
+    "delay is NaN": {"scoring_delay": math.nan},
     "NUL in an id": {"samples": [sample("a\0")]},
     "no such judge": {"samples": [sample("a", judges=[0])]},
     "no such label": {"predictions": [Prediction("r", "canary", 1, T, 0, {1: 1})]},
@@ -109,6 +118,21 @@ def test_a_malformed_batch_is_refused_whole(store):
         evidence = stored.gather()
         assert (evidence.cohorts, evidence.coverage.matched) == ({}, 0), name
     assert stored.ship(sequence=1) is Ingested.STORED
+
+
+def test_a_response_is_unread_until_the_batch_that_has_its_score(store):
+    stored = StoredRun(store)
+    stored.ship(cohorts=[CohortBatch("canary", endings={1: Endings(unread=3)})])
+    stored.ship(cohorts=[CohortBatch("canary", endings={1: Endings(2, unread=-2)})])
+    assert stored.gather().cohorts["canary"].endings == {1: Endings(2, unread=1)}
+
+
+def test_the_scoring_delay_is_the_longest_of_the_live_routers(store):
+    stored = StoredRun(store)
+    stored.ship(0, boot="gone", scoring_delay=90)
+    stored.ship(10, boot="busy", scoring_delay=30)
+    stored.ship(10)
+    assert [stored.gather(at).coverage.scoring_delay for at in (10, 20)] == [90, 30]
 
 
 def test_the_stored_sums_are_those_that_folding_in_memory_gives(store):

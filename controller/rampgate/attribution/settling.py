@@ -31,6 +31,7 @@ class SettlingStep:
 def add_batch(storage: RunStorage, batch: Batch, now: float) -> None:
     progress = storage.progress
     progress.matched += batch.matched
+    progress.accounted += batch.matched if batch.counts_endings else 0
     progress.anonymous += batch.anonymous
     progress.lost += batch.lost
     progress.shed += batch.shed

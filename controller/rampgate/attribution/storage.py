@@ -51,6 +51,8 @@ class RunProgress(Struct):
     swept: int
     """The serial of the last outcome that has been applied to what came before it."""
     matched: int = 0
+    accounted: int = 0
+    """Those of them whose routers counted how they ended. Release 0.1.0 stored none."""
     anonymous: int = 0
     lost: float = 0.0
     shed: int = 0
@@ -60,6 +62,9 @@ class RunProgress(Struct):
     """Those of them that have their label."""
     exposures: dict[str, Exposures] = {}
     """By cohort."""
+    reported_until: float = 0.0
+    reported_seconds: float = 0.0
+    """The time that routers' batches cover, without the silences between them."""
 
 
 class StoredUnit(Struct, gc=False):

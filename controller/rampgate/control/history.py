@@ -85,6 +85,7 @@ class HistoryWriter:
             return
         if write.changed:
             store.statuses.catch_up(key, status)
+            store.runs.end_bakes(key, status, write.time)
         run = status.state and status.state.run
         if run and status.stage and status.metrics:
             store.looks.add(key, run.id, write.time, status.stage.index, status.metrics)
@@ -107,14 +108,17 @@ class HistoryWriter:
             store.runs.update(key, status.state.run.id, status, None)
             return
         record = store.runs.get(key, number)
-        if record is None or record.ended_at is not None:
+        if record is None:
+            return
+        promoted = record.status is not None and record.status.phase == "Promoted"
+        if record.ended_at is not None and not (promoted and entry.phase == "RolledBack"):
             return
         if number != status.run:  # Another run began in the same moment.
             looks = store.looks.series(key, record.id, points=2)
             status = (record.status or Status(run=number)).replace(
                 phase=cast(Phase, entry.phase), metrics=looks[-1].metrics if looks else ()
             )
-        elif status.stage and status.metrics:
+        elif record.ended_at is None and status.stage and status.metrics:
             store.looks.add(key, record.id, entry.time, status.stage.index, status.metrics)
         final = status.replace(reason=entry.reason, message=entry.message)
         store.runs.update(key, record.id, final, entry.time)

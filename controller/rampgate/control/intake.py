@@ -13,20 +13,22 @@ from rampgate.spec.state import CONTROL, State
 async def receive_batch(
     loop: ControlLoop, key: Key, state: State, batch: Batch, correction: float
 ) -> Receipt:
-    run = state.run
+    run = state.measured_run
     now = await loop.now()
     await asyncio.to_thread(loop.store.evidence.ingest, key, run, batch, now, correction)
     receipt = Receipt(pause=loop.pacer.pause_for(batch.boot, batch.matched, now))
     if run and run.id == batch.run:
-        for extension in loop.extensions:
+        for extension in () if run.is_bake else loop.extensions:
             receipt.calls += await extension.receive(key, run, batch, now)
         if batch.cohorts or batch.answers:
-            harm = any(
-                event.arm > CONTROL for cohort in batch.cohorts for event in cohort.bad_events
-            )
-            loop.request_look(key, urgent=harm)
+            loop.request_look(key, urgent=_shows_harm(batch))
     receipt.time = loop.clock()
     return receipt
+
+
+def _shows_harm(batch: Batch) -> bool:
+    events = (event for part in batch.cohorts for event in (*part.bad_events, *part.abandoned))
+    return any(event.arm > CONTROL for event in events)
 
 
 async def receive_outcomes(

@@ -161,13 +161,15 @@ class Reconciler:
         if not (snapshot.status.state or snapshot.rollout):
             return steps.unusable(snapshot, now, Reason.INVALID_SPEC, snapshot.problem or "")
         update = steps.prepare(snapshot, now, secrets.token_hex(32))
-        if run := update.state.run:
+        if run := update.state.measured_run:
             try:
                 if not outage:
                     await self._take_look(update, run, cache)
             except StoreUnavailable as error:
                 outage = error
-            if outage:
+            if outage and run.is_bake:  # The promotion stands, and so does its message.
+                update.warnings.append(store_unavailable(outage))
+            elif outage:
                 steps.hold(update, Reason.STORE_UNAVAILABLE, store_unavailable(outage))
         return steps.finish(update)
 
@@ -177,7 +179,7 @@ class Reconciler:
             await asyncio.to_thread(self.store.runs.open, key, update.status.run, run)
             cache.opened_run = run.id
         evidence = await asyncio.to_thread(self.store.evidence.gather, key, run, update.now)
-        for extension in self.extensions:
+        for extension in () if run.is_bake else self.extensions:
             evidence = await extension.gather(key, run, evidence, update.now)
         steps.take_look(update, run, evidence)
 
@@ -235,6 +237,6 @@ def _next_look(status: Status, held_back: bool) -> float:
     state = status.state
     if state is None or state.returning or state.dismissed:
         return 1.0
-    if state.run:
-        return state.run.plan.interval
+    if run := state.measured_run:
+        return run.plan.interval
     return NUMBERS_EVERY if held_back else 10.0

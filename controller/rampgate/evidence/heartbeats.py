@@ -33,6 +33,7 @@ class Heartbeat(Struct):
     batches: float
     behind: float = 0.0
     """The seconds of traffic that it has been unable to deliver, as far as is known."""
+    scoring_delay: float = 0.0
 
     @property
     def held(self) -> float:
@@ -74,6 +75,7 @@ def after_batch(
     heartbeat = Heartbeat(
         batch.sequence, batch.time, batch.revision, batch.draining, problems,
         requests=float(batch.matched), seconds=SHIP_INTERVAL, batches=1.0, behind=behind,
+        scoring_delay=batch.scoring_delay,
     )  # fmt: skip
     if before and before.serving == batch.run:
         last = before.heartbeat

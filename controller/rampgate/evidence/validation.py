@@ -14,12 +14,13 @@ from rampgate.evidence.batch import (
     RedactedExchange,
     bin_of,
 )
-from rampgate.routing import cohorts_of
+from rampgate.routing import cohort_of, cohorts_of
 from rampgate.spec.state import UNENROLLED, Run
 
 LONGEST_ID = 256
 _LARGEST = 2**63 - 1
 _LARGEST_COUNT = 2**40
+_LARGEST_UNIT_COUNT = 2**32 - 1
 _LAST_BIN = bin_of(1e299)
 
 _OfRequest = Prediction | Impression | RedactedExchange
@@ -31,6 +32,7 @@ def check_envelope(batch: Batch, correction: float) -> None:
     _need(math.isfinite(batch.time + correction), "has a time that is no number")
     _check_counts((batch.sequence, batch.draining, batch.matched, batch.anonymous))
     _check_counts((batch.lost, batch.shed))
+    _need(0 <= batch.scoring_delay < math.inf, "has a scoring delay that is out of range")
 
 
 def check_evidence(batch: Batch, run: Run) -> None:
@@ -38,7 +40,8 @@ def check_evidence(batch: Batch, run: Run) -> None:
     cohorts = cohorts_of(run.plan)
     requests: list[_OfRequest] = [*batch.predictions, *batch.impressions, *batch.samples]
     named = {each.cohort for each in requests} | {part.cohort for part in batch.cohorts}
-    _need(named <= cohorts.keys(), "names a cohort that the plan does not have")
+    _check_ids(named)
+    _need(all(cohort_of(run, name) for name in named), "names a cohort that the plan does not have")
     _check_ids(each.request for each in requests)
     _check_units(requests)
     for part in batch.cohorts:
@@ -58,15 +61,20 @@ def _check_cohort(part: CohortBatch, run: Run) -> None:
     widths.add(len(part.unenrolled) or 2 * metrics)
     _need(widths == {2 * metrics}, f"has values that are not a pair for each of {metrics} metrics")
     _check_units(part.increments)
-    _check_units(part.bad_events)
+    _check_counts((i.client_errors for i in part.increments), _LARGEST_UNIT_COUNT)
+    events = [*part.bad_events, *part.abandoned]
+    _check_units(events)
     named = {e.metric for e in part.bad_events} | {*part.histograms, *part.unreadable}
     _need(named <= set(range(metrics)), "names a metric that the plan does not have")
-    _need(all(0 <= event.share <= 1 for event in part.bad_events), "has a share outside 0 to 1")
-    _check_arms(run, chain((i.arm for i in part.increments), (e.arm for e in part.bad_events)))
+    _need(all(0 <= event.share <= 1 for event in events), "has a share outside 0 to 1")
+    _check_arms(run, chain((i.arm for i in part.increments), (e.arm for e in events), part.endings))
     _check_arms(run, chain(part.requests, *part.histograms.values(), *part.unreadable.values()))
     _check_counts(
         n for by_arm in (part.requests, *part.unreadable.values()) for n in by_arm.values()
     )
+    for ended in part.endings.values():
+        # A response leaves `unread` in the batch that has its score.
+        _check_counts((ended.succeeded, ended.failed, ended.abandoned, abs(ended.unread)))
     histograms = [bins for arms in part.histograms.values() for bins in arms.values()]
     numbered = (abs(key) for bins in histograms for key in bins if isinstance(key, int))
     _need(max(numbered, default=0) <= _LAST_BIN, "has a histogram bin that is out of range")
@@ -84,8 +92,8 @@ def _check_arms(run: Run, arms: Iterable[int]) -> None:
     _need(set(arms) <= set(range(UNENROLLED, most)), "names an arm that the run lacks")
 
 
-def _check_counts(counts: Iterable[int]) -> None:
-    _need(all(0 <= count <= _LARGEST_COUNT for count in counts), "has a count that is out of range")
+def _check_counts(counts: Iterable[int], largest: int = _LARGEST_COUNT) -> None:
+    _need(all(0 <= count <= largest for count in counts), "has a count that is out of range")
 
 
 def _check_ids(ids: Iterable[str]) -> None:

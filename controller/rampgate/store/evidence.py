@@ -49,7 +49,7 @@ class Ingested(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class CohortTotals:
-    ledger: CohortSums
+    sums: CohortSums
     votes: dict[int, int]
     """By arm, in an interleaving."""
 
@@ -78,6 +78,7 @@ class EvidenceStore:
             validation.check_evidence(batch, run)
             with open_run_evidence(tx, run) as evidence:
                 evidence.progress.lost += heartbeats.lost_between(before, after, run)
+                _count_reported_time(evidence, min(batch.time + correction, now))
                 settling.add_batch(evidence, batch, now)
                 captures.offer(evidence, [s for s in batch.samples if s.capture], now)
                 judge.enqueue_for_judge(evidence, [s for s in batch.samples if s.judges])
@@ -139,7 +140,8 @@ def read_cohort_totals(
 def _for_look(evidence: RunEvidence, step: settling.SettlingStep, now: float) -> Evidence:
     progress = evidence.progress
     routers = _read_routers(evidence.connection, _ROUTERS, owner=evidence.tx.rollout)
-    problems = {problem for r in routers if r.is_live(now) for problem in r.heartbeat.problems}
+    live = [router.heartbeat for router in routers if router.is_live(now)]
+    problems = {problem for heartbeat in live for problem in heartbeat.problems}
     coverage = Coverage(
         matched=progress.matched,
         anonymous=progress.anonymous,
@@ -149,6 +151,8 @@ def _for_look(evidence: RunEvidence, step: settling.SettlingStep, now: float) ->
         wiped=evidence.wiped,
         problems=tuple(sorted(problems)),
         backlog=step.behind,
+        scoring_delay=max((heartbeat.scoring_delay for heartbeat in live), default=0.0),
+        reported_seconds=progress.reported_seconds,
     )
     sums = {}
     votes = {}
@@ -158,6 +162,14 @@ def _for_look(evidence: RunEvidence, step: settling.SettlingStep, now: float) ->
             by_arm = window.exposures.votes
             votes[cohort.name] = (by_arm.get(CONTROL, 0), by_arm.get(CANDIDATE, 0))
     return Evidence(cohorts=sums, coverage=coverage, feeds=step.feeds, votes=votes)
+
+
+def _count_reported_time(evidence: RunEvidence, sealed_at: float) -> None:
+    progress = evidence.progress
+    span = sealed_at - max(progress.reported_until, evidence.run.started_at)
+    if span > 0:
+        progress.reported_until = sealed_at
+        progress.reported_seconds += span if span <= heartbeats.SILENCE_SECONDS else 0.0
 
 
 def _record_heartbeat(

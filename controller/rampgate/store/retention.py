@@ -12,12 +12,15 @@ from rampgate.store import tables
 from rampgate.store.bulk import table_of
 from rampgate.store.database import Database
 from rampgate.store.preflight import AttemptRow
+from rampgate.store.runs import IS_BAKE
 
 DAY = 86_400.0
 UNITS_KEPT = 7 * DAY
 """After a run ends."""
 OUTCOMES_KEPT = 30 * DAY
 """Counted back from now, or from the start of a run that is still going."""
+BAKES_KEPT = 600.0
+"""After one ends. By then no router has a batch left for it."""
 ROUTERS_KEPT = DAY
 CHUNK = 2000
 BUDGET_SECONDS = 5.0
@@ -70,6 +73,10 @@ class _Pruning:
         yield _chunk(_captures, _captures.c.expires <= self._now)
         for (rollout,) in self._read(select(_rollouts.c.id).where(_rollouts.c.name.is_(None))):
             yield from self._deleted(rollout)
+        ended = select(_runs.c.id).where(IS_BAKE, _runs.c.ended_at <= self._now - BAKES_KEPT)
+        for (bake,) in self._read(ended):
+            yield from self._of_run(bake, keep=set())
+            yield delete(_runs).where(_runs.c.id == bake)
         old = select(_runs.c.id).where(~_runs.c.pruned, _ended_by(self._now - UNITS_KEPT))
         for (run,) in self._read(old):
             yield from self._of_run(run, keep=_RECORD)
@@ -103,7 +110,7 @@ class _Pruning:
         began = (
             select(func.min(_runs.c.started_at))
             .join(_progress, _progress.c.run == _runs.c.id)
-            .where(_runs.c.rollout == _rollouts.c.id, ~_ended_by(self._now))
+            .where(_runs.c.rollout == _rollouts.c.id, ~IS_BAKE, ~_ended_by(self._now))
             .scalar_subquery()
         )
         stale = select(_rollouts.c.id, began).where(oldest < self._now - OUTCOMES_KEPT)

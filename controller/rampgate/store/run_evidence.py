@@ -12,7 +12,7 @@ from rampgate.attribution.storage import RunProgress, StoredPrediction, StoredUn
 from rampgate.evidence.batch import CohortBatch, Impression, Prediction
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import UnitOutcome, fold, settle
-from rampgate.routing import Cohort, cohorts_of
+from rampgate.routing import Cohort, cohort_of
 from rampgate.spec.state import Run
 from rampgate.store import tables
 from rampgate.store.bulk import Upsert, among, fetch_tuples, table_of
@@ -93,14 +93,13 @@ class RunEvidence(storage.RunStorage):
         self.run = run
         self.outcomes = outcomes = StoredOutcomes(tx)
         row = tx.connection.execute(_OPEN, {"owner": tx.rollout, "name": run.id}).first()
-        run_id, wiped, progress = row or (add_run(tx, run, number=None), True, None)
+        run_id, wiped, progress = row or (add_run(tx, run, number=None), not run.is_bake, None)
         self.id: int = run_id
         self.wiped = bool(wiped)
         self._stored_progress = progress
         self.progress = (
             _PROGRESS.decode(progress) if progress else RunProgress(swept=outcomes.last_serial())
         )
-        self._cohorts = cohorts_of(run.plan)
         self._cohort_ids: dict[str, int] = {}
         self._stored_sums: dict[str, bytes] = {}
         self._changed_sums: dict[str, CohortSums] = {}
@@ -119,13 +118,13 @@ class RunEvidence(storage.RunStorage):
             empty = self._stored_sums[name] = CohortSums.empty(self.run.plan).to_bytes()
             row = {"run": self.id, "name": name, "ledger": empty}
             self._cohort_ids[name] = self.connection.execute(_NEW_COHORT, row).scalar_one()
-        return self._cohorts[name]
+        return self._cohort(name)
 
     def opened_cohorts(self) -> list[Cohort]:
         if not self._listed:
             self._load_cohorts(_COHORTS)
             self._listed = True
-        return [self._cohorts[name] for name in self._cohort_ids]
+        return [self._cohort(name) for name in self._cohort_ids]
 
     def sums(self, name: str) -> CohortSums:
         return self._changed_sums.get(name) or CohortSums.from_bytes(self._stored_sums[name])
@@ -201,6 +200,11 @@ class RunEvidence(storage.RunStorage):
     def drop_predictions(self, metric: int, requests: list[int]) -> None:
         named = {"owner": self.id, "index": metric, "keys": requests}
         self.connection.execute(_DROP_PREDICTIONS, named)
+
+    def _cohort(self, name: str) -> Cohort:
+        cohort = cohort_of(self.run, name)
+        assert cohort, "a batch that names any other is refused"
+        return cohort
 
     def _load_cohorts(self, query: Any, **wanted: str) -> bool:
         """Whether there were any."""

@@ -1,4 +1,7 @@
-"""Each run's frozen plan and latest status."""
+"""Each run's frozen plan and latest status.
+
+A bake has a row too, to own its evidence. It never gets a number, so nothing lists it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ from typing import Any
 from sqlalchemy import ScalarSelect, Select, bindparam, func, insert, select, update
 
 from rampgate.spec.resources import Key
-from rampgate.spec.state import Run
+from rampgate.spec.state import BAKE_SUFFIX, Run
 from rampgate.spec.status import Status
 from rampgate.store.bulk import table_of
 from rampgate.store.database import Database, Transaction
@@ -18,6 +21,7 @@ _NAMED = (_runs.c.rollout == bindparam("owner"), _runs.c.name == bindparam("run_
 _ID = select(_runs.c.id).where(*_NAMED)
 _UNENDED = select(_runs.c.run).where(*_NAMED, _runs.c.ended_at.is_(None))
 _UPDATE = update(_runs).where(*_NAMED)
+IS_BAKE = _runs.c.name.endswith(BAKE_SUFFIX)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +64,15 @@ class RunStore:
         with self._database.write(key) as tx:
             tx.connection.execute(change, values | _named(tx, run_id))
 
+    def end_bakes(self, key: Key, status: Status, now: float) -> None:
+        """Of those that began before `now`, all but the one that the status of that time has."""
+        over = [IS_BAKE, _runs.c.ended_at.is_(None), _runs.c.started_at <= now]
+        if status.state and status.state.bake:
+            over.append(_runs.c.name != status.state.bake.id)
+        with self._database.write(key) as tx:
+            own = _runs.c.rollout == tx.rollout
+            tx.connection.execute(update(_runs).where(own, *over).values(ended_at=now))
+
     def get(self, key: Key, number: int) -> RunRecord | None:
         return next(iter(self._read(_numbered(key).where(_runs.c.number == number))), None)
 
@@ -77,14 +90,14 @@ class RunStore:
 
 
 def add_run(tx: Transaction, run: Run, number: int | None) -> int:
-    """With no number, the run began before this database knew of it."""
+    """With no number, it is a bake, or a run that began before this database knew of it."""
     row = insert(_runs).values(
         rollout=tx.rollout,
         name=run.id,
         number=number,
         run=run.model_dump_json(exclude_none=True),
         started_at=run.started_at,
-        wiped=number is None,
+        wiped=number is None and not run.is_bake,
         pruned=False,
     )
     return int(tx.connection.execute(row.returning(_runs.c.id)).scalar_one())

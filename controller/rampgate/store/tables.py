@@ -60,7 +60,7 @@ class RunRow(Row, table=True):
     name: str
     """`Run.id`."""
     number: int | None
-    """None if the run was met without having been opened, until its next status."""
+    """None for a bake, and until its next status for a run that was met without being opened."""
     run: str
     status: str | None
     started_at: float = double()

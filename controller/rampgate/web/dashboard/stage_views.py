@@ -151,14 +151,14 @@ def interleaving_votes(status: Status, run: Run, index: int, totals: CohortTotal
 def bandit_arms(status: Status, run: Run, index: int, totals: CohortTotals) -> ArmBar | None:
     # The pick renumbers the arms. From then on the history names the winner, with its numbers.
     under_way = status.stage and status.stage.index == index
-    enrolled = {arm: totals.ledger.enrolled.get(arm, 0) for arm in range(CANDIDATE, len(run.arms))}
+    enrolled = {arm: totals.sums.enrolled.get(arm, 0) for arm in range(CANDIDATE, len(run.arms))}
     total = sum(enrolled.values())
     if not (under_way and status.metrics and total):
         return None
     primary = status.metrics[0]
     sections = []
     for arm, units in enrolled.items():
-        sums = totals.ledger.metrics[0].arm(arm)
+        sums = totals.sums.metrics[0].arm(arm)
         value = tables.value(primary, ArmStatus(value=sums.mean))
         detail = f"of those tried; {primary.name} is {value} among {sums.units:,.0f}"
         if run.arms[arm].identity in run.removed:
