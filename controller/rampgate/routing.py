@@ -87,7 +87,8 @@ class Allocation:
 class Routing:
     state: State
     stable: Version
-    """Serves unenrolled units, and is the fallback. In a holdback it is the promoted candidate."""
+    """Serves unenrolled units, and is the fallback. In a holdback it is the promoted candidate,
+    and during a bake's return the previous version."""
     run: Run | None = None
     allocation: Allocation | None = None
 
@@ -112,7 +113,9 @@ def routing_of(status: Status) -> Routing | None:
     if state.returning and state.returning.share and (target := state.returning_to):
         return _handover(state, target, state.returning.share)
     if state.bake and not state.run:
-        return Routing(state, state.serving, state.measured_run, _baking(state.bake))
+        run = state.measured_run
+        stable = run.control if run and state.bake.breach else state.serving
+        return Routing(state, stable, run, _baking(state.bake))
     return Routing(state, state.serving, state.run, allocation_of(state.run) if state.run else None)
 
 

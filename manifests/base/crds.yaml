@@ -730,6 +730,23 @@ spec:
                 description: That run's stages, such as `canary 5%`.
                 items:
                   type: string
+              bake:
+                type: object
+                required:
+                - endsAt
+                properties:
+                  endsAt:
+                    type: number
+                    description: In seconds since the epoch. A return to the previous version is seen
+                      through first.
+                  returned:
+                    type: boolean
+                    description: After a breach the previous version serves everyone, to show whether
+                      it does better.
+                  alert:
+                    type: string
+                    description: BakeBreached or SharedOutage, until the bake has had time to look again.
+                description: Set while the errors guardrails go on acting after a promotion.
               metrics:
                 type: array
                 items:

@@ -17,8 +17,8 @@ def serve(managed, failing=0.0, abandoning=0.0, units=100, seconds=1):
     return managed.look(seconds)
 
 
-def test_a_bake_that_passes_changes_nothing_that_people_see(promoted):
-    before, lines = promoted.status.public(), len(promoted.history)
+def test_a_bake_that_passes_changes_nothing_else_that_people_see(promoted):
+    before, lines = promoted.status.replace(bake=None).public(), len(promoted.history)
     assert promoted.routing.allocation.share == 1
     serve(promoted, failing=0.02, units=2000)
     assert promoted.status.state.bake
@@ -134,3 +134,11 @@ def test_warnings_stay_with_a_promotion():
     managed = ManagedRollout(policy)
     managed.promote(backend("v2"))
     assert "far from the policy's baseline" in managed.look(seconds=7200).warnings[0]
+
+
+def test_a_new_candidate_waits_until_a_suspected_version_has_been_judged(promoted):
+    serve(promoted, failing=1)
+    assert (promoted.edit(candidate=backend("v3")).run, promoted.servers) == (1, {"v1"})
+    serve(promoted)
+    run = promoted.look().state.run
+    assert (run.control.name, run.candidate.name) == ("v1", "v3")

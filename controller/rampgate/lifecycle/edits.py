@@ -38,6 +38,8 @@ def start_run(update: StatusUpdate, rollout: RolloutSpec, entrants: list[Version
     policy = update.snapshot.policy
     if update.obstacle or policy is None or update.state.returning:
         return
+    if update.state.bake and update.state.bake.breach:
+        return  # It must first be known which version is fit to be the control.
     if update.state.run:
         cause = Cause(Reason.SUPERSEDED, messages.gave_way(update.status.run))
         update.end("Promoted" if update.status.phase == "Promoted" else "Idle", cause)

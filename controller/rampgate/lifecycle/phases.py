@@ -92,6 +92,7 @@ class StatusUpdate:
         self.state = self.state.replace(serial=serial, journal=journal)
 
     def begin(self, plan: PolicySpec, entrants: list[Version], by_weights: bool) -> None:
+        self.end_bake()
         candidate, *challengers = entrants
         run = Run(
             id=digest([self.entropy, "id", self.status.run]),
@@ -105,9 +106,7 @@ class StatusUpdate:
             started_at=self.now,
         )
         number = self.status.run + 1
-        self.state = self.state.replace(
-            run=run, rest=None, previews=(), bake=None, promotion_warnings=None
-        )
+        self.state = self.state.replace(run=run, rest=None, previews=(), promotion_warnings=None)
         self.status = self.status.replace(run=number, plan_hash=plan.hash, metrics=(), stage=None)
         self._enter("Progressing", Cause(Reason.RUN_STARTED, messages.run_started(number, run)))
 
@@ -127,6 +126,15 @@ class StatusUpdate:
         else:
             self.end("Promoted", cause)
             self.state = self.state.replace(bake=bake.begin(run, self.status.metrics, self.now))
+
+    def end_bake(self) -> None:
+        """Whoever had an alert from it is told. One that passed quietly leaves no line."""
+        watched = self.state.bake
+        if watched and (watched.attempt or watched.breach):
+            self.record(
+                "transition", Cause(Reason.BAKE_ENDED, messages.bake_ended(self.state.serving))
+            )
+        self.state = self.state.replace(bake=None)
 
     def roll_back(self, target: Version | None, cause: Cause) -> None:
         """End the run, if there is one, and return to `target`, if there is one."""

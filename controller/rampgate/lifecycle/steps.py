@@ -20,7 +20,7 @@ from rampgate.routing import rollback_target
 from rampgate.spec.base import digest
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Bake, Run, State
-from rampgate.spec.status import Phase, StageStatus, Status
+from rampgate.spec.status import BakeStatus, Phase, StageStatus, Status
 
 REPEAT_HOLD_AFTER = 3600.0
 
@@ -92,6 +92,7 @@ def _watch_bake(update: StatusUpdate, watched: Bake, run: Run, evidence: Evidenc
     pods = update.snapshot.pods(run.control.backend)
     can_serve = run.control.parked_replicas is None and (pods is None or pods.ready > 0)
     watched, outcome, breach = bake.watch(watched, evidence, update.now, can_serve)
+<<<<<<< HEAD
     over = bake.is_over(watched, evidence, update.now)
     update.state = update.state.replace(bake=None if over else watched)
     if not (outcome and breach):
@@ -102,15 +103,44 @@ def _watch_bake(update: StatusUpdate, watched: Bake, run: Run, evidence: Evidenc
     else:
         reason = Reason.SHARED_OUTAGE if outcome == "shared" else Reason.BAKE_BREACHED
         _record_hold(update, Cause(reason, message, alert=True))
+=======
+    update.state = update.state.replace(bake=watched)
+    if outcome and breach:
+        message = messages.bake_message(outcome, breach, run.candidate.name, run.control.name)
+        if outcome == "confirmed":
+            update.roll_back(run.control, Cause(Reason.GUARDRAIL_BREACHED, message))
+        else:
+            reason = Reason.SHARED_OUTAGE if outcome == "shared" else Reason.BAKE_BREACHED
+            _record_hold(update, Cause(reason, message, alert=True))
+    if update.now >= watched.started_at + watched.plan.bake and not watched.breach:
+        update.end_bake()
+>>>>>>> 9c39b35 (Show a bake in status, and who serves during its return)
 
 
-def _bake_warnings(update: StatusUpdate) -> list[str]:
+def _bake_alert(update: StatusUpdate) -> Cause | None:
     """What a bake last had to say stands until it has had time to look again."""
     state = update.state
-    if not (state.bake and (state.bake.breach or update.now < state.bake.counted_from)):
-        return []
-    alerts = [entry for entry in state.journal if entry.time >= state.bake.started_at]
-    return [entry.message for entry in alerts if entry.kind == "hold"][-1:]
+    if state.bake and state.bake.breach:
+        names = state.serving.name, state.earlier[0].name
+        message = messages.bake_message("suspected", state.bake.breach, *names)
+        return Cause(Reason.BAKE_BREACHED, message)
+    if not (state.bake and state.bake.attempt and update.now < state.bake.counted_from):
+        return None
+    reasons = (Reason.BAKE_BREACHED, Reason.SHARED_OUTAGE)
+    alerts = (entry for entry in reversed(state.journal) if entry.reason in reasons)
+    return next((Cause(entry.reason, entry.message) for entry in alerts), None)
+
+
+def _show_bake(update: StatusUpdate) -> BakeStatus | None:
+    if not (watched := update.state.bake):
+        return None
+    if alert := _bake_alert(update):
+        update.warnings.append(alert.message)
+    return BakeStatus(
+        ends_at=watched.started_at + watched.plan.bake,
+        returned=watched.breach is not None,
+        alert=alert.reason if alert else None,
+    )
 
 
 def hold(update: StatusUpdate, reason: Reason, message: str) -> None:
@@ -127,14 +157,16 @@ def finish(update: StatusUpdate) -> Status:
         _show_why_idle(update)
     elif update.obstacle:
         update.warnings.append(update.obstacle.cause.message)
+    baking = _show_bake(update)
     if update.status.phase == "Promoted":
-        update.warnings += [*_bake_warnings(update), *(state.promotion_warnings or ())]
+        update.warnings += state.promotion_warnings or ()
     stage = update.status.stage
     if stage and not state.run:
         stage = stage.replace(progress=None, seconds_left=None)
     return update.status.replace(
         stage=stage,
-        serving=state.serving.name,
+        bake=baking,
+        serving=(state.earlier[0] if baking and baking.returned else state.serving).name,
         previous=state.earlier[0].name if state.earlier else None,
         warnings=tuple(dict.fromkeys([*update.warnings, *_troubles(update)])),
         observed_generation=update.snapshot.generation,

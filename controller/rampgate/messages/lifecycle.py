@@ -195,6 +195,10 @@ def bake_message(outcome: BakeOutcome, breach: BakeBreach, promoted: str, previo
     }[outcome]
 
 
+def bake_ended(serving: Version) -> str:
+    return f"The bake is over. {serving.name} serves, and no guardrail watches it any longer."
+
+
 def holdback_ended_on_command(run: Run, command: Command) -> str:
     return (
         f"Ended the holdback, so {run.candidate.name} serves everyone, on command{_credit(command)}"

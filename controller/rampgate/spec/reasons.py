@@ -144,6 +144,7 @@ class Reason(StrEnum):
         "Nothing, if the previous version takes over. If it cannot, mend either version.")
     SHARED_OUTAGE = ("SharedOutage", ALERT, "The promoted version and the previous one both fail.",
         "Look for what they both depend on.")
+    BAKE_ENDED = "BakeEnded", NONE, "A bake that had alerted is over, and the promotion stands."
     SCALING_UP = ("ScalingUp", ALERT, "A rollback waits for the earlier version's pods.",
         "Look at that workload if the wait lasts.")
     SCALED_UP = "ScaledUp", NONE, "The earlier version has its pods, and the rollback is complete."

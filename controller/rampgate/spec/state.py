@@ -295,6 +295,8 @@ class State(SpecRecord):
     """Those that stood at the last promotion. They are shown for as long as it does."""
     dismissed: tuple[Version, ...] = ()
     """Versions whose workloads are to be scaled to zero once their traffic has drained."""
+    still_selected: tuple[Version, ...] | None = None
+    """Rejected versions whose pods the serving version's Service still selects."""
     passthrough: Version | None = None
     unit: Unit | None = None
     protocol: ProtocolName = "json"
@@ -311,7 +313,8 @@ class State(SpecRecord):
         """Every version that is remembered, some perhaps twice."""
         arms = self.run.arms if self.run else ()
         passthrough = (self.passthrough,) if self.passthrough else ()
-        return (self.serving, *arms, *passthrough, *self.earlier, *self.dismissed)
+        retired = (*self.earlier, *self.dismissed, *(self.still_selected or ()))
+        return (self.serving, *arms, *passthrough, *retired)
 
     @property
     def measured_run(self) -> Run | None:

@@ -62,6 +62,15 @@ class StageStatus(Record):
     """About how long it still needs, where the traffic allows a guess."""
 
 
+class BakeStatus(Record):
+    ends_at: float
+    """In seconds since the epoch. A return to the previous version is seen through first."""
+    returned: bool = False
+    """After a breach the previous version serves everyone, to show whether it does better."""
+    alert: ReasonField | None = None
+    """BakeBreached or SharedOutage, until the bake has had time to look again."""
+
+
 class Agreement(Record):
     """How a judge's verdicts compare with people's labels."""
 
@@ -123,6 +132,8 @@ class Status(Record):
     stage: StageStatus | None = None
     stages: tuple[str, ...] = ()
     """That run's stages, such as `canary 5%`."""
+    bake: BakeStatus | None = None
+    """Set while the errors guardrails go on acting after a promotion."""
     metrics: tuple[MetricStatus, ...] = ()
     observed_generation: int = -1
     conditions: tuple[Condition, ...] = ()
