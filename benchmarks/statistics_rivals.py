@@ -12,7 +12,8 @@ from functools import partial
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from rampgate.simulate.sampled_sums import SampledRows, unit_sums
+from rampgate.simulate.sampled_rows import SampledRows
+from rampgate.simulate.sampled_sums import unit_sums
 from rampgate.spec.state import CANDIDATE, CONTROL
 
 LOOK = 30

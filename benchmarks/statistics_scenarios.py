@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 
 from rampgate.simulate.assumptions import BaselineOptions, assumptions_of
-from rampgate.simulate.scenarios import Scenario, ServiceModel
+from rampgate.simulate.scenarios import HeavyCaller, Scenario, ServiceModel
 from rampgate.simulate.traffic import TrafficModel
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
+from rampgate.spec.state import CANDIDATE, CONTROL
 
 LOOK_SECONDS = 30
 
@@ -71,6 +72,20 @@ HARMS = {
     "errors 2%": GOOD | {"errors": 0.019},
     "latency 1.4x": GOOD | {"latency": 400},
 }
+SCRIPT = HeavyCaller(CANDIDATE, 300, failing=1, at_fault=True)
+CUSTOMER = HeavyCaller(CANDIDATE, 300)
+LEVELS = {"up": 1.5, "down": 0.6}
+LEVEL_MOVES_AT = 35 * 60
+
+
+def moving_latency(direction, factor):
+    """A candidate at 1.4x seldom lasts until the level moves, so there it moves at once."""
+    late, at_once = (LEVEL_MOVES_AT, factor), (0, factor)
+    yield row(f"latency {direction}, good", GOOD, latency_moves=late)
+    yield row(f"latency {direction}, at the margin", GOOD | {"latency": 150}, latency_moves=late)
+    yield row(f"latency {direction}, 1.4x", HARMS["latency 1.4x"], latency_moves=at_once)
+
+
 ROWS = dict(
     [
         row("A/A", {}),
@@ -92,5 +107,17 @@ ROWS = dict(
         row("units lost", {}, LONG_AT_HALF, lost=0.1),
         row("shadow, good", GOOD, WITH_SHADOW),
         *(row(f"shadow, {name}", changes, WITH_SHADOW) for name, changes in HARMS.items()),
+        row("abandoned 10% in both", GOOD, abandoned=(0.1, 0.1)),
+        row("abandoned 15% against 10%", GOOD, abandoned=(0.1, 0.15)),
+        row("hangs", GOOD, abandoned=(0.1, 1)),
+        row("script in the candidate, good", GOOD, heavy_caller=SCRIPT),
+        row("script in the control, good", GOOD, heavy_caller=replace(SCRIPT, arm=CONTROL)),
+        row(
+            "script in the control, errors 2%",
+            HARMS["errors 2%"],
+            heavy_caller=replace(SCRIPT, arm=CONTROL),
+        ),
+        row("large customer failed", GOOD, heavy_caller=replace(CUSTOMER, failing=0.2)),
+        *(each for level in LEVELS.items() for each in moving_latency(*level)),
     ]
 )

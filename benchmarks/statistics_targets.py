@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks import statistics_rivals as rivals
 from benchmarks.statistics_scenarios import FIXED_UNITS, HARMS, OTHER, ROWS, USUAL
-from rampgate.simulate.sampled_sums import SampledCohort
+from rampgate.simulate.sampled_cohort import SampledCohort
 from rampgate.simulate.simulation import run_in_parallel
 from rampgate.spec.state import CANDIDATE
 

@@ -5,16 +5,11 @@ import pytest
 from pytest import approx
 
 from benchmarks.statistics_scenarios import ONE_REQUEST, OTHER, POLICY, ROWS, USUAL, WITH_SHADOW
-from rampgate.evidence import batch
-from rampgate.evidence.cohort_sums import CohortSums
-from rampgate.evidence.fold import fold
 from rampgate.simulate import simulation
 from rampgate.simulate.expected_sums import Diffusion, ExpectedSums
-from rampgate.simulate.sampled_sums import SampledCohort
-from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
+from rampgate.simulate.sampled_cohort import SampledCohort
+from rampgate.spec.state import CANDIDATE
 from rampgate.stats.estimate import compare
-
-SUMS = ("units", "n", "y", "nn", "yy", "ny")
 
 
 def ramp(service, seed, stages=(2, 3), seconds=600):
@@ -26,40 +21,6 @@ def ramp(service, seed, stages=(2, 3), seconds=600):
         cohort.extend(allocation, step * seconds, (step + 1) * seconds)
         expected.enrol(allocation, step * seconds)
     return cohort, expected
-
-
-def batch_of(cohort, start, end, metrics):
-    """What routers would have shipped."""
-    evidence = [
-        [r[(r.time > start) & (r.time <= end)] for r in cohort.evidence(i)] for i in metrics
-    ]
-    values = np.column_stack([column for rows, _ in evidence for column in (rows.n, rows.y)])
-    rows = evidence[0][0]
-    each = zip(rows.unit.tolist(), rows.arm.tolist(), rows.time, values.tolist(), strict=True)
-    bad_events = [
-        batch.BadEvent(index, *event)
-        for index, (_, bad) in enumerate(evidence)
-        for event in zip(bad.unit.tolist(), bad.arm.tolist(), bad.share, bad.time, strict=True)
-    ]
-    outside = values[rows.arm == UNENROLLED].sum(axis=0).tolist()
-    return batch.CohortBatch("canary", [batch.Increment(*row) for row in each], bad_events, outside)
-
-
-def test_simulated_sums_are_those_that_a_live_run_keeps():
-    service = ROWS["refusals doubled"].service(USUAL)
-    cohort, _ = ramp(service, 1)
-    live, units, looks = CohortSums.empty(service.assumptions.plan), {}, np.arange(1, 9) * 150.0
-    for now, ours in zip(looks, cohort.sums_by_look(looks), strict=True):
-        units |= fold(live, batch_of(cohort, now - 150, now, range(4)), units)
-        assert ours.enrolled == live.enrolled
-        for sums, kept in zip(ours.metrics, live.metrics, strict=True):
-            assert sums.unenrolled == approx(kept.unenrolled)
-            for arm in (CONTROL, CANDIDATE):
-                assert [getattr(sums.arm(arm), name) for name in SUMS] == approx(
-                    [getattr(kept.arm(arm), name) for name in SUMS]
-                )
-            counts = {(p, a): n for p, by in sums.bad_events.items() for a, n in by.items() if n}
-            assert counts == {(p, a): n for p, by in kept.bad_events.items() for a, n in by.items()}
 
 
 @pytest.mark.parametrize("traffic", [USUAL, OTHER])

@@ -80,7 +80,10 @@ class ExpectedSums:
                 units, n, nn = _thinned((units, n, nn), baseline.coverage)
             mean = values.mean(arm, in_incident)
             yy = mean**2 * nn + baseline.variance(mean) * ((1 - correlation) * n + correlation * nn)
-            arms[arm] = Sums(units, n, mean * n, nn, yy, mean * nn, high=baseline.spread(units))
+            spread = baseline.spread(units)
+            # Numbers of a positive mean are never below 0, and others lie on both sides of it.
+            low = 0.0 if metric.is_rate or baseline.value > 0 else baseline.value - spread / 2
+            arms[arm] = Sums(units, n, mean * n, nn, yy, mean * nn, low=low, high=low + spread)
         return arms
 
     def _counts(self, enrolments: list[Enrolment], now: float) -> tuple[Counts, Counts]:

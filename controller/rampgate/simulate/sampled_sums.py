@@ -1,222 +1,191 @@
-"""One cohort's requests, drawn at random, and the sums that they add up to at each look.
+"""The sums that a simulated cohort's rows add up to at each look.
 
 `evidence.fold` takes one batch at a time, which is too slow for thousands of runs. This gets the
-same sums for many looks at once from running totals, and a test holds the two equal. It leaves out
-the windows that restart: they are for a candidate that changes during the run.
+same sums for many looks at once from running totals, and a test holds the two equal.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rampgate.evidence.cohort_sums import BadEventCounts, CohortSums, MetricSums
-from rampgate.metrics.comparable import ARMS, has_bad_event
-from rampgate.routing import Allocation
-from rampgate.simulate.scenarios import ServiceModel
-from rampgate.simulate.traffic import Bursts, fractions
-from rampgate.spec.metrics import Primary
+from rampgate.evidence.batch import Endings, bin_value
+from rampgate.evidence.cohort_sums import BadEventCounts, HeavyUnit, MetricSums, UnitTotals
+from rampgate.evidence.fold import HEAVIEST_KEPT, HEAVY
+from rampgate.metrics.comparable import ARMS
+from rampgate.simulate.sampled_rows import SampledRows, running_totals
+from rampgate.simulate.sampled_windows import WindowClock, WindowedRows, windows_by_look
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 from rampgate.stats.accumulate import Floats, Ints
+from rampgate.stats.distributions import Bins
 from rampgate.stats.sums import Sums
 
-_PLACE_BITS = 23
-MOST_ROWS = 2**_PLACE_BITS
+_EVERY_ARM = (UNENROLLED, *ARMS)
+
+
+class SampledMetricSums(MetricSums):
+    """Its histograms are rows of one array, so that no look has to sort them."""
+
+    bin_values: Floats | None = None
+    bin_counts: Ints | None = None
+    """By arm, from the unenrolled on, and by bin."""
+
+    def bins(self, *arms: int) -> Bins:
+        if self.bin_values is None or self.bin_counts is None:
+            return []
+        counts = np.asarray(sum(self.bin_counts[arm - UNENROLLED] for arm in arms))
+        (filled,) = counts.nonzero()
+        return list(zip(self.bin_values[filled].tolist(), counts[filled].tolist(), strict=True))
 
 
 @dataclass(frozen=True, slots=True)
-class SampledRows:
-    """In order of time: a unit got `n` values that total `y`, under a split of `share`."""
+class Timings:
+    """For each request that was timed: when it began, its arm and its histogram bin."""
 
     time: Floats
-    unit: Ints
     arm: Ints
-    share: Floats
-    n: Floats
-    y: Floats
+    bin: Ints
 
-    def __getitem__(self, which: slice | NDArray[Any]) -> Self:
-        if isinstance(which, np.ndarray) and which.dtype == bool:
-            which = np.flatnonzero(which)
-        return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
-
-    def __add__(self, later: Self) -> Self:
-        pairs = ((getattr(self, field.name), getattr(later, field.name)) for field in fields(self))
-        return type(self)(*map(np.concatenate, pairs))
-
-    def until(self, time: float) -> Self:
-        return self[: np.searchsorted(self.time, time, side="right")]
-
-    def firsts(self) -> Self:
-        """Each unit's first row."""
-        order, new = _by_unit(self.unit)
-        return self[np.sort(order[new])]
-
-    def seen(self, looks: Floats) -> Ints:
-        """How many rows each look sees."""
-        return np.searchsorted(self.time, looks, side="right")
+    def until(self, time: float) -> "Timings":
+        end = np.searchsorted(self.time, time, side="right")
+        return Timings(self.time[:end], self.arm[:end], self.bin[:end])
 
 
-_EMPTY = SampledRows(*(np.empty(0, dtype) for dtype in (float, "i8", "i8", float, float, float)))
+class SampledMetric:
+    """One metric's rows, and the bad events among them."""
 
+    def __init__(self, rows: SampledRows, bad_events: SampledRows) -> None:
+        self._rows = rows
+        self._bad_events = bad_events
+        self._arms = {arm: rows[(rows.arm == arm) & (rows.n > 0)] for arm in ARMS}
 
-class SampledCohort:
-    """It is drawn ahead of the looks, and cut back to the look that changed the split."""
+    @property
+    def ticks(self) -> Floats:
+        """The times that move its windows on."""
+        return np.concatenate([rows.time for rows in (*self._arms.values(), self._bad_events)])
 
-    def __init__(self, service: ServiceModel, rng: np.random.Generator, salt: int) -> None:
-        """The salt makes units what they are, so all of a run's cohorts share it."""
-        self._service = service
-        self._rng = rng
-        self._salt = salt
-        self._bucket_salt, self._loss_salt = map(int, rng.integers(2**62, size=2))
-        self.shadow = False
-        self.visits = _EMPTY
-        """Every burst that was reported. `n` is its size."""
-        self._values = [_EMPTY] * len(service.distributions)
-        self._mirrored = [_EMPTY] * len(service.distributions)
+    def sums_by_look(self, looks: Floats) -> Iterator[SampledMetricSums]:
+        """Without windows, histograms or heaviest units."""
+        rows = self._rows
+        arms = [unit_sums(self._arms[arm], looks).tolist() for arm in ARMS]
+        outside = rows.arm == UNENROLLED
+        unenrolled = running_totals([rows.n * outside, rows.y * outside], rows.seen(looks)).tolist()
+        counts = _count_bad_events(self._bad_events.firsts(), looks)
+        for control, candidate, (n, y), bad in zip(*arms, unenrolled, counts, strict=True):
+            sums = {CONTROL: Sums(*control[:-2]), CANDIDATE: Sums(*candidate[:-2])}
+            totals = {
+                CONTROL: UnitTotals(int(control[-2]), control[-1]),
+                CANDIDATE: UnitTotals(int(candidate[-2]), candidate[-1]),
+            }
+            yield SampledMetricSums(sums, (n, y), bad, unit_totals=totals)
 
-    def extend(self, allocation: Allocation, start: float, end: float) -> None:
-        self.shadow = allocation.mode == "shadow"
-        visits = self._draw_visits(allocation, max(start, min(allocation.counted_from, end)), end)
-        self.visits += visits
-        for index in range(len(self._values)):
-            self._values[index] += self._draw_values(index, visits)
-            if self.shadow:
-                stable = replace(visits, arm=np.full_like(visits.arm, CONTROL))
-                self._mirrored[index] += self._draw_values(index, stable)
-
-    def cut(self, time: float) -> None:
-        self.visits = self.visits.until(time)
-        self._values = [rows.until(time) for rows in self._values]
-        self._mirrored = [rows.until(time) for rows in self._mirrored]
-
-    def sums_by_look(self, looks: Floats) -> Iterator[CohortSums]:
-        """One object, brought up to each look in turn."""
-        sums = CohortSums.empty(self._service.assumptions.plan)
-        metrics = [_metric_sums(*self.evidence(index), looks) for index in range(len(self._values))]
-        enrolled = self.visits[self.visits.arm != UNENROLLED].firsts()
-        units = [
-            enrolled[enrolled.arm == arm].seen(looks).tolist()
-            for arm in (CANDIDATE if self.shadow else CONTROL, CANDIDATE)
-        ]
-        served = self.visits[self.visits.arm == CANDIDATE]
-        requests = np.append(0, np.cumsum(served.n))[served.seen(looks)].tolist()
-        for control, candidate, sent, *metric_sums in zip(*units, requests, *metrics, strict=True):
-            sums.enrolled = {CONTROL: control, CANDIDATE: candidate}
-            sums.requests = {CANDIDATE: int(sent)}
-            sums.metrics = metric_sums
+    def whole_sums_by_look(
+        self, looks: Floats, windowed: bool, timings: list[Timings], at_fault: int | None
+    ) -> Iterator[SampledMetricSums]:
+        """The failures of the unit `at_fault` have a 4xx status."""
+        arms = {arm: WindowedRows(rows) for arm, rows in self._arms.items()}
+        bad = WindowedRows(self._bad_events)
+        windows = windows_by_look(arms, bad, WindowClock(self.ticks), looks) if windowed else None
+        heaviest = {arm: _heaviest(rows, looks, at_fault) for arm, rows in self._arms.items()}
+        histograms = _histograms(timings, looks)
+        for look, sums in enumerate(self.sums_by_look(looks)):
+            sums.heaviest = {arm: units[look] for arm, units in heaviest.items() if units[look]}
+            if windows:
+                sums.windows, sums.closed = next(windows)
+            if histograms:
+                sums.bin_values, sums.bin_counts = histograms[0], histograms[1][look]
             yield sums
-
-    def evidence(self, index: int) -> tuple[SampledRows, SampledRows]:
-        """A metric's values, and the bad events that routers would report."""
-        metric = self._service.distributions[index].metric
-        if self.shadow:
-            return (_EMPTY, _EMPTY) if metric.source.needs_live_users else self._pairs(index)
-        rows = self._values[index]
-        if metric.source.once_per_unit:
-            rows = rows[rows.arm != UNENROLLED].firsts()
-        elif isinstance(metric, Primary) and metric.burn_in:
-            rows = rows[rows.arm != UNENROLLED]
-            _, first, place = np.unique(rows.unit, return_index=True, return_inverse=True)
-            rows = rows[rows.time - rows.time[first][place] >= metric.burn_in]
-        if metric.source.delay:
-            rows = replace(rows, time=rows.time + metric.source.delay)
-        return rows, rows[has_bad_event(metric, rows.n, rows.y)]
-
-    def _pairs(self, index: int) -> tuple[SampledRows, SampledRows]:
-        """A burst is discordant if one model went wrong more often in it than the other."""
-        metric = self._service.distributions[index].metric
-        stable, candidate = self._mirrored[index], self._values[index]
-        both = stable + candidate
-        both = both[np.argsort(both.time, kind="stable")]
-        if not (metric.margin and metric.is_rate):
-            return both, _EMPTY
-        harm = metric.harm(1) * (candidate.y * stable.n - stable.y * candidate.n)
-        worse = np.where(harm > 0, CANDIDATE, CONTROL)
-        return both, replace(stable, arm=worse)[harm != 0]
-
-    def _draw_visits(self, allocation: Allocation, start: float, end: float) -> SampledRows:
-        bursts = self._service.traffic.draw(self._rng, start, end)
-        buckets = fractions(self._bucket_salt, bursts.unit)
-        place = np.searchsorted([part.end for part in allocation.slices], buckets, side="right")
-        arm = np.array([*(part.arm for part in allocation.slices), UNENROLLED])[place]
-        size = bursts.size.astype(float)
-        share = np.full(len(arm), allocation.share)
-        visits = SampledRows(bursts.time, bursts.unit, arm, share, size, size)
-        if lost := self._service.scenario.lost:
-            visits = visits[(arm != CANDIDATE) | (fractions(self._loss_salt, visits.unit) >= lost)]
-        return visits[visits.arm == CANDIDATE] if self.shadow else visits
-
-    def _draw_values(self, index: int, visits: SampledRows) -> SampledRows:
-        bursts = Bursts(visits.time, visits.unit, visits.n.astype(np.int64))
-        salt = self._salt + (index << 41)
-        distribution = self._service.distributions[index]
-        n, y = distribution.draw(self._rng, salt, bursts, visits.arm == CANDIDATE)
-        return replace(visits, n=n, y=y)
-
-
-def _metric_sums(rows: SampledRows, bad_events: SampledRows, looks: Floats) -> Iterator[MetricSums]:
-    arms = [unit_sums(rows[(rows.arm == arm) & (rows.n > 0)], looks).tolist() for arm in ARMS]
-    outside = rows.arm == UNENROLLED
-    unenrolled = _totals([rows.n * outside, rows.y * outside], rows.seen(looks)).tolist()
-    counts = _count_bad_events(bad_events.firsts(), looks)
-    for control, candidate, (n, y), bad in zip(*arms, unenrolled, counts, strict=True):
-        yield MetricSums({CONTROL: Sums(*control), CANDIDATE: Sums(*candidate)}, (n, y), bad)
 
 
 def unit_sums(rows: SampledRows, looks: Floats) -> Floats:
-    """For each look, the fields of `Sums` up to `high`."""
+    """For each look, the fields of `Sums` up to `high`, and then those of `UnitTotals`."""
     n, y = rows.n, rows.y
-    had_n, had_y = _earlier_totals(rows)
+    had_n, had_y = rows.earlier_totals
     has_n, has_y = had_n + n, had_y + y
     growth = [had_n == 0, n, y, n * (had_n + has_n), y * (had_y + has_y), n * had_y + y * has_n]
+    rose_above_zero = (has_y > 0) & (had_y <= 0)
     seen = rows.seen(looks)
-    sums = np.zeros((len(looks), 12))
-    sums[:, :6] = _totals(growth, seen)
+    sums = np.zeros((len(looks), 14))
+    sums[:, [0, 1, 2, 3, 4, 5, 12]] = running_totals([*growth, rose_above_zero], seen)
     means = has_y / has_n
-    sums[:, 10] = np.append(0, np.minimum.accumulate(means))[seen]
-    sums[:, 11] = np.append(0, np.maximum.accumulate(means))[seen]
+    # An arm forgets its extremes for as long as it has only one unit.
+    alone = np.append(rows.unit != rows.unit[:1], True).argmax() - 1
+    for column, extreme in ((10, np.minimum), (11, np.maximum)):
+        so_far = np.concatenate([[0], means[:alone], extreme.accumulate(means[alone:])])
+        sums[:, column] = so_far[seen]
+    sums[:, 13] = np.append(0, np.maximum.accumulate(np.abs(has_y)))[seen]
     return sums
+
+
+def endings_by_look(
+    visits: SampledRows, failed: Floats, looks: Floats
+) -> Iterator[dict[int, Endings]]:
+    """A visit has `n` requests, of which `y` were abandoned."""
+    amounts = visits.n - visits.y - failed, failed, visits.y
+    by_arm = [amount * (visits.arm == arm) for arm in _EVERY_ARM for amount in amounts]
+    totals = running_totals(by_arm, visits.seen(looks)).astype(int).reshape(len(looks), -1, 3)
+    for arms in totals.tolist():
+        yield {arm: Endings(*ends) for arm, ends in zip(_EVERY_ARM, arms, strict=True) if any(ends)}
+
+
+def abandoned_by_look(visits: SampledRows, ticks: Floats, looks: Floats) -> Iterator[MetricSums]:
+    """Its windows begin with the first abandoned request, and then keep the metrics' `ticks`."""
+    leaving = visits[visits.y > 0]
+    began = leaving.time[0]
+    clock = WindowClock(np.append(ticks[ticks >= began], leaving.time))
+    counted = visits[visits.time >= began]
+    by_arm = {arm: counted[counted.arm == arm] for arm in _EVERY_ARM}
+    arms = {arm: WindowedRows(rows, clock.minutes(rows.time)) for arm, rows in by_arm.items()}
+    windows = windows_by_look(arms, WindowedRows(leaving), clock, looks)
+    counts = _count_bad_events(leaving.firsts(), looks)
+    for bad, (running, closed) in zip(counts, windows, strict=True):
+        yield MetricSums(bad_events=bad, windowed=True, windows=running, closed=closed)
 
 
 def _count_bad_events(firsts: SampledRows, looks: Floats) -> list[BadEventCounts]:
     by_look: list[BadEventCounts] = [{} for _ in looks]
+    seen = firsts.seen(looks)
     for share in np.unique(firsts.share).tolist():
-        by_arm = [(firsts.share == share) & (firsts.arm == arm) for arm in (UNENROLLED, *ARMS)]
-        totals = _totals(by_arm, firsts.seen(looks)).astype(int).tolist()
+        by_arm = [(firsts.share == share) & (firsts.arm == arm) for arm in _EVERY_ARM]
+        totals = running_totals(by_arm, seen).astype(int).tolist()
         for counts, (outside, control, candidate) in zip(by_look, totals, strict=True):
-            counts[share] = {UNENROLLED: outside, CONTROL: control, CANDIDATE: candidate}
+            if outside or control or candidate:
+                counts[share] = {UNENROLLED: outside, CONTROL: control, CANDIDATE: candidate}
     return by_look
 
 
-def _by_unit(unit: Ints) -> tuple[Ints, NDArray[np.bool_]]:
-    """The rows in order of unit and then of time, and which of those begin a unit."""
-    # Sorting keys that carry their place is several times as fast as a stable argsort.
-    keys = np.sort(unit << _PLACE_BITS | np.arange(len(unit)))
-    units = keys >> _PLACE_BITS
-    new = np.ones(len(unit), bool)
-    new[1:] = units[1:] != units[:-1]
-    return keys & (MOST_ROWS - 1), new
+def _heaviest(rows: SampledRows, looks: Floats, at_fault: int | None) -> list[list[HeavyUnit]]:
+    """For each look, one arm's units with the most values."""
+    had_n, had_y = rows.earlier_totals
+    (heavy,) = np.nonzero(had_n + rows.n >= HEAVY)
+    columns = rows.unit[heavy], had_n[heavy] + rows.n[heavy], had_y[heavy] + rows.y[heavy]
+    totals = list(zip(*(column.tolist() for column in columns), strict=True))
+    by_look = []
+    kept: list[HeavyUnit] = []
+    start = 0
+    for end in np.searchsorted(heavy, rows.seen(looks)).tolist():
+        if end > start:
+            units = {unit.key: unit for unit in kept}
+            for key, n, y in {row[0]: row for row in totals[start:end]}.values():
+                units[key] = HeavyUnit(key, n, y, y if key == at_fault else 0)
+            kept = sorted(units.values(), key=lambda unit: -unit.n)[:HEAVIEST_KEPT]
+        by_look.append(kept)
+        start = end
+    return by_look
 
 
-def _earlier_totals(rows: SampledRows) -> Floats:
-    """For each row, the count and the total of its unit's earlier rows."""
-    order, new = _by_unit(rows.unit)
-    begins = np.flatnonzero(new)[np.cumsum(new) - 1]
-    earlier = np.empty((2, len(order)))
-    for out, values in zip(earlier, (rows.n[order], rows.y[order]), strict=True):
-        before = np.cumsum(values) - values
-        out[order] = before - before[begins]
-    return earlier
-
-
-def _totals(amounts: list[Any], seen: Ints) -> Floats:
-    """For each look, each amount's total over the rows that it sees."""
-    padded = np.zeros((len(amounts), len(amounts[0]) + 1))
-    for line, amount in zip(padded, amounts, strict=True):
-        line[:-1] = amount
-    edges = np.append(0, seen)
-    between = np.add.reduceat(padded, edges, axis=1)[:, :-1] * (edges[1:] > edges[:-1])
-    return np.cumsum(between, axis=1).T
+def _histograms(timings: list[Timings], looks: Floats) -> tuple[Floats, Ints] | None:
+    """The bins' values, and their counts by look and arm."""
+    timings = [each for each in timings if len(each.bin)]
+    if not timings:
+        return None
+    low = min(int(each.bin.min()) for each in timings)
+    high = max(int(each.bin.max()) for each in timings)
+    shape = len(looks) + 1, len(_EVERY_ARM), high - low + 1
+    cells = []
+    for each in timings:
+        new = np.diff(np.searchsorted(each.time, looks, "right"), prepend=0, append=len(each.time))
+        look = np.repeat(np.arange(len(new)), new)
+        cells.append((look * shape[1] + each.arm - UNENROLLED) * shape[2] + each.bin - low)
+    counts = np.bincount(np.concatenate(cells), minlength=np.prod(shape)).reshape(shape)
+    return np.array([bin_value(index) for index in range(low, high + 1)]), counts.cumsum(axis=0)

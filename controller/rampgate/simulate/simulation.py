@@ -23,7 +23,8 @@ from rampgate.messages import numbers
 from rampgate.routing import Allocation, allocation_of
 from rampgate.simulate.assumptions import Assumptions
 from rampgate.simulate.expected_sums import Diffusion, ExpectedSums
-from rampgate.simulate.sampled_sums import MOST_ROWS, SampledCohort
+from rampgate.simulate.sampled_cohort import SampledCohort
+from rampgate.simulate.sampled_rows import MOST_ROWS
 from rampgate.simulate.scenarios import Scenario, ServiceModel
 from rampgate.simulate.traffic import TrafficModel
 from rampgate.spec.base import Model
@@ -117,16 +118,16 @@ def run_in_parallel(
     chunks = [range(runs)[start : start + _RUNS_A_JOB] for start in range(0, runs, _RUNS_A_JOB)]
     jobs = [(service, chunk) for service in services for chunk in chunks]
     if runs * len(services) < _WORTH_PROCESSES:
-        yield from map(partial(_run_job, seed), jobs)
+        yield from map(partial(run_job, seed), jobs)
         return
     pool = ProcessPoolExecutor(min(os.cpu_count() or 1, 16), get_context("spawn"))
     try:
-        yield from pool.map(partial(_run_job, seed), jobs)
+        yield from pool.map(partial(run_job, seed), jobs)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _run_job(seed: int, job: tuple[ServiceModel, range]) -> tuple[str, list[RunResult]]:
+def run_job(seed: int, job: tuple[ServiceModel, range]) -> tuple[str, list[RunResult]]:
     service, chunk = job
     name = service.scenario.name
     generators = (np.random.default_rng([seed, crc32(name.encode()), number]) for number in chunk)
