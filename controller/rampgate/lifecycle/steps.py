@@ -92,18 +92,6 @@ def _watch_bake(update: StatusUpdate, watched: Bake, run: Run, evidence: Evidenc
     pods = update.snapshot.pods(run.control.backend)
     can_serve = run.control.parked_replicas is None and (pods is None or pods.ready > 0)
     watched, outcome, breach = bake.watch(watched, evidence, update.now, can_serve)
-<<<<<<< HEAD
-    over = bake.is_over(watched, evidence, update.now)
-    update.state = update.state.replace(bake=None if over else watched)
-    if not (outcome and breach):
-        return
-    message = messages.bake_message(outcome, breach, run.candidate.name, run.control.name)
-    if outcome == "confirmed":
-        update.roll_back(run.control, Cause(Reason.GUARDRAIL_BREACHED, message))
-    else:
-        reason = Reason.SHARED_OUTAGE if outcome == "shared" else Reason.BAKE_BREACHED
-        _record_hold(update, Cause(reason, message, alert=True))
-=======
     update.state = update.state.replace(bake=watched)
     if outcome and breach:
         message = messages.bake_message(outcome, breach, run.candidate.name, run.control.name)
@@ -112,9 +100,8 @@ def _watch_bake(update: StatusUpdate, watched: Bake, run: Run, evidence: Evidenc
         else:
             reason = Reason.SHARED_OUTAGE if outcome == "shared" else Reason.BAKE_BREACHED
             _record_hold(update, Cause(reason, message, alert=True))
-    if update.now >= watched.started_at + watched.plan.bake and not watched.breach:
+    if bake.is_over(watched, evidence, update.now):
         update.end_bake()
->>>>>>> 9c39b35 (Show a bake in status, and who serves during its return)
 
 
 def _bake_alert(update: StatusUpdate) -> Cause | None:
