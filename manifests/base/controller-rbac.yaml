@@ -52,14 +52,14 @@ rules:
 - apiGroups: [""]
   resources: [services]
   verbs: [list, watch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
 
 # For rollouts with spec.traffic.
 - apiGroups: [gateway.networking.k8s.io]
   resources: [httproutes, grpcroutes]
   verbs: [get, list, watch, patch]
-- apiGroups: [discovery.k8s.io]
-  resources: [endpointslices]
-  verbs: [list, watch]
 ---
 # Not needed with --external-routers.
 apiVersion: rbac.authorization.k8s.io/v1

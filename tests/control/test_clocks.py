@@ -60,7 +60,7 @@ def skewed(request, store, tmp_path, monkeypatch):
         policy = {"unit": {"header": "x-user-id"}, "stages": stages, "interval": "200ms"}
         policy["primary"] = SALES | {"effect": "5pp"}
         with ModelServer() as model, socket.create_server(("127.0.0.1", 0)) as listener:
-            stable, candidate = ({"name": name, "url": model.url} for name in ("v1", "v2"))
+            stable, candidate = ({"name": v, "url": f"{model.url}/{v}"} for v in ("v1", "v2"))
             file = tmp_path / "rollout.yaml"
             file.write_text(resources(policy, {"stable": stable, "candidate": candidate}))
             source, address = FileSource(file, store), listener.getsockname()

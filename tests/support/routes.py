@@ -1,7 +1,7 @@
 """Routes and Services as users write them."""
 
+from rampgate.cluster.endpoints import SERVICE_LABEL, SLICES
 from rampgate.cluster.routes.gateway_api import HTTP_ROUTE
-from rampgate.cluster.routes.watches import SERVICE_LABEL, SLICES
 from rampgate.kube.calls import SERVICES
 from tests.support.network_namespace import ADDRESS
 

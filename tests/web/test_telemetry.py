@@ -90,7 +90,7 @@ def test_silent_routers_make_the_evidence_stale(tmp_path):
     with ModelServer() as model:
         backends = {
             "stable": {"name": "v1", "url": model.url},
-            "candidate": {"name": "v2", "url": model.url},
+            "candidate": {"name": "v2", "url": model.url, "headers": {"x-arm": "b"}},
         }
         with (
             Standalone(tmp_path, policy, backends) as run,

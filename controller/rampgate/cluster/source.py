@@ -24,6 +24,7 @@ from rampgate.kube.rollouts import NOT_INSTALLED, command_call, read_status
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.spec.backend import Backend, Workload
 from rampgate.spec.base import GROUP, Model
+from rampgate.spec.compatibility import port_of
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
@@ -126,8 +127,12 @@ class ClusterSource:
         named = {backend.workload for backend in rollout.backends if backend.workload}
         self._workloads_of[key] = {(each.kind, Key(key.namespace, each.name)) for each in named}
         workloads = {each: await self._workloads.pods(key.namespace, each) for each in named}
-        if isinstance(rollout.spec, RolloutSpec) and rollout.spec.traffic:
-            await self._routes.list_endpoints()
+        called = self._called_services(key, rollout)
+        if called or (isinstance(rollout.spec, RolloutSpec) and rollout.spec.traffic):
+            await self._routes.endpoints.start()
+        ports = {
+            address: self._routes.endpoints.service_port(*to) for address, to in called.items()
+        }
         spec = self._admitted(key, rollout.spec)
         policy = self._resources.policy(Key(key.namespace, rollout.item["spec"]["policy"]))
         return Snapshot(
@@ -141,6 +146,7 @@ class ClusterSource:
             workloads,
             None if isinstance(spec, str) else self._routes.unready(key, spec, rollout.status),
             self._routes.carried(key),
+            {address: port for address, port in ports.items() if port},
         )
 
     async def write(self, snapshot: Snapshot, status: Status) -> None:
@@ -191,6 +197,15 @@ class ClusterSource:
         reason = Reason.UNREADABLE_STATUS
         self._events.add(rollout.item, rollout.version, reason, message, warning=True)
         return False
+
+    def _called_services(self, key: Key, rollout: CachedRollout) -> dict[str, tuple[Object, int]]:
+        """With their ports, by address. Another namespace's pods are not this tenant's to see."""
+        called = {}
+        for backend in rollout.backends:
+            name = destination(backend, key.namespace, self._services.get)
+            if name and name.namespace == key.namespace and (service := self._services.get(name)):
+                called[backend.address(key.namespace)] = service, port_of(backend)
+        return called
 
     def _admitted(self, key: Key, spec: RolloutSpec | str) -> RolloutSpec | str:
         """The spec, or why this cluster cannot serve it."""

@@ -58,7 +58,8 @@ class WorkloadWatch:
         ready = item["ready"] if current else 0
         autoscaled = bool(self.autoscalers.keys_with((workload.kind, key)))
         scalable = informer.kind in self._scalable
-        return Pods(item["template"], item["desired"], ready, autoscaled, scalable)
+        labels = item["pod_labels"]
+        return Pods(item["template"], item["desired"], ready, autoscaled, scalable, labels=labels)
 
     async def scale(self, namespace: str, workload: Workload, replicas: int) -> None:
         kind = (await self._informer(workload)).kind
@@ -135,6 +136,7 @@ def _trim(kind: Kind, item: Object) -> Object:
     desired = dig(item, "spec", "replicas", default=1)
     return {
         "template": template_of(item),
+        "pod_labels": {**dig(item, "spec", "template", "metadata", "labels", default={})},
         "rolled_out": is_rolled_out(item),
         "desired": desired,
         "ready": _ready_pods(kind, dig(item, "status", default={}), desired),

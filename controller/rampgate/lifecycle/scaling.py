@@ -4,8 +4,10 @@ import math
 
 from rampgate.evidence.look_context import RoutingDelay
 from rampgate.lifecycle.phases import Cause, StatusUpdate
+from rampgate.lifecycle.shared_pods import follow_rejected_pods, why_one_version
 from rampgate.lifecycle.snapshot import Pods, Snapshot
 from rampgate.messages import lifecycle as messages
+from rampgate.messages.shared_pods import arms_are_one
 from rampgate.spec.backend import Workload
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Run, State, Version
@@ -19,6 +21,8 @@ def capacity(snapshot: Snapshot, run: Run) -> float:
 
 def unrouted(snapshot: Snapshot, run: Run) -> RoutingDelay | None:
     """Routers matter until the first stage, whereas a route can fail at any."""
+    if cause := _why_incomparable(snapshot, run):
+        return RoutingDelay(cause)
     has_route = snapshot.rollout and snapshot.rollout.traffic
     if snapshot.unready and (has_route or run.entered_at is None):
         return RoutingDelay(snapshot.unready)
@@ -28,11 +32,20 @@ def unrouted(snapshot: Snapshot, run: Run) -> RoutingDelay | None:
     return None
 
 
+def _why_incomparable(snapshot: Snapshot, run: Run) -> str | None:
+    causes = (why_one_version(snapshot, run.control, arm) for arm in contenders(run))
+    return next(filter(None, causes), None)
+
+
 def follow_workloads(update: StatusUpdate) -> None:
     """Note what has been scaled, and what is now to be."""
     _follow_return(update)
     _park(update)
-    snapshot = update.snapshot
+    follow_rejected_pods(update)
+    snapshot, run = update.snapshot, update.state.run
+    # A run says what it waits for only once its stage has passed.
+    if run and run.entered_at is not None and (cause := _why_incomparable(snapshot, run)):
+        update.warnings.append(arms_are_one(cause))
     busy = _in_use(update.state)
     dismissed = {
         _place(version): version

@@ -25,6 +25,19 @@ class Pods:
     scalable: bool = True
     problem: str | None = None
     """Why it could not be read, as a clause. Nothing else here then holds."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Those of its pod template."""
+
+
+@dataclass(frozen=True, slots=True)
+class ServicePort:
+    """Where the port of a Service that a backend calls leads now."""
+
+    service: str
+    selector: Mapping[str, str]
+    target_port: int | str
+    endpoints: frozenset[tuple[str, int]]
+    """Each pod's name and port, whether it is ready or not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +60,11 @@ class Snapshot:
     carried: str | None = None
     """Where a route leads straight to the backends: the routing revision that it has carried for
     long enough to drain, or "" if there is none yet. None where routers carry the traffic."""
+    service_ports: Mapping[str, ServicePort] = field(default_factory=dict)
+    """By `Backend.address`, for the backends that call a Service of the rollout's namespace."""
+
+    def service_port(self, backend: Backend) -> ServicePort | None:
+        return self.service_ports.get(backend.address(self.key.namespace))
 
     def pods(self, backend: Backend) -> Pods | None:
         return self.workloads.get(backend.workload) if backend.workload else None

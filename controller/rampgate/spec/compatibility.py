@@ -1,6 +1,7 @@
 """What a rollout and its policy must agree on. Each mismatch has the field's path and the fix."""
 
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from rampgate.spec.backend import Backend
 from rampgate.spec.metrics import PROVIDER_FIELDS, Metric, Primary
@@ -9,6 +10,10 @@ from rampgate.spec.providers import PLACEHOLDERS, names_for
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.sources import ProviderSource
 
+TELL_APART = (
+    "give it its own address, path, body or systemPrompt, or to test a version against itself, "
+    "a header such as headers: {x-arm: b}"
+)
 _NO_ROUTER = "and spec.traffic.mode: weights has none"
 
 
@@ -23,6 +28,7 @@ def mismatches(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
             yield f"spec.{path}.systemPrompt: needs the policy's protocol: openai or anthropic"
         if backend.include_usage and policy.protocol != "openai":
             yield f"spec.{path}.includeUsage: is only for the policy's protocol: openai"
+    yield from _twins_of_stable(rollout)
     yield from unroutable(rollout)
     in_policy = (*_beyond_weights(rollout, policy), *_beyond_providers(rollout, policy))
     yield from (f"RolloutPolicy {rollout.policy}: spec.{line}" for line in in_policy)
@@ -31,6 +37,47 @@ def mismatches(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
 def plan_for(policy: PolicySpec, rollout: RolloutSpec | None = None) -> PolicySpec:
     """The copy of the policy that a run keeps. With no router, nothing could count errors."""
     return policy if rollout and rollout.by_weights else policy.with_implied_guardrail()
+
+
+def same_request(one: Backend, other: Backend) -> bool:
+    """Whether the two are sent the same, wherever it goes."""
+    return _request(one) == _request(other)
+
+
+def called_alike(one: Backend, other: Backend) -> bool:
+    """Whether the two are sent the same at the same address, and so are one version."""
+    return _server(one) == _server(other) and same_request(one, other)
+
+
+def port_of(backend: Backend) -> int:
+    if backend.service:
+        return backend.service.port
+    url = urlsplit(str(backend.url))
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
+def _server(backend: Backend) -> tuple[str | None, int]:
+    return backend.service.name if backend.service else backend.host, port_of(backend)
+
+
+def _request(backend: Backend) -> tuple[object, ...]:
+    prefix = urlsplit(backend.url or "").path
+    rewrites = backend.path if isinstance(backend.path, dict) else {}
+    if isinstance(backend.path, str):
+        prefix += backend.path.rstrip("/")
+    headers = {name.lower(): value for name, value in backend.headers.items()}
+    return prefix, rewrites, backend.body or {}, backend.system_prompt, headers
+
+
+def _twins_of_stable(rollout: RolloutSpec) -> Iterator[str]:
+    """A candidate of stable's own name has been copied there. `unroutable` speaks for weights."""
+    if rollout.by_weights:
+        return
+    stable = rollout.stable
+    for path, backend in rollout.backend_paths().items():
+        is_rival = path != "passthrough" and backend.name != stable.name
+        if is_rival and called_alike(backend, stable):
+            yield f"spec.{path}: {backend.name} is called exactly as {stable.name} is; {TELL_APART}"
 
 
 def router_work(backend: Backend) -> list[str]:

@@ -2,8 +2,9 @@
 
 Entering:  routers start, their Service has endpoints, the route leads there, a gateway accepts
            the route, and only then may a stage begin.
-Leaving:   the route leads straight to the serving version, a gateway accepts it, open requests
-           get time to end, and only then do routers and retired versions stop.
+Leaving:   the run and its bake are over, the route leads straight to the serving version, a
+           gateway accepts it, open requests get time to end, and only then do routers and retired
+           versions stop.
 """
 
 import asyncio
@@ -13,13 +14,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 
+from rampgate.cluster.endpoints import EndpointWatch
 from rampgate.cluster.routers.manager import RouterManager
 from rampgate.cluster.routers.manifests import ROUTED_LABEL
 from rampgate.cluster.routes import split as splits
 from rampgate.cluster.routes.adapter import RouteKey, Unroutable
 from rampgate.cluster.routes.ownership import OwnedRules, named_route, owners_of
 from rampgate.cluster.routes.split import TrafficSplit, all_to
-from rampgate.cluster.routes.watches import EndpointWatch, RouteWatch
+from rampgate.cluster.routes.watches import RouteWatch
 from rampgate.cluster.services import ServiceIndex, backends_of, lacks_port, ports_of
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import ApiCall, ApiRefused, dig, label
@@ -92,11 +94,6 @@ class RouteManager:
         self._planner = RoutePlanner(self.watch, services, self.endpoints, routers)
         self._states: dict[Key, _RouteState] = {}
 
-    async def list_endpoints(self) -> None:
-        """A cluster has many, so they are watched only from when a rollout first has a route."""
-        self.endpoints.informer.start()
-        await self.endpoints.informer.tried.wait()
-
     def refusal(self, key: Key, rollout: RolloutSpec) -> str | None:
         own = "\n".join(unroutable(rollout))
         return own or (self._routers.refusal(key, rollout) if self._routers else None)
@@ -143,7 +140,7 @@ class RouteManager:
         backends = backends_of(rollout, routing.state)
         state.routes = routes
         state.services = {key.name, *(each.service.name for each in backends if each.service)}
-        await self.list_endpoints()
+        await self.endpoints.start()
         plans = [self._planner.plan(key, route, rollout, routing) for route in routes]
         failure = next(filter(None, [await self._write(key, plan) for plan in plans]), None)
         if failure != state.failure:
