@@ -14,7 +14,7 @@ from tests.support.processes import eventually
 from tests.support.prometheus import Exporter, Prometheus
 from tests.support.provider_runs import threshold
 from tests.support.routes import ROUTES, add_service, backend, ref, rule, set_endpoint, weights
-from tests.support.tenant import ControllerProcess, Tenant
+from tests.support.tenant import ControllerProcess, RouterProcess, Tenant
 
 DEFINITIONS = Kind(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions"
@@ -317,3 +317,33 @@ def test_rollback_writes_the_route_with_the_controller_down_or_says_that_it_cann
         controller.start()
     shop.until(phase="RolledBack")
     assert shop.get(ROUTES)["spec"] == shop.original
+
+
+@pytest.mark.slow
+def test_routers_stay_in_the_path_for_the_bake_and_then_leave(shop, controller, tmp_path):
+    shop.roll_out(LASTING | {"bake": "20s"}, mode="router")
+    shop.start_routers()
+    eventually(shop.has_begun)
+    with RouterProcess(shop, controller.url, tmp_path):
+        shop.command(promote={"run": 1, "reason": "test"})
+        shop.until(phase="Promoted")
+        time.sleep(13)
+        assert shop.status()["bake"]
+        assert (weights(shop.get(ROUTES)), shop.routers()) == ({"bot": 1}, 2)
+        eventually(lambda: "bake" not in shop.status(), timeout=90)
+        shop.sends({"bot-v2": 1})
+        eventually(lambda: shop.routers() == 0)
+
+
+def test_with_no_router_ready_the_route_follows_a_bakes_return(shop):
+    shop.roll_out(mode="router")
+    shop.start_routers()
+    eventually(shop.has_begun)
+    shop.command(promote={"run": 1, "reason": "test"})
+    shop.until(phase="Promoted")
+    set_endpoint(shop, "bot", ready=False)
+    shop.sends({"bot-v2": 1})
+    breach = {"metric": "errors", "abandoned": False, "time": time.time(), "usual": 0, "seen": 1}
+    shop.patch(ROLLOUTS, "bot", {"status": {"state": {"bake": {"breach": breach}}}}, "status")
+    shop.sends({"bot-v1": 1})
+    shop.until(phase="Promoted", serving="v1")

@@ -66,8 +66,8 @@ class RolloutWatch:
 
     def _with_rollback_of(self, status: Status) -> Status:
         last = self._last
-        if status.phase == "RolledBack" and last.state and last.state.run:
-            state = last.state.replace(serving=last.state.run.control, run=None)
+        if status.phase == "RolledBack" and last.state and (run := last.state.measured_run):
+            state = last.state.replace(serving=run.control, run=None, bake=None)
             last = Status(phase=status.phase, state=state)
         return last.replace(commands=status.commands) if status.pending.rollback else last
 

@@ -46,7 +46,7 @@ def _write(api: KubeClient, item: Object, route: RouteKey) -> str | None:
     try:
         found = api.send(route.adapter.kind.get(route.key))
     except ApiRefused:
-        if (run := routing.state.run) and not run.by_weights:
+        if (run := routing.state.measured_run) and not run.by_weights:
             return None  # Only routers can have sent anything to this run's candidate.
         raise
     if not found:

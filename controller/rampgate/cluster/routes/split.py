@@ -33,7 +33,7 @@ def plain_service(backend: Backend) -> Service | None:
 
 def needs_routers(state: State, rollout: RolloutSpec | None) -> bool:
     """The previous version counts, since a rollback to it must not wait for pods to start."""
-    if state.run and not state.run.by_weights:
+    if (run := state.measured_run) and not run.by_weights:
         return True
     weighted = rollout is not None and rollout.by_weights
     versions = (state.serving, state.returning_to, *(() if weighted else state.earlier[:1]))
