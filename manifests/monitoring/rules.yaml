@@ -22,13 +22,19 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: No router of {{ $labels.namespace }}/{{ $labels.rollout }} has reported for {{ $value | humanizeDuration }}.
-      description: The run holds, and its guardrails see nothing. Look at its router pods, or roll back.
+      description: No guardrail sees anything, and a run holds. Look at its router pods, or roll back.
   - alert: RampgateRolledBack
     expr: time() - max by (namespace, rollout) (rampgate_rollout_rollback_timestamp_seconds) < 900
     labels: {severity: warning}
     annotations:
       summary: "{{ $labels.namespace }}/{{ $labels.rollout }} was rolled back."
       description: "`kubectl rampgate status {{ $labels.rollout }} -n {{ $labels.namespace }}` says why."
+  - alert: RampgateBakeBreached
+    expr: max by (namespace, rollout) (max_over_time(rampgate_rollout_bake_breached[5m])) == 1
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.namespace }}/{{ $labels.rollout }} is failing just after a promotion."
+      description: "`kubectl rampgate status {{ $labels.rollout }} -n {{ $labels.namespace }}` says who serves."
   - alert: RampgateLongHold
     expr: time() - max by (namespace, rollout) (rampgate_rollout_hold_timestamp_seconds) > 6 * 3600
     for: 15m

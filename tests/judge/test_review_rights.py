@@ -6,7 +6,6 @@ import httpx
 import pytest
 
 from rampgate.control.access import Right
-from rampgate.spec.config import Config
 from rampgate.spec.status import Status
 from rampgate.web.app import create_app
 from rampgate.web.dependencies import AdminContext
@@ -23,9 +22,7 @@ async def test_a_route_refuses_a_caller_with_every_right_but_its_own(call, missi
         return right != missing
 
     loop = SimpleNamespace(source=SimpleNamespace(status=lambda key: Status()))
-    app = create_app(
-        AdminContext(loop, SimpleNamespace(allows=allows), Config(), loopback_only=False)
-    )
+    app = create_app(AdminContext(loop, SimpleNamespace(allows=allows), loopback_only=False))
     method, path = call.split()
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
         answer = await client.request(method, f"http://localhost/v1/rollouts/shop/bot/{path}")

@@ -16,7 +16,6 @@ from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.look_context import Evidence
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.snapshot import Snapshot
-from rampgate.spec.config import Config
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
@@ -51,7 +50,7 @@ async def admin(database, **statuses):
     known = {Key("shop", name): status for name, status in statuses.items()}
     with contextlib.closing(Store(database)) as store:
         loop = ControlLoop(SimpleNamespace(keys=known.keys, status=known.get), store)
-        app = create_app(AdminContext(loop, SharedToken(None), Config(), loopback_only=True))
+        app = create_app(AdminContext(loop, SharedToken(None), loopback_only=True))
         async with httpx.AsyncClient(
             transport=httpx.ASGITransport(app), base_url="http://localhost"
         ) as client:
@@ -80,8 +79,8 @@ async def test_trouble_is_listed_first_and_every_state_has_its_pages(tmp_path):
         groups = (await client.get("/")).text.split('<ul class="card rows">')[1:]
         assert [re.findall(r'data-key="shop/([\w-]+)"', group) for group in groups] == [
             ["rolling-back", "rolled-back", "invalid", "paused", "unseen"],
-            ["running"],
-            ["idle", "mended", "promoted"],
+            ["promoted", "running"],
+            ["idle", "mended"],
         ]
         for name in states:
             for tab in ("", "/history", "/plan", "/preflight", "/answers", "/review"):
@@ -168,7 +167,7 @@ def test_a_chart_always_shows_the_latest_value_and_the_margin(looks, margin):
 def test_reports_keep_a_null_result_an_override_and_what_came_after(tmp_path):
     brief = POLICY | {"stages": [{"canary": {"percent": 5}}], "deadline": "1s", "interval": "200ms"}
     with ModelServer() as model:
-        v1, v2, v3 = ({"name": f"v{n}", "url": model.url} for n in (1, 2, 3))
+        v1, v2, v3 = ({"name": f"v{n}", "url": f"{model.url}/v{n}"} for n in (1, 2, 3))
         with Standalone(
             tmp_path, brief | {"hypothesis": "It helps."}, {"stable": v1, "candidate": v2}
         ) as run:

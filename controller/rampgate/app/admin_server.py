@@ -36,7 +36,7 @@ async def running_controller(
     if tokenless and not is_loopback(admin[0]):
         raise UserError(f"--admin {admin[0]} is open to other machines; set RAMPGATE_TOKEN")
     loop = ControlLoop(source, store, extensions_for(config, store), store.clock)
-    app = create_app(AdminContext(loop, authorizer, config, loopback_only=tokenless))
+    app = create_app(AdminContext(loop, authorizer, loopback_only=tokenless))
     with bind(admin) as listener:
         async with loop.running(), serving_asgi(app, listener) as url:
             yield url

@@ -119,7 +119,7 @@ ConfigFile = Annotated[
         "--config",
         metavar="FILE",
         envvar="RAMPGATE_CONFIG",
-        help="Names the judges, Prometheus servers and notifiers.",
+        help="Names the judges, Prometheus servers, Datadog accounts and notifiers.",
     ),
 ]
 

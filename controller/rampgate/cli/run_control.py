@@ -94,11 +94,17 @@ def promote(
     force: Annotated[bool, typer.Option("--force", help="Overrule the evidence.")] = False,
     options: CommandOptions,
 ) -> None:
-    """Give the candidate all traffic with no verdict. Recorded as an override."""
-    if not (force and reason and reason.strip()):
+    """Give the candidate all traffic with no verdict, or end its holdback. It is an override."""
+    has_reason = bool(reason and reason.strip())
+    # After the promotion only a holdback is left to end, and no verdict to overrule.
+    if has_reason and not force:
+        status = connect(options).get(name).status
+        force = status.phase == "Promoted"
+        options.run = status.run if options.run is None else options.run
+    if not (force and has_reason):
         raise UserError(
-            "promote overrules the evidence, so it needs --force and --reason; "
-            "to pass an approval stage, use `rampgate approve`"
+            "promote overrules the evidence, so it needs --force and --reason; to end a holdback, "
+            "--reason is enough; to pass an approval stage, use `rampgate approve`"
         )
     _send_and_show(name, "promote", options, reason=reason)
 

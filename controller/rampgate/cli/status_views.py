@@ -1,5 +1,6 @@
 """Status and history, laid out for a terminal."""
 
+import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from rampgate.cli.client import ObservedRollout
 from rampgate.cli.terminal import plain
-from rampgate.messages import numbers, tables
+from rampgate.messages import bake_status, numbers, tables
 from rampgate.spec.quantities import roughly
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import ArmStatus, HistoryEntry
@@ -39,7 +40,12 @@ def list_view(rollouts: Sequence[ObservedRollout], namespaces: bool) -> Renderab
         stage = None
         if status.stage and status.stages and status.phase in ("Progressing", "Holding"):
             stage = status.stages[status.stage.index]
-        rest = (stage, status.serving, status.candidate, status.run, status.reason)
+        reason = status.reason
+        if status.bake:
+            left = bake_status.time_left(status.bake, time.time())
+            stage = f"bake, {left} left" if left else "bake"
+            reason = status.bake.alert or reason
+        rest = (stage, status.serving, status.candidate, status.run, reason)
         table.add_row(
             plain(rollout.key if namespaces else rollout.key.name),
             _styled(status.phase or tables.NOTHING),
@@ -53,9 +59,9 @@ def history_view(entries: Sequence[HistoryEntry]) -> RenderableType:
     for column in table.columns[:3]:
         column.no_wrap = True
     for entry in entries:
-        time = datetime.fromtimestamp(entry.time, UTC).strftime("%Y-%m-%d %H:%M:%S")
+        when = datetime.fromtimestamp(entry.time, UTC).strftime("%Y-%m-%d %H:%M:%S")
         what = plain(entry.message, "bold" if entry.override else "")
-        table.add_row(time, str(entry.run), _styled(entry.phase), what)
+        table.add_row(when, str(entry.run), _styled(entry.phase), what)
     return table
 
 
@@ -66,7 +72,11 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
         facts += [f"run {status.run} of {status.candidate}", f"plan {(status.plan_hash or '')[:8]}"]
     phase = _styled(status.phase or "Not seen by a controller yet")
     yield Text("  ").join([plain(name, "bold"), phase, plain(", ".join(facts), "dim")])
+    if status.bake and status.bake.alert:
+        yield plain(f"{bake_status.headline(status, status.bake)}.", "bold red")
     yield plain(status.message or "")
+    if status.bake:
+        yield plain(bake_status.outlook(status, status.bake, time.time()), "cyan")
     for warning in status.warnings:
         yield plain(f"Warning: {warning}", "yellow")
     if waiting := status.pending.dump():
@@ -79,7 +89,12 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
     if status.metrics:
         yield Text()
         yield _metrics(status.metrics)
-        yield from (plain(f"{m.name}: {m.note}", "dim") for m in status.metrics if m.note)
+        for metric in status.metrics:
+            if endings := tables.endings(metric):
+                yield plain(f"{metric.name}: how requests ended", "dim")
+                yield from (plain(f"  {line}", "dim") for line in endings)
+            if metric.note:
+                yield plain(f"{metric.name}: {metric.note}", "dim")
 
 
 def _stages(status: Status, stage: StageStatus) -> Text:
@@ -124,7 +139,7 @@ def _difference(metric: MetricStatus) -> Text:
 
 
 def _arm(metric: MetricStatus, arm: ArmStatus) -> Text:
-    return _two_lines(tables.value(metric, arm), f"{arm.units:,} units")
+    return _two_lines(tables.value(metric, arm), tables.units(arm))
 
 
 def _two_lines(first: str, second: str) -> Text:

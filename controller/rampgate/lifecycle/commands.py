@@ -23,7 +23,7 @@ class CommandRefused(Exception):
 
 def available(status: Status) -> list[str]:
     """The commands to offer a person, the most urgent first: those that would change something.
-    `promote` and `preview` need more than a click, and are left out."""
+    `preview`, and a `promote` that overrules the evidence, need more than a click."""
     if status.state is None or status.pending.rollback:
         return []
     run = _run_under_way(status)
@@ -32,9 +32,10 @@ def available(status: Status) -> list[str]:
         "resume": run and run.paused,
         "pause": run and not run.paused,
         "veto": run,
+        "promote": status.state.run and not run,
         "retry": status.phase in ("RolledBack", "Stopped"),
     }
-    command = Command(run=status.run)
+    command = Command(run=status.run, reason="to be given")
     names = [name for name in changes if changes[name] and not why_not(name, command, status)]
     return ["rollback", *names] if has_effect(status, Rollback()) else names
 

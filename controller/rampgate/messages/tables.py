@@ -2,7 +2,7 @@
 
 import re
 
-from rampgate.messages.numbers import change, level, signed, size
+from rampgate.messages.numbers import change, counted, level, signed, size
 from rampgate.spec.state import ArmStatus
 from rampgate.spec.status import MetricStatus
 
@@ -18,6 +18,21 @@ def visible(text: str) -> str:
 
 def value(metric: MetricStatus, arm: ArmStatus) -> str:
     return NOTHING if arm.value is None else level(metric, arm.value)
+
+
+def units(arm: ArmStatus) -> str:
+    return counted(arm.units, "unit")
+
+
+def endings(metric: MetricStatus) -> list[str]:
+    """For an errors metric, how each arm's requests ended."""
+    arms = (("Stable", metric.control.endings), ("Candidate", metric.candidate.endings))
+    return [
+        f"{name}: {ended.succeeded:,} succeeded, {ended.failed:,} failed, "
+        f"{ended.abandoned:,} abandoned, {ended.unread:,} not read"
+        for name, ended in arms
+        if ended
+    ]
 
 
 def difference(metric: MetricStatus) -> str:

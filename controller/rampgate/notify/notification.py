@@ -1,15 +1,16 @@
 """What the outbox holds, and what a notifier makes of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from rampgate.messages import tables
+from rampgate.messages import bake_status, tables
 from rampgate.spec.base import digest
 from rampgate.spec.config import KeySource
 from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry, Record
-from rampgate.spec.status import MetricStatus, Status
+from rampgate.spec.status import BakeStatus, MetricStatus, Status
 
 
 class Notification(Record):
@@ -24,6 +25,7 @@ class Notification(Record):
     candidate: str | None = None
     plan_hash: str | None = None
     metrics: tuple[MetricStatus, ...] = ()
+    bake: BakeStatus | None = None
     link: str | None = None
 
     @property
@@ -39,6 +41,13 @@ class Notification(Record):
         return tables.visible(self.entry.message)
 
     @property
+    def bake_note(self) -> str | None:
+        if not self.bake or self.bake.alert:
+            return None
+        left = bake_status.time_left(self.bake, self.entry.time)
+        return left and f"It bakes for about {left} more, while the errors guardrails go on acting."
+
+    @property
     def numbers(self) -> dict[str, str]:
         """A line for each metric that has a value."""
         return {
@@ -48,7 +57,8 @@ class Notification(Record):
     @property
     def remedy(self) -> str | None:
         """How to stop it, where there is still something to stop."""
-        if self.entry.phase == "Holding" and self.entry.reason != Reason.SCALING_UP:
+        holding = self.entry.phase == "Holding" and self.entry.reason != Reason.SCALING_UP
+        if holding or self.entry.reason == Reason.BAKE_BREACHED:
             return f"kubectl rampgate rollback {self.rollout} -n {self.namespace}"
         return None
 
@@ -80,6 +90,8 @@ def notification_of(
     journal = status.state.journal if status.state else ()
     moved_on = any(later.kind == "transition" and later.id > entry.id for later in journal)
     same_run = entry.run == status.run
+    # They were measured before the promotion, and would deny what has happened since.
+    stale_metrics = moved_on or _follows_bake(entry, journal)
     return Notification(
         namespace=key.namespace,
         rollout=key.name,
@@ -88,8 +100,16 @@ def notification_of(
         serving=None if moved_on else status.serving,
         candidate=status.candidate if same_run else None,
         plan_hash=status.plan_hash if same_run else None,
-        metrics=() if moved_on else status.metrics,
+        metrics=() if stale_metrics else status.metrics,
+        bake=None if moved_on else status.bake,
         link=dashboard and f"{dashboard}/rollouts/{key}",
+    )
+
+
+def _follows_bake(entry: HistoryEntry, journal: Sequence[HistoryEntry]) -> bool:
+    """Whether it is a bake's alert, or comes after one in the same run."""
+    return any(
+        e.reason in bake_status.ALERTS and e.run == entry.run and e.id <= entry.id for e in journal
     )
 
 
@@ -105,5 +125,6 @@ def _line(metric: MetricStatus) -> str:
         "": tables.aim(metric),
     }
     values += [word + text for word, text in facts.items() if text != tables.NOTHING]
-    units = f", {metric.candidate.units:,} units" if metric.candidate.units else ""
-    return f"{metric.verdict}: {', '.join(values)}{units}"
+    if metric.candidate.units:
+        values.append(tables.units(metric.candidate))
+    return ". ".join([f"{metric.verdict}: {', '.join(values)}", *tables.endings(metric)])

@@ -19,18 +19,23 @@ _TITLES = {
     "RolledBack": "🔴 Rolled back",
     "Stopped": "⚫ Stopped",
 }
+_TITLES_BY_REASON = {
+    Reason.LONG_HOLD: "🟠 Still holding",
+    Reason.BAKE_BREACHED: "🔴 Failing after its promotion",
+    Reason.SHARED_OUTAGE: "🔴 Both versions are failing",
+}
 
 
 def post(settings: SlackConfig, notification: Notification, now: float) -> Post:
-    long_hold = notification.entry.reason == Reason.LONG_HOLD
-    phase = "🟠 Still holding" if long_hold else _TITLES.get(notification.entry.phase, "")
+    entry = notification.entry
+    phase = _TITLES_BY_REASON.get(entry.reason) or _TITLES.get(entry.phase, "")
     title = f"{phase}: {notification.subject}"
     numbers = "\n".join(f"• {name} is {line}" for name, line in notification.numbers.items())
     remedy = notification.remedy and f"To stop it: {notification.remedy}"
     blocks: list[dict[str, Any]] = [{"type": "header", "text": _plain(title, HEADER_LENGTH)}]
     blocks += [
         {"type": "section", "text": _plain(text, SECTION_LENGTH)}
-        for text in filter(None, (notification.text, numbers, remedy))
+        for text in filter(None, (notification.text, notification.bake_note, numbers, remedy))
     ]
     blocks.append({"type": "context", "elements": _footer(notification)})
     body = {

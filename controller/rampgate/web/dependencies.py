@@ -12,7 +12,6 @@ from fastapi import Depends, HTTPException, Query, Request
 
 from rampgate.control.access import Authorizer, Right
 from rampgate.control.loop import ControlLoop
-from rampgate.spec.config import Config
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry, State
 from rampgate.spec.status import Status
@@ -33,7 +32,6 @@ class AdminContext:
 
     loop: ControlLoop
     authorizer: Authorizer
-    config: Config
     loopback_only: bool
     """Callers need no token, so only requests addressed to this machine are answered."""
 

@@ -30,9 +30,12 @@ _OF_A_ROLLOUT = {
     "rollout_candidate_share": ([], "The share of units that the run's candidates serve."),
     "rollout_hold_timestamp_seconds": ([], "While it holds: when the stage's first hold began."),
     "rollout_rollback_timestamp_seconds": ([], "When it was rolled back, if that was recent."),
-    "rollout_evidence_timestamp_seconds": ([], "In a run: when a router last reported here."),
+    "rollout_evidence_timestamp_seconds": ([], "In a run or bake: when a router last reported."),
+    "rollout_bake_end_timestamp_seconds": ([], "While a promotion bakes: when that is due to end."),
+    "rollout_bake_breached": ([], "In a bake: 1 while a breach or a shared outage stands."),
     "metric_value": (["metric", "arm"], "A metric's value in an arm."),
     "metric_units": (["metric", "arm"], "The units that the value rests on."),
+    "metric_requests": (["metric", "arm", "ending"], "For errors: an arm's requests, by ending."),
     "metric_difference": (["metric"], "Candidate minus control."),
     "metric_interval": (["metric", "end"], "The ends of the difference's interval."),
     "metric_margin": (["metric"], "The difference at which the candidate is too much worse."),
@@ -63,7 +66,7 @@ class Telemetry(Extension):
         self._looks += 1
         if now > self._due_at.pop(snapshot.key, now) + LATE_AFTER:
             self._late_looks += 1
-        if status.state and (run := status.state.run):
+        if status.state and (run := status.state.measured_run):
             self._due_at[snapshot.key] = now + run.plan.interval
 
     def totals(self, source: RolloutSource, store_up: bool) -> Iterator[Metric]:
@@ -113,12 +116,15 @@ class Telemetry(Extension):
             if entry.kind == "transition" and entry.phase == "RolledBack"
         )
         yield "rollout_rollback_timestamp_seconds", [], max(rollbacks, default=None)
-        if not (state and (run := state.run)):
-            return
-        yield "rollout_stage", [], run.stage + 1
-        if not run.by_weights:
-            heard = max(self._heard_at.get(key, self._started_at), run.started_at)
+        if status.bake:
+            yield "rollout_bake_end_timestamp_seconds", [], status.bake.ends_at
+            yield "rollout_bake_breached", [], status.bake.alert is not None
+        if state and (measured := state.measured_run) and not measured.by_weights:
+            heard = max(self._heard_at.get(key, self._started_at), measured.started_at)
             yield "rollout_evidence_timestamp_seconds", [], heard
+        if not (state and state.run):
+            return
+        yield "rollout_stage", [], state.run.stage + 1
         for metric in status.metrics:
             yield from _metric_series(metric)
 
@@ -128,6 +134,8 @@ def _metric_series(metric: MetricStatus) -> Iterator[_Series]:
     for arm, figures in (("stable", metric.control), ("candidate", metric.candidate)):
         yield "metric_value", [name, arm], figures.value
         yield "metric_units", [name, arm], figures.units
+        for ending, count in figures.endings or ():
+            yield "metric_requests", [name, arm, ending], count
     yield "metric_difference", [name], metric.difference
     for end, value in zip(("low", "high"), metric.interval or (), strict=False):
         yield "metric_interval", [name, end], value

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from rampgate.messages import numbers
@@ -33,6 +33,12 @@ _MEANINGS = {
     "judge": "Share of answers that pass: {0.question}",
     "disagreement": "Share of requests on which the two models differ",
     "drift": "How far apart the two models' predictions lie, as distributions",
+}
+_MEANINGS_BY_UNIT = {
+    "errors": "Share of users with a request that fails",
+    "check": "Share of users with an answer that fails the {0.kind} check",
+    "tokens": "Tokens per user ({0.of})",
+    "cost": "Cost per user",
 }
 _AGGREGATES = {"any": "Share of users with", "sum": "Total per user of", "mean": "Mean per user of"}
 _LETTER = 1.5
@@ -133,6 +139,8 @@ def _meaning(metric: Metric) -> str:
     if outcome := metric.outcome:
         window = format_duration(outcome.window)
         return f"{_AGGREGATES[outcome.aggregate]} “{outcome.event}” within {window}"
+    if metric.per == "unit":
+        return _MEANINGS_BY_UNIT[metric.kind].format(metric.source)
     return _MEANINGS[metric.kind].format(metric.source)
 
 
@@ -146,12 +154,22 @@ def _explanation(status: MetricStatus, metric: Metric | None, ended: bool) -> st
     no_units = not (status.control.units or status.candidate.units)
     if metric and metric.source.needs_live_users and no_units and not ended:
         return "It is measured on users whom the candidate serves, once their window has closed."
+    if status.verdict == "breached" and not status.interval and _more_abandoned(status):
+        return "The candidate does harm: more of its clients give up before they have an answer."
     if status.difference is None or status.verdict == "waiting":
         return "The run ended before there was enough data." if ended else "Not enough data yet."
     if metric and metric.drift:
         apart = f"The predictions are {_size(status, status.difference)} apart"
         return f"{apart}; {_size(status, status.margin or 0)} is allowed."
     return " ".join(_comparison(status, status.difference, ended))
+
+
+def _more_abandoned(status: MetricStatus) -> bool:
+    """Whether abandoned requests, more than failed ones, set the arms apart."""
+    control, candidate = status.control.endings, status.candidate.endings
+    if not (control and candidate):
+        return False
+    return candidate.abandoned_share - control.abandoned_share > max(status.difference or 0, 0)
 
 
 def _comparison(status: MetricStatus, difference: float, ended: bool) -> Iterator[str]:
@@ -196,6 +214,9 @@ def _metric_chart(
                 value = then.candidate.value if metric.is_threshold else then.difference
                 stage = titles.get(look.stage, "")
                 points.append(ChartPoint(look.time, stage, value, then.interval))
+    if status.verdict == "breached" and not status.interval:
+        # The earlier looks' band did not decide either, and would seem to deny the breach.
+        points = [replace(point, interval=None) for point in points]
     scale, unit = (100, " pp") if status.is_rate else (1, "")
     return chart(points, list(_reference_lines(status, metric)), scale, unit)
 

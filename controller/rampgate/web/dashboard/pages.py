@@ -16,6 +16,7 @@ from markupsafe import Markup
 from rampgate.control.access import Right, SharedToken
 from rampgate.decision.stages.kinds import KINDS
 from rampgate.errors import Unreachable
+from rampgate.messages import bake_status
 from rampgate.preflight.results import CaseResult
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
@@ -240,6 +241,7 @@ async def get_report(asked: Requested, format: Literal["html", "markdown"] = "ht
     await _add_evidence(asked.rollout, view, REPORT_LINES)
     assert view.run
     transitions = [entry for entry in view.history if entry.kind == "transition"]
+    events = [e for e in view.history if e.kind == "transition" or e.reason in bake_status.ALERTS]
     style = (STATIC / "dashboard.css").read_text()
     style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{style_hash}'"
@@ -248,7 +250,8 @@ async def get_report(asked: Requested, format: Literal["html", "markdown"] = "ht
         view=view,
         ended_at=ended_at,
         promotion=next((e for e in transitions if e.phase == "Promoted"), None),
-        afterwards=[e for e in transitions if ended_at is not None and e.time > ended_at],
+        afterwards=[e for e in events if ended_at is not None and e.time > ended_at],
+        baking=asked.view.status if asked.view.status.bake else None,
         overrides=list(filter(is_override, transitions)),
         results=await _case_results(asked),
         text=_plan_text(view.run.plan),
@@ -278,7 +281,7 @@ async def _find_run(rollout: AuthorizedRollout, number: int | None) -> RunView:
 
 
 def _as_it_ended(key: Key, record: RunRecord) -> RunView:
-    status = record.status or Status(run=record.number)
+    status = (record.status or Status(run=record.number)).replace(bake=None)
     return RunView(key, status, present=False, run=record.run, record=record)
 
 

@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from rampgate.messages import numbers, tables
+from rampgate.messages import bake_status, numbers, tables
 from rampgate.responses.json_documents import embedded
 from rampgate.spec.quantities import format_duration, roughly
 from rampgate.web.dashboard import stage_views, summary
@@ -55,7 +55,8 @@ def _environment(markdown: bool) -> Environment:
         auto_reload=False,
     )
     environment.globals.update(numbers=numbers, tables=tables, summary=summary)
-    environment.globals.update(stage_views=stage_views, turns=_turns, turn=_turn)
+    environment.globals.update(bake_status=bake_status, stage_views=stage_views)
+    environment.globals.update(turns=_turns, turn=_turn)
     environment.filters.update(
         utc=_utc,
         ago=_ago,

@@ -1,11 +1,11 @@
 """Where a run stands in its plan, where the traffic goes, and which arm leads in a stage."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from rampgate.decision.stages.kinds import stage_kind
-from rampgate.messages import numbers, tables
+from rampgate.messages import bake_status, numbers, tables
 from rampgate.routing import Allocation, routing_of, shares_by_arm, stage_cohort
 from rampgate.spec.quantities import format_duration, roughly
 from rampgate.spec.reasons import Reason
@@ -33,11 +33,8 @@ class StageView:
     state: Literal["passed", "current", "failed", "ended", "ahead", "unreached"]
     detail: str
     progress: float | None = None
-
-    @property
-    def purpose(self) -> str:
-        """Without the database an ended run has no plan, and its stages' titles name the kinds."""
-        return PURPOSES.get(self.title.partition(" ")[0], "")
+    purpose: str = ""
+    """Without the database an ended run has no plan to tell it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +69,21 @@ def of_run(status: Status, run: Run | None, ended: bool) -> list[StageView]:
             views.append(StageView(title, "unreached", "not reached"))
         else:
             views.append(StageView(title, "ahead", _requirement(planned.get(index))))
-    return views
+    purposes = {index: PURPOSES[stage.kind] for index, stage in planned.items()}
+    return [replace(view, purpose=purposes.get(index, "")) for index, view in enumerate(views)]
+
+
+def of_bake(status: Status, now: float) -> list[StageView]:
+    """A bake under way, drawn as one more stage."""
+    if not (status.bake and status.state and status.state.bake):
+        return []
+    left = bake_status.time_left(status.bake, now)
+    detail = f"about {left} left" if left else "under way"
+    progress = min((now - status.state.bake.started_at) / status.state.bake.plan.bake, 1)
+    purpose = "The errors guardrails go on acting after the promotion"
+    if status.bake.alert:
+        return [StageView("bake", "failed", bake_status.label(status.bake).lower(), None, purpose)]
+    return [StageView("bake", "current", detail, progress, purpose)]
 
 
 def _current(title: str, status: Status, stage: StageStatus) -> StageView:
@@ -102,7 +113,7 @@ def traffic(status: Status) -> ArmBar | None:
     if routing is None:
         return None
     run = routing.run
-    if not (run and routing.allocation):
+    if not (run and routing.allocation) or status.bake:
         return ArmBar("Traffic", [BarSection(routing.stable.name, 100, CONTROL)])
     serves_unenrolled = CANDIDATE if stage_kind(run.current).follows_promotion else CONTROL
     served: dict[int, float] = defaultdict(float)

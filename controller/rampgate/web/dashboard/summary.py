@@ -6,7 +6,8 @@ from typing import Any
 
 from rampgate.decision.stages.kinds import stage_kind
 from rampgate.lifecycle import commands
-from rampgate.messages import numbers
+from rampgate.messages import bake_status, numbers
+from rampgate.messages.lifecycle import bake_message
 from rampgate.routing import rollback_target, routing_of, shares_by_arm
 from rampgate.spec.reasons import Reason, Urgency
 from rampgate.spec.state import CONTROL, HistoryEntry, Run
@@ -31,6 +32,7 @@ _BUTTONS = {
     "resume": ("Resume", "The run goes on.", ""),
     "pause": ("Pause", "The run stays at its present share. Guardrails still act.", ""),
     "veto": ("Veto", "The run holds, whatever the numbers say, until the veto is lifted.", ""),
+    "promote": ("End holdback", "The users who were held back get the promoted version.", ""),
     "retry": ("Retry", "The spec's candidate gets a fresh run, from the first stage.", ""),
 }
 
@@ -74,6 +76,8 @@ def _classify(status: Status, alerting: bool) -> tuple[str, str, ListPriority]:
     running = bool(status.state and status.state.run)
     if status.pending.rollback or status.reason == Reason.SCALING_UP:
         return "Rolling back", "bad", ListPriority.ALARM
+    if status.bake and status.bake.alert:
+        return bake_status.label(status.bake), "bad", ListPriority.ALARM
     if running and alerting:
         return label, "bad", ListPriority.ALARM
     if status.phase == "RolledBack":
@@ -86,6 +90,8 @@ def _classify(status: Status, alerting: bool) -> tuple[str, str, ListPriority]:
         return _HOLD_LABELS.get(status.reason, label), tone, ListPriority.WAITING
     if _is_blocked(status):
         return "Blocked", "warn", ListPriority.WAITING
+    if status.bake:
+        return bake_status.label(status.bake), tone, ListPriority.RUNNING
     return label, tone, ListPriority.RUNNING if running else ListPriority.SETTLED
 
 
@@ -103,6 +109,17 @@ def _is_blocked(status: Status) -> bool:
     return not state.run and status.reason != at_rest
 
 
+def latest_word(status: Status) -> str | None:
+    """The message, unless a bake's alert has overtaken it. That is then among the warnings."""
+    state = status.state
+    if state and state.bake and state.bake.breach:
+        names = state.serving.name, state.earlier[0].name
+        return bake_message("suspected", state.bake.breach, *names)
+    journal = state.journal if state else ()
+    alert = status.bake.alert if status.bake else None
+    return next((e.message for e in reversed(journal) if e.reason == alert), status.message)
+
+
 def is_override(entry: HistoryEntry) -> bool:
     """Whether a person, and not the evidence, decided."""
     return entry.override or entry.reason == Reason.MANUAL_ROLLBACK
@@ -117,6 +134,8 @@ def headline(status: Status, present: bool = True) -> str:
         return f"Returning from {status.serving} to {state.returning_to.name}"
     if state and state.run:
         return _under_way(status, state.run)
+    if status.bake and present:
+        return bake_status.headline(status, status.bake)
     candidate = status.candidate or "The candidate"
     if status.phase == "Promoted":
         return f"{candidate} was promoted" + (" and serves everyone" if present else "")
@@ -167,9 +186,11 @@ def _rollback_button(status: Status) -> CommandButton:
     assert status.state, "no command is available without one"
     earlier = rollback_target(status, None)
     target = earlier or status.state.serving
-    rejected = status.serving if earlier else status.candidate
+    rejected = status.state.serving.name if earlier else status.candidate
     if status.state.run and status.state.run.current.bandit:
         rejected = "Each candidate"
     when = "at once" if target.parked_replicas is None else "once it has been scaled up"
     effect = f"Everyone goes to {target.name} {when}. {rejected} stays out until a retry."
+    if status.bake and status.bake.returned:
+        effect = f"Everyone stays on {target.name}. {rejected} stays out until a retry."
     return CommandButton("rollback", "Roll back", effect, "risky" if earlier else "danger", {})

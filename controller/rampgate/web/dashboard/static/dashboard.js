@@ -101,6 +101,7 @@ function confirmCommand(button) {
   const dialog = $("#confirm"), form = $("#confirm form"), submit = $("#confirmed");
   const { command, effect, fields } = button.dataset;
   form.reset();
+  form.reason.required = command === "promote";
   if (form.by) form.by.value = remembered("name");
   $("#confirm-title").textContent = `${button.textContent}: ${form.dataset.name}`;
   $("#confirm-effect").textContent = effect;

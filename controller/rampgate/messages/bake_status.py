@@ -1,0 +1,42 @@
+"""What every screen says of a promotion that is baking."""
+
+from rampgate.spec.quantities import roughly
+from rampgate.spec.reasons import Reason
+from rampgate.spec.status import BakeStatus, Status
+
+ALERTS = (Reason.BAKE_BREACHED, Reason.SHARED_OUTAGE)
+
+
+def label(bake: BakeStatus) -> str:
+    if bake.returned:
+        return "Returned"
+    if bake.alert == Reason.SHARED_OUTAGE:
+        return "Shared outage"
+    return "Bake breached" if bake.alert else "Baking"
+
+
+def time_left(bake: BakeStatus, now: float) -> str | None:
+    """None where evidence, and not the clock, will end it."""
+    return roughly(bake.ends_at - now) if bake.ends_at > now and not bake.returned else None
+
+
+def headline(status: Status, bake: BakeStatus) -> str:
+    if bake.returned:
+        return f"{status.candidate} broke a guardrail; {status.serving} serves everyone for now"
+    if bake.alert == Reason.SHARED_OUTAGE:
+        return f"{status.serving} serves everyone and is failing, as {status.previous} did too"
+    if bake.alert:
+        return f"{status.serving} broke a guardrail, and still serves everyone"
+    return f"{status.serving} was promoted and serves everyone"
+
+
+def outlook(status: Status, bake: BakeStatus, now: float) -> str:
+    """What will happen next, and when."""
+    if bake.returned:
+        return (
+            f"If {status.serving} does better, {status.candidate} is rolled back. "
+            f"If it fails just as much, {status.candidate} serves again."
+        )
+    left = time_left(bake, now)
+    until = f"for about {left} more" if left else "until the controller has seen enough of it"
+    return f"Baking {until}: the errors guardrails go on watching {status.serving}."
