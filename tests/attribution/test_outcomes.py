@@ -21,7 +21,7 @@ def test_a_unit_counts_only_once_its_window_has_closed(store):
     assert stored.totals(99) == (0, 0, 0)
     assert stored.gather(99).feeds == {"sales": OutcomeFeed(T + 10, open=2)}
     assert stored.totals(100) == (2, 2, 1)
-    assert stored.gather(100).feeds == {"sales": OutcomeFeed(T + 10)}
+    assert stored.gather(100).feeds == {"sales": OutcomeFeed(T + 10, reporting={1: 1})}
 
 
 def test_a_dead_feed_is_not_zero(store):
@@ -65,7 +65,7 @@ def test_an_exposure_that_arrives_late_is_settled_from_its_own_time(store):
     assert stored.totals(200) == (1, 1, 0)
     stored.expose(["ann", "bob"], at=10, now=201)
     assert stored.totals(201) == (2, 2, 2)
-    assert stored.gather(201).feeds == {"sales": OutcomeFeed(T + 60)}
+    assert stored.gather(201).feeds == {"sales": OutcomeFeed(T + 60, reporting={1: 2})}
 
 
 def test_a_repeated_id_counts_once(store):
@@ -183,7 +183,19 @@ def test_any_order_of_arrival_ends_in_the_same_sums(store, monkeypatch, seed):
     ]
     sums = stored.sums(900)
     assert (sums.units, sums.y, sums.yy) == (len(values), sum(values), sum(v * v for v in values))
-    assert stored.gather(900).feeds == {"sales": OutcomeFeed(T + 900)}
+
+    untimed = [event for now, event in arrivals if len(event) == 3 and now == event[1]]
+    late = [
+        sum(value for buyer, at, value in untimed if buyer == user and at - first > 100)
+        for user, first in firsts.items()
+    ]
+    buyers = {user for user, at, _ in sales if user in firsts and -5 <= at - firsts[user] <= 100}
+    assert stored.gather(900).feeds["sales"] == OutcomeFeed(
+        T + 900,
+        late={1: sum(late)},
+        late_squares={1: sum(value * value for value in late)},
+        reporting={1: len(buyers)},
+    )
 
 
 def test_what_the_canary_did_to_a_unit_is_not_its_covariate_in_the_holdback(store):

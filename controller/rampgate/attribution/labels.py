@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from rampgate.attribution.storage import NewOutcomes, RunStorage, StoredPrediction
+from rampgate.attribution.outcomes import event_key
+from rampgate.attribution.storage import LabelCounts, NewOutcomes, RunStorage, StoredPrediction
 from rampgate.evidence.batch import Prediction
-from rampgate.evidence.builder import BatchBuilder
-from rampgate.metrics.label import score_label
+from rampgate.evidence.builder import BatchBuilder, CohortBuilder
+from rampgate.metrics.label import labelled_class, score_label
 from rampgate.routing import BASELINE
 from rampgate.spec.sources import LabelSource
 from rampgate.spec.state import UNENROLLED
@@ -35,17 +36,19 @@ def add_predictions(storage: RunStorage, predictions: Sequence[Prediction]) -> N
                 del new[stored.request]
             elif stored.due is not None:
                 progress.labelled -= 1
-        _join(storage, source, {request: _scorable(p) for request, p in new.items()})
+        _join(storage, index, source, {request: _scorable(p) for request, p in new.items()})
 
 
 def attach_labels(storage: RunStorage, arrived: NewOutcomes) -> None:
     """Give waiting predictions the labels that have just come."""
     for index, source in _sources(storage).items():
-        labels = arrived.get(source.event, ())
-        requests = {request for _, _, request in labels if request is not None}
+        labels = arrived.get(event_key(source.event), ())
+        counts_of(storage, index).posted += len(labels)
+        requests = {request for _, _, request, _ in labels if request is not None}
         if requests and storage.progress.unscored.get(index):
             waiting = storage.predictions(index, requests)
-            _join(storage, source, {p.request: p.prediction for p in waiting if p.due is None})
+            unlabelled = {p.request: p.prediction for p in waiting if p.due is None}
+            _join(storage, index, source, unlabelled)
 
 
 def score_due(storage: RunStorage, now: float, limit: int) -> int:
@@ -58,8 +61,7 @@ def score_due(storage: RunStorage, now: float, limit: int) -> int:
     scored = defaultdict(list)
     for stored in due:
         prediction = stored.prediction
-        scores = _scores(sources[prediction.metric], stored)
-        builder[prediction.cohort].add(prediction.metric, prediction.unit, prediction.time, scores)
+        _score(builder[prediction.cohort], sources[prediction.metric], stored)
         scored[prediction.metric].append(stored.request)
     for batch in builder.build():
         # A label's bad event counts at the share among enrolled units, so only theirs are kept.
@@ -72,11 +74,17 @@ def score_due(storage: RunStorage, now: float, limit: int) -> int:
     return len(due)
 
 
+def counts_of(storage: RunStorage, metric: int) -> LabelCounts:
+    return storage.progress.labels.setdefault(metric, LabelCounts())
+
+
 def _sources(storage: RunStorage) -> dict[int, LabelSource]:
     return {index: m.label for index, m in enumerate(storage.run.plan.metrics) if m.label}
 
 
-def _join(storage: RunStorage, source: LabelSource, predictions: Mapping[int, Prediction]) -> None:
+def _join(
+    storage: RunStorage, metric: int, source: LabelSource, predictions: Mapping[int, Prediction]
+) -> None:
     """Store predictions with the labels that they have. A pair is due at once, and any other
     when its window ends."""
     labels = storage.outcomes.by_request(source.event, predictions) if predictions else []
@@ -90,17 +98,24 @@ def _join(storage: RunStorage, source: LabelSource, predictions: Mapping[int, Pr
         joined.append(StoredPrediction(request, prediction, truths.get(request), due))
     storage.put_predictions(joined)
     storage.progress.labelled += len(truths)
+    counts_of(storage, metric).matched += len(labels)
 
 
-def _scores(source: LabelSource, stored: StoredPrediction) -> dict[int, float]:
-    """By arm, where the request is in the measure's denominator."""
+def _score(builder: CohortBuilder, source: LabelSource, stored: StoredPrediction) -> None:
+    """An arm gets a value where the request is in the measure's denominator. The label's class
+    counts either way, since the classes show whether the measure could have failed."""
     assert stored.truth is not None
     truth = msgspec.json.decode(stored.truth)
-    return {
+    prediction = stored.prediction
+    scores = {
         arm: score
-        for arm, predicted in stored.prediction.predicted.items()
+        for arm, predicted in prediction.predicted.items()
         if (score := score_label(source, predicted, truth)) is not None
     }
+    builder.add(prediction.metric, prediction.unit, prediction.time, scores)
+    if (name := labelled_class(source, truth)) is not None:
+        for arm in prediction.predicted:
+            builder.histograms[prediction.metric][arm][name] += 1
 
 
 def _scorable(prediction: Prediction) -> Prediction:

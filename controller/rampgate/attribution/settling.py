@@ -5,15 +5,14 @@ through the outcomes in order of arrival revises what was settled before they ca
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rampgate.attribution import labels, windows
-from rampgate.attribution.storage import Exposures, RunStorage
+from rampgate.attribution.feeds import feeds_of
+from rampgate.attribution.outcomes import events_of
+from rampgate.attribution.storage import RunStorage
 from rampgate.evidence.batch import Batch, CohortBatch
 from rampgate.evidence.look_context import OutcomeFeed
-from rampgate.routing import BASELINE, allocation_of
-from rampgate.spec.policy import PolicySpec
 
 STEP = 5000
 """The units, labels or outcomes that one transaction takes on, where the caller brought fewer."""
@@ -52,7 +51,7 @@ def add_batch(storage: RunStorage, batch: Batch, now: float) -> None:
 
 def settle(storage: RunStorage, now: float, brought: int = 0) -> SettlingStep:
     """One step. It is longer for a caller that has just `brought` many rows."""
-    events = _events(storage.run.plan)
+    events = events_of(storage.run.plan)
     if not events:
         return SettlingStep({}, behind=False)
     limit = min(max(STEP, 2 * brought), 20 * STEP)
@@ -67,7 +66,7 @@ def settle(storage: RunStorage, now: float, brought: int = 0) -> SettlingStep:
     taken = [labels.score_due(storage, now, limit)]
     taken += (window.advance(now, alive_until.get(window.event), limit) for window in open_windows)
     behind = last_serial > storage.progress.swept or max(taken) >= limit
-    return SettlingStep(_feeds(storage, alive_until), behind)
+    return SettlingStep(feeds_of(storage, alive_until, now), behind)
 
 
 def _add_requests(storage: RunStorage, part: CohortBatch, now: float) -> None:
@@ -84,41 +83,14 @@ def _add_requests(storage: RunStorage, part: CohortBatch, now: float) -> None:
     windows.admit(outcome_windows, exposed, known)
 
 
-def _events(plan: PolicySpec) -> set[str]:
-    sources = [m.outcome or m.label for m in plan.metrics] + [s.interleave for s in plan.stages]
-    events = {source.event for source in sources if source}
-    if plan.primary and plan.primary.outcome and plan.primary.covariate:
-        events.add(plan.primary.covariate)
-    return events
-
-
 def _sweep(storage: RunStorage, open_windows: list[windows.AttributionWindow], until: int) -> None:
     progress = storage.progress
     if until <= progress.swept:
         return
-    if any(window.cursor.settled for window in open_windows) or any(progress.unscored.values()):
+    has_labels = any(metric.label for metric in storage.run.plan.metrics)
+    if has_labels or any(window.cursor.settled for window in open_windows):
         arrived = storage.outcomes.arrived(progress.swept, until)
         labels.attach_labels(storage, arrived)
         for window in open_windows:
-            window.revise(window.affected(arrived))
+            window.sweep(arrived, until)
     progress.swept = until
-
-
-def _feeds(storage: RunStorage, alive_until: Mapping[str, float]) -> dict[str, OutcomeFeed]:
-    """Units are counted in the cohort that the current stage is judged on."""
-    allocation = allocation_of(storage.run)
-    cohort = allocation.cohort if allocation and allocation.mode == "split" else BASELINE
-    exposures = storage.progress.exposures.get(cohort) or Exposures()
-    feeds = {}
-    for index, metric in enumerate(storage.run.plan.metrics):
-        if metric.outcome:
-            cursor = exposures.cursor(index)
-            waiting = exposures.units - cursor.closed
-            unheard = cursor.closed - cursor.settled
-            feeds[metric.name] = OutcomeFeed(
-                alive_until.get(metric.outcome.event), waiting, unheard
-            )
-        elif metric.label:
-            waiting = storage.progress.unscored.get(index, 0)
-            feeds[metric.name] = OutcomeFeed(alive_until.get(metric.label.event), waiting)
-    return feeds

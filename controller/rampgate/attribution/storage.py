@@ -8,9 +8,41 @@ from msgspec import Struct
 
 from rampgate.attribution.outcomes import FeedPosition
 from rampgate.evidence.batch import CohortBatch, Impression, Prediction
+from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import UnitOutcome
 from rampgate.routing import Cohort
 from rampgate.spec.state import Run
+
+
+class ArmOutcomes(Struct):
+    """What an arm's settled units were posted, beyond their values."""
+
+    reporting: int = 0
+    """Units with any outcome in their window."""
+    late_n: float = 0.0
+    late_y: float = 0.0
+    late_yy: float = 0.0
+    late_ny: float = 0.0
+    """Sums of the n and y that each unit would gain from late outcomes with no time."""
+
+    def add(self, reporting: bool, n: float, y: float, sign: int) -> None:
+        self.reporting += sign * reporting
+        self.late_n += sign * n
+        self.late_y += sign * y
+        self.late_yy += sign * y * y
+        self.late_ny += sign * n * y
+
+
+class LabelCounts(Struct):
+    """One metric's labels. A label may come before its prediction, so it is given a while."""
+
+    posted: int = 0
+    matched: int = 0
+    waited: int = 0
+    """Those posted that have had their while."""
+    waiting: int = 0
+    """What `waited` will be, a while after `waiting_since`."""
+    waiting_since: float = 0.0
 
 
 class WindowCursor(Struct):
@@ -23,6 +55,8 @@ class WindowCursor(Struct):
     closed: int = 0
     settled_to: float = -math.inf
     settled: int = 0
+    arms: dict[int, ArmOutcomes] = {}
+    """Kept in the canary, from the outcomes that have been swept."""
 
     def count(self, exposed_at: float, change: int) -> None:
         """Allow for a unit that appears, or leaves, behind the cursor."""
@@ -60,6 +94,9 @@ class RunProgress(Struct):
     """Predictions, by metric."""
     labelled: int = 0
     """Those of them that have their label."""
+    labels: dict[int, LabelCounts] = {}
+    """By metric."""
+    unknown_events: dict[str, int] = {}
     exposures: dict[str, Exposures] = {}
     """By cohort."""
     reported_until: float = 0.0
@@ -97,18 +134,21 @@ class RequestOutcome(Struct, gc=False):
 
 
 Units = Mapping[int, StoredUnit]
-Amounts = list[tuple[float, float]]
-"""The time and the amount of each of a unit's outcomes."""
-NewOutcomes = Mapping[str, list[tuple[float, int | None, int | None]]]
-"""By event: each outcome's time, unit and request, which are enough to find what it revises."""
+Amounts = list[tuple[float, float, int, bool]]
+"""Each of a unit's outcomes: its time, its amount, its serial, and whether it came with no time."""
+NewOutcomes = Mapping[str, list[tuple[float, int | None, int | None, bool]]]
+"""By `event_key`: each outcome's time, unit and request, and whether it came with no time. These
+are enough to find what it revises."""
 
 
 class OutcomeReader(Protocol):
-    """A rollout's outcomes. Units and requests go by their keys."""
+    """A rollout's outcomes. Units and requests go by their keys, and events by any spelling."""
 
     def request_key(self, request: str) -> int: ...
     def feeds(self, events: Collection[str]) -> dict[str, FeedPosition]: ...
-    def by_unit(self, event: str, units: Collection[int], until: float) -> dict[int, Amounts]: ...
+    def by_unit(self, event: str, units: Collection[int], until: float) -> dict[int, Amounts]:
+        """Those up to a time, and all that came with none."""
+
     def by_request(self, event: str, requests: Collection[int]) -> list[RequestOutcome]:
         """In order of arrival."""
 
@@ -125,6 +165,7 @@ class RunStorage(Protocol):
 
     def open_cohort(self, name: str) -> Cohort: ...
     def opened_cohorts(self) -> list[Cohort]: ...
+    def sums(self, name: str) -> CohortSums: ...
 
     def units_of(self, batch: CohortBatch) -> Units: ...
     def add_requests(

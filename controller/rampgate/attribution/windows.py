@@ -12,11 +12,19 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import msgpack
 
-from rampgate.attribution.outcomes import CLOCK_LAG
-from rampgate.attribution.storage import Exposures, NewOutcomes, RunStorage, StoredUnit, Units
+from rampgate.attribution.outcomes import CLOCK_LAG, event_key
+from rampgate.attribution.storage import (
+    Amounts,
+    ArmOutcomes,
+    Exposures,
+    NewOutcomes,
+    RunStorage,
+    StoredUnit,
+    Units,
+)
 from rampgate.evidence.batch import Impression
 from rampgate.evidence.fold import UnitOutcome
-from rampgate.routing import Cohort
+from rampgate.routing import CANARY, Cohort
 from rampgate.spec.sources import OutcomeSource
 from rampgate.spec.stages import InterleaveStage
 from rampgate.spec.state import CANDIDATE, CONTROL
@@ -39,12 +47,22 @@ class AttributionWindow(ABC):
         self.cursor = self.exposures.cursor(index)
 
     @abstractmethod
-    def settle(self, units: Sequence[StoredUnit]) -> None:
-        """Work out these units' values from all their outcomes, in place of any earlier ones."""
+    def settle(self, units: Sequence[StoredUnit], entering: bool) -> None:
+        """Work out these units' values from all their outcomes, in place of any earlier ones.
+        They are `entering` if they have not been settled from their present first exposures."""
 
     @abstractmethod
     def affected(self, arrived: NewOutcomes) -> set[int]:
         """The units, perhaps settled already, that these outcomes are about."""
+
+    def sweep(self, arrived: NewOutcomes, until: int) -> None:
+        """Apply the outcomes after the run's `swept` serial, and up to this one."""
+        self.revise(self.affected(arrived))
+
+    def withdraw(self, units: Sequence[StoredUnit]) -> None:
+        """Take out units as they stood before an earlier exposure turned up."""
+        for unit in units:
+            self.cursor.count(unit.exposed_at, -1)
 
     def advance(self, now: float, alive_until: float | None, limit: int) -> int:
         """Settle up to about `limit` units that are due, and return how many. A unit is due once
@@ -62,16 +80,18 @@ class AttributionWindow(ABC):
             ties = self.storage.exposed_between(self.cohort, math.nextafter(last, -math.inf), last)
             units = [unit for unit in units if unit.exposed_at < last] + ties
         if units:
-            self.settle(units)
+            self.settle(units, entering=True)
             cursor.settled_to = units[-1].exposed_at
             cursor.settled += len(units)
         return len(units)
 
-    def revise(self, keys: Collection[int]) -> None:
-        """Settle again whichever of these units are behind the cursor."""
-        units = self.storage.units(self.cohort, keys).values()
-        if behind := [unit for unit in units if self._is_settled(unit)]:
-            self.settle(behind)
+    def revise(self, keys: Collection[int], entering: bool = False) -> None:
+        """Settle whichever of these units are behind the cursor."""
+        if behind := self._settled(keys):
+            self.settle(behind, entering)
+
+    def _settled(self, keys: Collection[int]) -> list[StoredUnit]:
+        return list(filter(self._is_settled, self.storage.units(self.cohort, keys).values()))
 
     def _is_settled(self, unit: StoredUnit) -> bool:
         return unit.exposed_at is not None and unit.exposed_at <= self.cursor.settled_to
@@ -80,7 +100,8 @@ class AttributionWindow(ABC):
         """The unit and request of each outcome that is old enough to fall in a settled window.
         Prompt ones never are."""
         end = self.cursor.settled_to + self.length
-        return [(unit, request) for time, unit, request in arrived.get(event, ()) if time <= end]
+        outcomes = arrived.get(event_key(event), ())
+        return [(unit, request) for time, unit, request, _ in outcomes if time <= end]
 
     def _count_closed(self, now: float) -> None:
         cursor = self.cursor
@@ -108,10 +129,27 @@ class OutcomeWindow(AttributionWindow):
             late += self._late(arrived, self._primary.covariate)
         return {unit for unit, _ in late if unit is not None}
 
-    def settle(self, units: Sequence[StoredUnit]) -> None:
+    def sweep(self, arrived: NewOutcomes, until: int) -> None:
+        super().sweep(arrived, until)
+        if self.cohort.name != CANARY or not self.cursor.settled:
+            return
+        outcomes = arrived.get(event_key(self.event), ())
+        keys = {unit for _, unit, _, untimed in outcomes if untimed and unit is not None}
+        units = self._settled(keys | self.affected(arrived))
+        found = self._outcomes_of(units)
+        self._count_in_arms(units, found, self.storage.progress.swept, -1)
+        self._count_in_arms(units, found, until, +1)
+
+    def withdraw(self, units: Sequence[StoredUnit]) -> None:
+        super().withdraw(units)
+        settled = list(filter(self._is_settled, units))
+        self._count_in_arms(settled, self._outcomes_of(settled), self.storage.progress.swept, -1)
+
+    def settle(self, units: Sequence[StoredUnit], entering: bool) -> None:
         exposed_at = {unit.key: unit.exposed_at for unit in units}
-        until = max(exposed_at.values()) + self.length
-        found = self.storage.outcomes.by_unit(self.event, exposed_at, until)
+        found = self._outcomes_of(units)
+        if entering:
+            self._count_in_arms(units, found, self.storage.progress.swept, +1)
         before = covariates(self.storage, self.cohort, exposed_at) if self._primary else {}
         silent = self._value([])
         values = []
@@ -123,15 +161,45 @@ class OutcomeWindow(AttributionWindow):
             values.append(value)
         self.storage.set_values(self.cohort, self._metric, values, units)
 
-    def _count(self, value: UnitOutcome, outcomes: list[tuple[float, float]]) -> None:
-        opens = value.time - CLOCK_LAG
-        closes = value.time + self.length
-        events = [(time - value.time, y) for time, y in outcomes if opens <= time <= closes]
-        burn_in = self._primary.burn_in if self._primary else None
-        counted_from = burn_in or -CLOCK_LAG
-        value.n, value.y = self._value([amount for age, amount in events if age >= counted_from])
+    def _outcomes_of(self, units: Sequence[StoredUnit]) -> dict[int, Amounts]:
+        if not units:
+            return {}
+        until = max(unit.exposed_at for unit in units) + self.length
+        return self.storage.outcomes.by_unit(self.event, [unit.key for unit in units], until)
+
+    def _count(self, value: UnitOutcome, outcomes: Amounts) -> None:
+        events = self._in_window(value.time, outcomes)
+        value.n, value.y = self._value(self._after_burn_in(events))
         if self._primary:
             value.events = [(max(age, 0.0), amount) for age, amount in events]
+
+    def _count_in_arms(
+        self, units: Sequence[StoredUnit], found: Mapping[int, Amounts], serial: int, sign: int
+    ) -> None:
+        """Add, or take out, what these units' outcomes up to a serial show. That can be worked out
+        again whenever it must be taken out, so nothing is kept for each unit."""
+        if self.cohort.name != CANARY:
+            return
+        for unit in (unit for unit in units if unit.key in found):
+            outcomes = [outcome for outcome in found[unit.key] if outcome[2] <= serial]
+            events = self._in_window(unit.exposed_at, outcomes)
+            closes = unit.exposed_at + self.length
+            late = [amount for time, amount, _, untimed in outcomes if untimed and time > closes]
+            counted = self._after_burn_in(events)
+            n, y = self._value(counted)
+            whole_n, whole_y = self._value(counted + late)
+            arm = self.cursor.arms.setdefault(unit.arm, ArmOutcomes())
+            arm.add(bool(events), whole_n - n, whole_y - y, sign)
+
+    def _in_window(self, exposed_at: float, outcomes: Amounts) -> list[tuple[float, float]]:
+        """Each as its seconds since the first exposure, and its amount."""
+        opens = exposed_at - CLOCK_LAG
+        closes = exposed_at + self.length
+        return [(time - exposed_at, y) for time, y, _, _ in outcomes if opens <= time <= closes]
+
+    def _after_burn_in(self, events: list[tuple[float, float]]) -> list[float]:
+        burn_in = self._primary.burn_in if self._primary else None
+        return [amount for age, amount in events if age >= (burn_in or -CLOCK_LAG)]
 
     def _value(self, amounts: list[float]) -> tuple[float, float]:
         """As `UnitOutcome.n` and `y`. A unit with no events is left out of a mean."""
@@ -162,7 +230,7 @@ class VoteWindow(AttributionWindow):
         requests = [request for _, request in late if request is not None]
         return self.storage.units_shown(self.cohort, requests) if requests else set()
 
-    def settle(self, units: Sequence[StoredUnit]) -> None:
+    def settle(self, units: Sequence[StoredUnit], entering: bool) -> None:
         leads = self._leads(units)
         counts = self.exposures.votes
         changed = {}
@@ -216,10 +284,11 @@ def covariates(
         # effect would subtract it.
         exposed_at = dict.fromkeys(exposed_at, storage.run.started_at)
     # What the window claims as clock skew must not also count as history.
-    gap = CLOCK_LAG if primary.outcome and primary.outcome.event == primary.covariate else 0.0
+    same = primary.outcome and event_key(primary.outcome.event) == event_key(primary.covariate)
+    gap = CLOCK_LAG if same else 0.0
     found = storage.outcomes.by_unit(primary.covariate, exposed_at, max(exposed_at.values()))
     return {
-        key: sum(amount for time, amount in events if time < exposed_at[key] - gap)
+        key: sum(amount for time, amount, _, _ in events if time < exposed_at[key] - gap)
         for key, events in found.items()
     }
 
@@ -244,14 +313,13 @@ def admit(windows: Sequence[AttributionWindow], exposed: Units, known: Units) ->
     """Count first exposures that were just written, and settle those that the cursors passed."""
     if not (windows and exposed):
         return
-    earlier = (known[key].exposed_at for key in exposed if key in known)
-    moved = [exposed_at for exposed_at in earlier if exposed_at is not None]
+    moved = [known[key] for key in exposed if key in known and known[key].exposed_at is not None]
     windows[0].exposures.units += len(exposed) - len(moved)
     for window in windows:
         cursor = window.cursor
         behind = [unit for unit in exposed.values() if unit.exposed_at <= cursor.closed_to]
-        for exposed_at in moved:
-            cursor.count(exposed_at, -1)
+        window.withdraw(moved)
         for unit in behind:
             cursor.count(unit.exposed_at, +1)
-        window.revise([unit.key for unit in behind if unit.exposed_at <= cursor.settled_to])
+        passed = [unit.key for unit in behind if unit.exposed_at <= cursor.settled_to]
+        window.revise(passed, entering=True)

@@ -32,10 +32,11 @@ def _shows_harm(batch: Batch) -> bool:
 
 
 async def receive_outcomes(
-    loop: ControlLoop, key: Key, state: State, outcomes: Sequence[Outcome]
+    loop: ControlLoop, key: Key, state: State, outcomes: Sequence[Outcome], now: float
 ) -> OutcomeCounts:
+    """`now` is the time that was given to those which came with none."""
     add = loop.store.outcomes.add
-    added = await asyncio.to_thread(add, key, state.key, state.run, outcomes, loop.clock())
+    added = await asyncio.to_thread(add, key, state.key, state.run, outcomes, now)
     if state.run and added.stored:
         loop.request_look(key)
     return added

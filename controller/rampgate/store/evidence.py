@@ -1,6 +1,7 @@
 """The transactions that take routers' batches and applications' outcomes, and gather a look."""
 
 import enum
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,13 @@ from msgspec import msgpack
 from sqlalchemy import Connection, bindparam, select
 
 from rampgate.attribution import settling
-from rampgate.attribution.outcomes import Outcome, OutcomeCounts, check_outcomes
+from rampgate.attribution.outcomes import (
+    Outcome,
+    OutcomeCounts,
+    check_outcomes,
+    commonest,
+    unknown_events,
+)
 from rampgate.attribution.storage import RunProgress
 from rampgate.attribution.windows import vote_window
 from rampgate.evidence import heartbeats, validation
@@ -114,10 +121,15 @@ class OutcomeStore:
         check_outcomes(outcomes, run, now)
         with self._database.write(key) as tx:
             stored = StoredOutcomes(tx).append(hash_key, run, outcomes, now)
-            if run and stored >= settling.BUSY:
+            unknown = unknown_events(stored, run.plan) if run else {}
+            busy = len(stored) >= settling.BUSY
+            if run and (unknown or busy):
                 with open_run_evidence(tx, run) as evidence:
-                    settling.settle(evidence, now, stored)
-        return OutcomeCounts(stored, duplicate=len(outcomes) - stored)
+                    so_far = Counter(evidence.progress.unknown_events)
+                    evidence.progress.unknown_events = commonest(so_far + Counter(unknown))
+                    if busy:
+                        settling.settle(evidence, now, len(stored))
+        return OutcomeCounts(len(stored), len(outcomes) - len(stored), unknown)
 
 
 def read_cohort_totals(
@@ -152,6 +164,7 @@ def _for_look(evidence: RunEvidence, step: settling.SettlingStep, now: float) ->
         problems=tuple(sorted(problems)),
         backlog=step.behind,
         scoring_delay=max((heartbeat.scoring_delay for heartbeat in live), default=0.0),
+        unknown_events=progress.unknown_events,
         reported_seconds=progress.reported_seconds,
     )
     sums = {}

@@ -1,4 +1,8 @@
-"""The rows of a rollout's outcomes, labels and clicks, and of each event's feed."""
+"""The rows of a rollout's outcomes, labels and clicks, and of each event's feed.
+
+An event is stored as its `event_key`. Release 0.1.0 stored it as it was posted, so reads allow for
+other spellings.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -8,7 +12,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import bindparam, func, select
 
-from rampgate.attribution.outcomes import FeedPosition, Outcome, advance_feeds, unit_of
+from rampgate.attribution.outcomes import FeedPosition, Outcome, advance_feeds, event_key, unit_of
 from rampgate.attribution.storage import Amounts, NewOutcomes, OutcomeReader, RequestOutcome
 from rampgate.responses.interleave import item_id
 from rampgate.responses.json_documents import number
@@ -22,18 +26,20 @@ _outcomes = table_of(OutcomeRow)
 _feeds = table_of(FeedRow)
 # The addition keeps a planner from walking all of the rollout's outcomes by primary key.
 _OWN = _outcomes.c.rollout + 0 == bindparam("owner")
-_OF_EVENT = (_OWN, _outcomes.c.event == bindparam("event"))
+_AS_KEY = func.lower(func.replace(_outcomes.c.event, " ", "")) == bindparam("key")
+_OF_EVENT = (_OWN, _outcomes.c.event.in_([bindparam("key"), bindparam("event")]) | _AS_KEY)
+_UNTIMED = _outcomes.c.time == _outcomes.c.received
 _TOKENS = select(*_outcomes.c["token", "proof"]).where(among(_outcomes.c.token, "keys"), _OWN)
-_BY_UNIT = select(*_outcomes.c["unit", "time", "amount"]).where(
+_BY_UNIT = select(*_outcomes.c["unit", "time", "amount", "serial"], _UNTIMED).where(
     among(_outcomes.c.unit, "keys"),
     *_OF_EVENT,
-    _outcomes.c.time <= bindparam("until"),
+    (_outcomes.c.time <= bindparam("until")) | _UNTIMED,
     _outcomes.c.amount.is_not(None),
 )
 _BY_REQUEST = select(*_outcomes.c["serial", "request", "time", "amount", "truth", "item"]).where(
     among(_outcomes.c.request, "keys"), *_OF_EVENT
 )
-_ARRIVED = select(*_outcomes.c["event", "time", "unit", "request"]).where(
+_ARRIVED = select(*_outcomes.c["event", "time", "unit", "request"], _UNTIMED).where(
     _outcomes.c.rollout == bindparam("owner"),
     _outcomes.c.serial > bindparam("after"),
     _outcomes.c.serial <= bindparam("until"),
@@ -59,8 +65,8 @@ class StoredOutcomes(OutcomeReader):
 
     def append(
         self, hash_key: str, run: Run | None, outcomes: Sequence[Outcome], now: float
-    ) -> int:
-        """Store those whose ids are new, and return how many."""
+    ) -> list[Outcome]:
+        """Store those whose ids are new, and return them."""
         tx = self._tx
         secret = hash_key.encode()
         tokens = [None if each.id is None else _token(secret, each.id) for each in outcomes]
@@ -83,14 +89,15 @@ class StoredOutcomes(OutcomeReader):
             indexed, proof = token or (None, None)
             stored.append(outcome)
             rows.append((
-                tx.rollout, first + len(rows), outcome.event, float(outcome.time), float(now),
-                number(outcome.value), truth, hashed, request,
+                tx.rollout, first + len(rows), event_key(outcome.event), float(outcome.time),
+                float(now), number(outcome.value), truth, hashed, request,
                 outcome.item and item_id(outcome.item), indexed, proof,
             ))  # fmt: skip
         _ADD(tx.connection, rows)
-        feeds = advance_feeds(self.feeds({each.event for each in stored}), stored, first, now)
+        events = {event_key(each.event) for each in stored}
+        feeds = advance_feeds(self.feeds(events), stored, first, now)
         _PUT_FEEDS(tx.connection, [(tx.rollout, event, *feed) for event, feed in feeds.items()])
-        return len(rows)
+        return stored
 
     def last_serial(self) -> int:
         return self._fetch(_LAST_SERIAL)[0][0] or 0
@@ -99,28 +106,37 @@ class StoredOutcomes(OutcomeReader):
         return request_key(self._tx, request)
 
     def feeds(self, events: Collection[str]) -> dict[str, FeedPosition]:
-        rows = self._fetch(_FEEDS, events=list(events))
-        return {event: FeedPosition(time, serial) for event, time, serial in rows}
+        found: dict[str, FeedPosition] = {}
+        spellings = list({*events, *map(event_key, events)})
+        for event, time, serial in self._fetch(_FEEDS, events=spellings):
+            other = found.get(event_key(event), FeedPosition(time, serial))
+            latest = FeedPosition(max(time, other.alive_until), max(serial, other.serial))
+            found[event_key(event)] = latest
+        return {event: found[event_key(event)] for event in events if event_key(event) in found}
 
     def by_unit(self, event: str, units: Collection[int], until: float) -> dict[int, Amounts]:
-        rows = self._fetch(_BY_UNIT, event=event, keys=sorted(units), until=until)
+        rows = self._fetch(_BY_UNIT, **_named(event), keys=sorted(units), until=until)
         found = defaultdict(list)
-        for unit, time, amount in rows:
-            found[unit].append((time, amount))
+        for row in rows:
+            found[row[0]].append(row[1:])
         return found
 
     def by_request(self, event: str, requests: Collection[int]) -> list[RequestOutcome]:
-        rows = self._fetch(_BY_REQUEST, event=event, keys=sorted(requests))
+        rows = self._fetch(_BY_REQUEST, **_named(event), keys=sorted(requests))
         return [RequestOutcome(*row[1:]) for row in sorted(rows)]
 
     def arrived(self, after: int, until: int) -> NewOutcomes:
         found = defaultdict(list)
         for row in self._fetch(_ARRIVED, after=after, until=until):
-            found[row[0]].append(row[1:])
+            found[event_key(row[0])].append(row[1:])
         return found
 
     def _fetch(self, query: Any, **wanted: Any) -> list[Any]:
         return fetch_tuples(self._tx.connection, query, owner=self._tx.rollout, **wanted)
+
+
+def _named(event: str) -> dict[str, str]:
+    return {"event": event, "key": event_key(event)}
 
 
 def _token(secret: bytes, id: str) -> tuple[int, int]:

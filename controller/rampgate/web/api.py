@@ -112,15 +112,17 @@ async def post_commands(
 )
 async def post_outcomes(
     rollout: Annotated[AuthorizedRollout, Depends(needs(Right.REPORT))], request: Request
-) -> dict[str, int]:
+) -> dict[str, int | dict[str, int]]:
     """Store outcomes and labels: all of them, or on an error none. A repeated id counts once."""
     body = await read_body(request, outcomes.MAX_BYTES)
-    parsed = await asyncio.to_thread(outcomes.parse_outcomes, body, await rollout.loop.now())
+    now = await rollout.loop.now()
+    parsed = await asyncio.to_thread(outcomes.parse_outcomes, body, now)
     try:
-        added = await receive_outcomes(rollout.loop, rollout.key, rollout.state, parsed)
+        added = await receive_outcomes(rollout.loop, rollout.key, rollout.state, parsed, now)
     except ValueError as error:
         raise UserError(str(error)) from None
-    return {"stored": added.stored, "duplicate": added.duplicate}
+    unknown = {"unknownEvents": dict(added.unknown_events)} if added.unknown_events else {}
+    return {"stored": added.stored, "duplicate": added.duplicate, **unknown}
 
 
 @router.post(f"{ROLLOUT}/evidence", include_in_schema=False)

@@ -1,7 +1,6 @@
 """Reads the outcomes that an application posts: one object, an array, or JSON Lines."""
 
 import codecs
-import unicodedata
 from datetime import datetime
 
 import msgspec
@@ -64,7 +63,7 @@ def _outcome(posted: PostedOutcome, now: float) -> Outcome:
         raise ValueError("unit must be a text or a whole number, unless a request is named")
     outcome = Outcome(
         unit=unit,
-        event=unicodedata.normalize("NFC", posted.event),
+        event=" ".join(posted.event.split()),
         value=_value(posted),
         time=now if posted.time is None else _time(posted.time, now),
         id=outcomes.checked_id("id", posted.id),
@@ -96,4 +95,5 @@ def _time(given: float | str, now: float) -> float:
     else:
         seconds = given / 1000 if given > _EPOCH_MILLISECONDS else given
     outcomes.check_time(seconds, now, given)
-    return seconds
+    # Nothing happens after its arrival, so a clock that is this far ahead says nothing.
+    return now if seconds > now + outcomes.CLOCK_LAG else seconds
