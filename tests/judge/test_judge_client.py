@@ -117,7 +117,8 @@ async def test_no_more_calls_are_in_flight_than_allowed():
     "limit", [{"calls_per_day": 3}, {"spend_per_day": 0.25, "prices": {"input": 100}}]
 )
 async def test_calls_stop_at_the_days_limit(limit):
-    with ModelServer(lambda request: leaning(0.9, {"prompt_tokens": 1000})) as server:
+    usage = {"prompt_tokens": 1000, "completion_tokens": 3}
+    with ModelServer(lambda request: leaning(0.9, usage)) as server:
         results = await ask(server.url, 5, concurrency=1, **limit)
     assert [isinstance(result, BudgetExhausted) for result in results] == [False] * 3 + [True] * 2
     assert len(server.received) == 3
@@ -159,7 +160,12 @@ def test_kappa_is_cohens():
         (ConfusionMatrix(), False),
         (ConfusionMatrix(40, 0, 0, 9), False),
         (ConfusionMatrix(40, 0, 0, 10), True),
-        (ConfusionMatrix(49, 1, 0, 0), True),
+        (ConfusionMatrix(49, 1, 0, 0), False),
+        (ConfusionMatrix(50, 0, 0, 0), False),
+        (ConfusionMatrix(0, 0, 0, 50), False),
+        (ConfusionMatrix(48, 0, 0, 2), False),
+        (ConfusionMatrix(40, 6, 0, 4), False),
+        (ConfusionMatrix(37, 2, 3, 8), True),
         (ConfusionMatrix(25, 6, 5, 14), False),
         (ConfusionMatrix(42, 8, 0, 0), False),
     ],
@@ -175,3 +181,15 @@ def test_the_intervals_cover_the_truth():
     found = [agreement(ConfusionMatrix(*map(draw.count, range(4))), SOURCE) for draw in draws]
     assert sum(a.agreement_interval[0] <= 0.9 <= a.agreement_interval[1] for a in found) >= 90
     assert sum(a.kappa_interval[0] <= kappa(truth) <= a.kappa_interval[1] for a in found) >= 90
+
+
+@pytest.mark.parametrize(
+    ("truth", "least", "most"),
+    [((0.665, 0.015, 0.035, 0.285), 97, 100), ((0.81, 0.09, 0.09, 0.01), 0, 1)],
+    ids=["right 95% of the time", "by chance"],
+)
+def test_a_good_judge_calibrates_at_the_least_labels_and_a_guesser_does_not(truth, least, most):
+    chance = random.Random(1)
+    draws = [chance.choices(range(4), truth, k=SOURCE.min_labels) for _ in range(100)]
+    found = [agreement(ConfusionMatrix(*map(draw.count, range(4))), SOURCE) for draw in draws]
+    assert least <= sum(each.calibrated for each in found) <= most

@@ -9,8 +9,9 @@ from rampgate.spec.sources import JudgeSource
 from rampgate.spec.status import Agreement
 
 LEAST_KAPPA = 0.4
-"""A judge that always says yes agrees often where most answers are good. One whose kappa is
-shown to be below this is not calibrated, however often it agrees."""
+"""A judge that always says yes agrees often where most answers are good, and has a kappa of 0."""
+LEAST_OF_EACH_KIND = 5
+"""How many answers people must have passed, and how many they must have failed."""
 
 _Z = 1.959964
 _DRAWS = 4000
@@ -34,14 +35,21 @@ def agreement(matrix: ConfusionMatrix, source: JudgeSource) -> Agreement:
     point = kappa(matrix)
     low, high = _kappa_interval(matrix)
     agrees_enough = labels >= source.min_labels and share >= source.min_agreement
+    beats_chance = point is not None and point >= LEAST_KAPPA and low > 0
     return Agreement(
         labels=labels,
         agreement=share,
         agreement_interval=_wilson(share, labels),
         kappa=point,
         kappa_interval=None if point is None else (min(low, point), max(high, point)),
-        calibrated=agrees_enough and high >= LEAST_KAPPA,
+        calibrated=agrees_enough and beats_chance and _knows_both_kinds(matrix),
     )
+
+
+def _knows_both_kinds(matrix: ConfusionMatrix) -> bool:
+    """Whether the judge is mostly right on good answers, and on bad ones."""
+    kinds = (matrix.yes_yes, matrix.no_yes), (matrix.no_no, matrix.yes_no)
+    return all(right + wrong >= LEAST_OF_EACH_KIND and right > wrong for right, wrong in kinds)
 
 
 def kappa(matrix: ConfusionMatrix) -> float | None:
