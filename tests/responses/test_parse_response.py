@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rampgate.evidence.batch import RawResponse
-from rampgate.responses import sse as events
+from rampgate.responses import streams as events
 from rampgate.responses.answer import Message, ToolCall, Usage
 from rampgate.responses.compression import zstd
 from rampgate.responses.parse import PARSERS, parse_response

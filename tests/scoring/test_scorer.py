@@ -72,7 +72,7 @@ def test_the_fast_path_and_the_scorer_agree():
     assert not scorer.reads_bodies
     for facts in itertools.product([0, 200, 404, 503], [False, True], [False, True]):
         status, broken, abandoned = facts
-        exchange = whole(b"?", status, failure="broke" if broken else None, abandoned=abandoned)
+        exchange = whole({"p": 1}, status, failure="broke" if broken else None, abandoned=abandoned)
         assert scorer.score(scene_of(exchange, thresholds={0: 500})).values[1] == [
             latency.slow_value(100, 500, succeeded(*facts, statuses)),
             errors.error_value(*facts, statuses),
@@ -131,8 +131,8 @@ def test_a_path_reaches_into_structured_output():
         ({"tolerance": 0.1}, {"p": [0.7]}, {"p": [0.8]}, 0),
         ({"tolerance": 0.1}, {"p": [0.7]}, {"p": [0.81]}, 1),
         ({"tolerance": 9}, b"[1]", b"[NaN]", 1),
-        ({}, b"[NaN]", b"[NaN]", 0),
-        ({"ignore": ["$.id", "$..ms"]}, {"id": 1, "x": {"ms": 2}}, {"x": {"ms": 3}}, 0),
+        ({}, b"[NaN, 1]", b"[NaN, 1]", 0),
+        ({"ignore": ["$.id", "$..ms"]}, {"id": 1, "x": [{"ms": 2}, 5]}, {"x": [{}, 5]}, 0),
         ({"jsonPath": "$.p"}, {"p": 1, "q": 1}, {"p": 1, "q": 2}, 0),
         ({"jsonPath": "$.p"}, {"p": 1}, {"q": 1}, 1),
         ({"jsonPath": "$.p"}, {"p": 1}, b"<html>", 1),

@@ -1,15 +1,17 @@
 """`disagreement`: the share of shadow pairs whose predictions differ."""
 
 import math
-from itertools import repeat
+import zlib
+from itertools import islice, repeat
 from typing import Any
 
 from rampgate.evidence.cohort_sums import MetricSums
 from rampgate.facts.results import Comparison
-from rampgate.metrics.base import MetricKind
 from rampgate.metrics.exchange import NO_VALUE, ArmResponse, ExchangeReader, ResponseReader, Scores
+from rampgate.metrics.pairs import PairMetric
 from rampgate.responses.answer import ProtocolParser
-from rampgate.responses.json_documents import DROP, edited
+from rampgate.responses.incidental import IncidentalFields
+from rampgate.responses.json_documents import DROP, edited, leaves
 from rampgate.responses.parse import interpret
 from rampgate.spec.metrics import Metric
 from rampgate.spec.sources import DisagreementSource
@@ -22,12 +24,13 @@ _ROUNDING = 1 + 1e-9
 _MISSING = object()
 
 
-class DisagreementMetric(MetricKind[DisagreementSource]):
+class DisagreementMetric(PairMetric[DisagreementSource]):
     differs_by_nature = True
 
     def __init__(self, metric: Metric, index: int) -> None:
         super().__init__(metric, index)
         self.calls_stable_twice = self.source.noise_floor
+        self._incidental = IncidentalFields()
 
     def score(self, exchange: ExchangeReader, scores: Scores) -> None:
         """An answer that holds no prediction disagrees with one that does."""
@@ -39,12 +42,24 @@ class DisagreementMetric(MetricKind[DisagreementSource]):
             scores.unreadable += [(self.index, CONTROL), (self.index, CANDIDATE)]
             return
         try:
+            if not responses[0].answer_or_text.messages:
+                stable, *others = self._without_incidental([stable, *others], exchange)
             differs = [float(not agree(stable, other, self.source.tolerance)) for other in others]
+            if self.stable_is_blank(stable) and not differs[0]:
+                scores.unreadable += [(self.index, CONTROL), (self.index, CANDIDATE)]
+                return
+            shown = {CONTROL: stable if differs[0] else others[0], CANDIDATE: others[0]}
+            scores.bins += [(self.index, arm, _fingerprint(each)) for arm, each in shown.items()]
         except RecursionError:
             scores.unreadable.append((self.index, CANDIDATE))
             return
         scores.values[CANDIDATE][self.index] = differs[0]
         scores.values[CONTROL][self.index] = differs[1] if self.source.noise_floor else 0.0
+
+    def _without_incidental(self, predictions: list[Any], exchange: ExchangeReader) -> list[Any]:
+        began = exchange.raw.time
+        seconds = max(response.raw.milliseconds for response in exchange.responses) / 1000
+        return self._incidental.removed(predictions, began, began + seconds)
 
     def _compared_responses(self, exchange: ExchangeReader) -> tuple[ResponseReader, ...]:
         """Stable's, the candidate's and, for a noise floor, stable's second. All or none."""
@@ -71,6 +86,12 @@ class DisagreementMetric(MetricKind[DisagreementSource]):
             return sums.arm(CONTROL)
         pairs = sums.arm(comparison.arm)
         return Sums(pairs.units, pairs.n, nn=pairs.nn)
+
+
+def _fingerprint(prediction: Any) -> str:
+    """One of a few names for the values in a prediction: enough to tell a constant model."""
+    values = sorted(set(map(repr, islice(leaves(prediction), 256))))
+    return str(zlib.crc32(ascii(values).encode()) % 61)
 
 
 def agree(first: Any, second: Any, tolerance: float) -> bool:

@@ -8,9 +8,9 @@ from rampgate.evidence.batch import bin_of
 from rampgate.evidence.cohort_sums import MAX_CLASSES
 from rampgate.evidence.look_context import LookContext
 from rampgate.facts.results import Comparison, MetricResult
-from rampgate.metrics.base import MetricKind
 from rampgate.metrics.exchange import NO_VALUE, ExchangeReader, Scores
 from rampgate.metrics.label import class_bin
+from rampgate.metrics.pairs import PairMetric
 from rampgate.responses.json_documents import Unreadable, leaves, number
 from rampgate.spec.metrics import Metric
 from rampgate.spec.sources import DriftSource
@@ -23,7 +23,7 @@ MOST_ROWS = 256
 """How many predictions of one batch request enter a distribution."""
 
 
-class DriftMetric(MetricKind[DriftSource]):
+class DriftMetric(PairMetric[DriftSource]):
     def __init__(self, metric: Metric, index: int) -> None:
         super().__init__(metric, index)
         self._classes: set[int | str] = set()
@@ -33,10 +33,17 @@ class DriftMetric(MetricKind[DriftSource]):
         bins: dict[int, list[int | str]] = {}
         for response in exchange.pair:
             try:
-                bins[response.arm] = self._bins(response.answer.at(self.source.json_path))
+                predicted = response.answer.at(self.source.json_path)
+                if response.arm == CONTROL and self.stable_is_blank(predicted):
+                    scores.unreadable += [(self.index, CONTROL), (self.index, CANDIDATE)]
+                    return
+                bins[response.arm] = self._bins(predicted)
             except NO_VALUE:
                 scores.unreadable.append((self.index, response.arm))
-        if len(bins) == 2:
+        empty = [arm for arm, names in bins.items() if not names]
+        if len(bins) == 2 and len(empty) == 1:  # A histogram would not show what is missing.
+            scores.unreadable.append((self.index, empty[0]))
+        elif len(bins) == 2:
             for arm, names in bins.items():
                 scores.values[arm][self.index] = 0.0
                 scores.bins += [(self.index, arm, name) for name in names]
@@ -48,7 +55,7 @@ class DriftMetric(MetricKind[DriftSource]):
             if None in figures:
                 raise Unreadable("its prediction is not a finite number")
             return [bin_of(figure) for figure in figures if figure is not None]
-        rows = predicted if isinstance(predicted, list) else [predicted]
+        rows = predicted if isinstance(predicted, list) and predicted else [predicted]
         names: list[int | str] = [class_bin(row) for row in rows[:MOST_ROWS]]
         if len(self._classes) + len(set(names) - self._classes) > MAX_CLASSES:
             raise Unreadable(f"its predictions fall in more than {MAX_CLASSES} classes")

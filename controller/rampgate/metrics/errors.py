@@ -45,8 +45,8 @@ class ErrorsMetric(MetricKind[ErrorsSource]):
     def value(self, response: ResponseReader, exchange: ExchangeReader) -> float | None:
         if response.pending:
             raise Unreadable("it is a job that has not ended")
-        if response.foreign and response.succeeded:
-            raise Unreadable(response.parsed.problem)
+        if response.unrecognised and response.succeeded:
+            raise Unreadable(response.unrecognised)
         status = response.raw.status
         return error_value(status, response.broken, response.abandoned, self.source.codes)
 

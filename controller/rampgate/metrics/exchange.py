@@ -1,5 +1,6 @@
 """What the kinds of metric score, and what they give back. Both cross a process boundary."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,8 +11,9 @@ from rampgate.responses.answer import Answer, Message, ProtocolParser
 from rampgate.responses.compression import inflate
 from rampgate.responses.json_documents import Unreadable, parse_json
 from rampgate.responses.parse import PARSERS, ParsedResponse, parse_response
+from rampgate.responses.usual import UsualAnswers
 from rampgate.spec.policy import PolicySpec
-from rampgate.spec.state import CANDIDATE, CONTROL
+from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 
 NO_VALUE = (Unreadable, RecursionError)
 """What reading a value from a user's or a model's document may raise."""
@@ -73,7 +75,7 @@ def succeeded(status: int, broken: bool, abandoned: bool, statuses: frozenset[in
 
 
 class ResponseReader:
-    """One response. Its body is parsed once, and only if something needs it."""
+    """One response. Its body is parsed once."""
 
     def __init__(
         self,
@@ -81,8 +83,10 @@ class ResponseReader:
         parser: ProtocolParser,
         statuses: frozenset[int],
         usual_call: bool = True,
+        usual: UsualAnswers | None = None,
     ) -> None:
-        """Only the answer to one of the protocol's usual calls is known to need its form."""
+        """Only the answer to one of the protocol's usual calls is known to need its form.
+        `usual` learns from this response, and settles what the protocol leaves open."""
         self.arm = response.arm
         self.backend = response.backend
         self.prices = response.prices
@@ -94,16 +98,39 @@ class ResponseReader:
         """It is of another form than the protocol's, and may be right to be."""
         self.pending = False
         """It stands for a job that has yet to end, so it is neither a success nor a failure."""
-        if parser.reports_errors and 200 <= raw.status < 300:
-            flaw = self.parsed.flaw
-            self.foreign = flaw == "garbled" and not usual_call
-            self.broken |= flaw is not None and not self.foreign
-            # Client libraries hang up at the last event, and at an error, without waiting for more.
-            self.abandoned &= flaw != "error" and self.parsed.problem is not None
-            answer = self.parsed.answer
-            self.pending = bool(answer and answer.pending) and not (self.broken or self.abandoned)
+        self.unrecognised: str | None = None
+        """Why it cannot be told from a failure. Its answer is still read."""
+        if 200 <= raw.status < 300:
+            self._recognise(usual_call, usual or UsualAnswers())
         whole = succeeded(raw.status, self.broken, self.abandoned, statuses)
         self.succeeded = whole and not self.pending
+
+    def _recognise(self, usual_call: bool, usual: UsualAnswers) -> None:
+        parsed = self.parsed
+        self.foreign = self._parser.reports_errors and parsed.flaw == "garbled" and not usual_call
+        if self.foreign:
+            self.unrecognised = parsed.problem
+        self.broken |= parsed.flaw is not None and not self.foreign
+        # Client libraries hang up at the last event, and at an error, without waiting for more.
+        if self.abandoned and (parsed.flaw == "error" or parsed.ended or usual.reaches_end(parsed)):
+            self.abandoned = False
+        if self.broken or self.abandoned or self.raw.clipped:
+            return
+        self.pending = parsed.answer is not None and parsed.answer.pending
+        from_stable = self.arm in (CONTROL, UNENROLLED)
+        usual.learn(parsed, from_stable)
+        unusual = [each for each in parsed.anomalies if not usual.is_usual(each, from_stable)]
+        if not parsed.ended and usual.reaches_end(parsed) is False:
+            self._fail("its stream stops before the end that stable's have")
+        elif unusual and usual.knows_stable:
+            self._fail(f"{unusual[0]}, unlike stable's")
+        elif unusual:
+            self.unrecognised = f"{unusual[0]}, and too few of stable's answers have been seen"
+
+    def _fail(self, problem: str) -> None:
+        self.broken = True
+        self.pending = False
+        self.parsed = replace(self.parsed, problem=problem)
 
     @cached_property
     def parsed(self) -> ParsedResponse:
@@ -125,7 +152,9 @@ class ResponseReader:
 class ExchangeReader:
     """One exchange, as all of a plan's metrics share it."""
 
-    def __init__(self, exchange: Exchange, plan: PolicySpec, usual_call: bool) -> None:
+    def __init__(
+        self, exchange: Exchange, plan: PolicySpec, usual_call: bool, usual: UsualAnswers
+    ) -> None:
         self.raw = exchange
         self.parser = PARSERS[plan.protocol]
         self.reader = partial(
@@ -133,6 +162,7 @@ class ExchangeReader:
             parser=self.parser,
             statuses=plan.failing_statuses,
             usual_call=usual_call,
+            usual=usual,
         )
         self.responses = [self.reader(response) for response in exchange.responses]
 

@@ -11,7 +11,7 @@ class TokensMetric(MetricKind[TokensSource]):
     def value(self, response: ResponseReader, exchange: ExchangeReader) -> float | None:
         if not response.succeeded:
             return None
-        usage = _usage(response)
+        usage = _usage(response, needs_input=self.source.of != "output")
         counts = {"input": usage.input, "output": usage.output, "total": sum(usage)}
         return float(counts[self.source.of])
 
@@ -22,10 +22,11 @@ class CostMetric(MetricKind[CostSource]):
             return None
         if response.prices is None:
             raise Unreadable("its backend has no prices")
-        return _usage(response).cost(*response.prices)
+        return _usage(response, needs_input=True).cost(*response.prices)
 
 
-def _usage(response: ResponseReader) -> Usage:
-    if response.answer.usage is None:
+def _usage(response: ResponseReader, needs_input: bool) -> Usage:
+    usage = response.answer.usage
+    if usage is None or (needs_input and not usage.input):
         raise Unreadable("it reports no usage")
-    return response.answer.usage
+    return usage

@@ -1,11 +1,12 @@
 """What a model said, whichever protocol it said it in, and what a protocol must provide."""
 
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rampgate.responses.json_documents import Unreadable, embedded, find, unwrap
-from rampgate.responses.sse import AssembledStream, ServerEvent
+from rampgate.responses.streams import AssembledStream, ServerEvent
 
 
 class ToolCall(NamedTuple):
@@ -25,6 +26,11 @@ class Usage(NamedTuple):
             return cls(int(inputs), int(outputs))
         return None
 
+    def beside(self, messages: Iterable["Message"]) -> "Usage | None":
+        """None if it cannot be these messages' usage. Servers that do not count write zeros."""
+        counted = self.output or (self.input and all(message.is_empty for message in messages))
+        return self if counted else None
+
     def cost(self, input_price: float, output_price: float) -> float:
         """At prices for a million tokens."""
         return (self.input * input_price + self.output * output_price) / 1e6
@@ -41,12 +47,18 @@ class Message:
     truncated: bool = False
 
     @property
+    def is_empty(self) -> bool:
+        return not (self.text.strip() or self.tool_calls)
+
+    @property
     def gist(self) -> Any:
         """What two answers must share to agree. Ids and times are no part of it."""
         said = embedded(self.text.strip())
         if not self.tool_calls and self.refusal is None:
             return said
-        calls = sorted(self.tool_calls, key=lambda call: call.name)
+        calls = sorted(
+            self.tool_calls, key=lambda c: (c.name, json.dumps(c.arguments, sort_keys=True))
+        )
         return {"text": said, "refused": self.refusal is not None, "calls": [*map(list, calls)]}
 
 
@@ -61,12 +73,15 @@ class Answer:
     usage: Usage | None = None
     error: str | None = None
     """The answer says that it failed, whatever its status."""
+    anomalies: tuple[str, ...] = ()
+    """What makes it a failure, unless stable's answers usually show the same."""
     pending: bool = False
     """It stands for a job that has yet to succeed or fail."""
 
     def at(self, path: str | None) -> Any:
         """The value at a JSONPath, a list if there are several, or else the prediction. A path
-        that finds nothing in the document is tried on a model's structured output."""
+        that finds nothing in the document is tried on a model's structured output, or on a
+        list's only member."""
         if path is None:
             if self.prediction is None and self.messages:
                 return unwrap([message.gist for message in self.messages])
@@ -75,6 +90,8 @@ class Answer:
             found = find(path, self.document)
             if not found and self.messages:
                 found = find(path, embedded(self.messages[0].text))
+            elif not found and isinstance(self.document, list) and len(self.document) == 1:
+                found = find(path, self.document[0])
         if not found:
             raise Unreadable(f"it has nothing at {path}" if path else "it holds no prediction")
         return found[0] if len(found) == 1 else found
@@ -91,7 +108,7 @@ class ProtocolParser:
     usual_path: str = "/"
     """Where preflight cases go."""
     reports_errors: bool = False
-    """Whether an answer with status 200 can be a failure."""
+    """Whether it defines a success, so that every answer is read and one of another form fails."""
     required_fields: dict[str, Any] = field(default_factory=dict)
     """What a preflight case's request gets, unless it has its own."""
     system_prompt: Callable[[dict[str, Any], str, bytes], dict[str, Any]] | None = None

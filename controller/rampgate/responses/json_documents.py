@@ -150,6 +150,14 @@ def leaves(document: Any) -> Iterator[Any]:
         yield document
 
 
+def is_blank(document: Any) -> bool:
+    """Whether it holds nothing but nulls, NaNs and empty text."""
+    return all(
+        not leaf.strip() if isinstance(leaf, str) else leaf is None or leaf != leaf
+        for leaf in leaves(document)
+    )
+
+
 def unwrap(value: Any) -> Any:
     """A batch of one is its only member."""
     while isinstance(value, list) and len(value) == 1:

@@ -1,11 +1,12 @@
 """From the bytes that a backend sent to what the model said."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from rampgate.evidence.batch import RawResponse
-from rampgate.responses import sse
+from rampgate.responses import streams
 from rampgate.responses.answer import Answer, ProtocolParser
 from rampgate.responses.compression import Corrupt, inflate
 from rampgate.responses.json_documents import Unreadable, parse_json
@@ -30,11 +31,17 @@ class ParsedResponse:
     problem: str | None = None
     """Why there is no answer, or what is wrong with it."""
     flaw: Flaw | None = None
-    """None where the problem is Rampgate's own limit, and the backend may have done well."""
+    """None where the backend may have done well, as when the problem is Rampgate's own limit."""
     first_token: float | None = None
     """Milliseconds to the first output. A whole answer has none before its last byte."""
     text: str | None = None
     """The body, where it is text that the protocol does not account for."""
+    anomalies: tuple[str, ...] = ()
+    """What makes it a failure, unless stable's answers usually show the same."""
+    marks: streams.EndMarks | None = None
+    """Of a stream whose protocol does not say what an end is."""
+    ended: bool = False
+    """The answer itself shows that it is all there."""
 
 
 _TOO_LARGE = ParsedResponse(problem="it is too large to keep")
@@ -46,10 +53,14 @@ def parse_response(parser: ProtocolParser, raw: RawResponse) -> ParsedResponse:
         body = inflate(raw.body, raw.content_encoding, marks)
     except Unreadable as error:
         return ParsedResponse(None, str(error), "garbled" if isinstance(error, Corrupt) else None)
-    if not sse.is_stream(raw.content_type, body):
-        return _TOO_LARGE if raw.clipped else _parse_whole(parser, body)
-    stream = sse.AssembledStream()
-    parsed = _parse_stream(parser, body, stream)
+    if streams.is_event_stream(raw.content_type, body):
+        events = streams.events(body)
+    elif streams.is_json_lines(raw.content_type, body, one_is_enough=not parser.reports_errors):
+        events = streams.json_lines(body)
+    else:
+        return _TOO_LARGE if raw.clipped else _parse_whole(parser, body, raw.content_type)
+    stream = streams.AssembledStream()
+    parsed = _parse_stream(parser, events, stream)
     if raw.clipped and parsed.flaw != "error":
         parsed = _TOO_LARGE
     if stream.first_token is None:
@@ -66,18 +77,24 @@ def interpret(parser: ProtocolParser, document: object) -> Answer:
         raise Unreadable("it does not have the protocol's form") from None
 
 
-def _parse_whole(parser: ProtocolParser, body: bytes) -> ParsedResponse:
+def _parse_whole(parser: ProtocolParser, body: bytes, content_type: str) -> ParsedResponse:
     try:
-        return _from_answer(interpret(parser, parse_json(body)))
+        return _from_answer(interpret(parser, parse_json(body)), ended=parser.reports_errors)
     except Unreadable as error:
-        return ParsedResponse(None, str(error), "garbled", text=body.decode(errors="replace"))
+        text = body.decode(errors="replace")
+        media_type = content_type.partition(";")[0].strip().lower()[:64]
+        cut_short = media_type.endswith("json") and text.lstrip().startswith(("{", "["))
+        if parser.reports_errors or cut_short:
+            return ParsedResponse(None, str(error), "garbled", text=text)
+        form = f"it is not JSON ({media_type or 'no type'})" if text.strip() else "it is empty"
+        return ParsedResponse(None, str(error), text=text, anomalies=(form,))
 
 
 def _parse_stream(
-    parser: ProtocolParser, body: bytes, stream: sse.AssembledStream
+    parser: ProtocolParser, events: Iterable[streams.ServerEvent], stream: streams.AssembledStream
 ) -> ParsedResponse:
     try:
-        parser.assemble(sse.events(body), stream)
+        parser.assemble(events, stream)
         answer = parser.interpret(stream.document)
     except (Unreadable, *_WRONG_SHAPE):
         answer = None
@@ -87,8 +104,14 @@ def _parse_stream(
         return ParsedResponse(None, "its stream does not have the protocol's form", "garbled")
     if not stream.finished:
         return ParsedResponse(answer, "its stream stops before the answer ends", "unfinished")
-    return _from_answer(answer)
+    if stream.document == []:
+        return ParsedResponse(answer, anomalies=("it is empty",))
+    return _from_answer(answer, not stream.open_ended, stream.marks)
 
 
-def _from_answer(answer: Answer) -> ParsedResponse:
-    return ParsedResponse(answer, answer.error, "error" if answer.error else None)
+def _from_answer(
+    answer: Answer, ended: bool, marks: streams.EndMarks | None = None
+) -> ParsedResponse:
+    if answer.error:
+        return ParsedResponse(answer, answer.error, "error")
+    return ParsedResponse(answer, anomalies=answer.anomalies, marks=marks, ended=ended)

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from rampgate.responses import sse
+from rampgate.responses import streams
 from rampgate.responses.compression import inflate
 from rampgate.responses.json_documents import Unreadable, dump_json, parse_json
 from rampgate.responses.parse import PARSERS
@@ -91,7 +91,7 @@ def _unless_usage(event: bytes) -> bytes:
     if not _NO_CHOICES.search(event):
         return event
     try:
-        chunk = parse_json(b"".join(part.data for part in sse.events(event)))
+        chunk = parse_json(b"".join(part.data for part in streams.events(event)))
     except Unreadable:
         return event
     is_usage = isinstance(chunk, dict) and chunk.get("usage") and not chunk.get("choices")

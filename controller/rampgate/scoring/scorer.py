@@ -9,6 +9,7 @@ from rampgate.metrics.kinds import kinds_of
 from rampgate.responses.json_documents import Unreadable
 from rampgate.responses.matching import RequestMatcher
 from rampgate.responses.parse import PARSERS
+from rampgate.responses.usual import UsualAnswersByPath
 from rampgate.scoring.captures import TokenBucket, redacted_exchange, shown_path
 from rampgate.spec.policy import Match, PolicySpec
 from rampgate.spec.state import UNENROLLED
@@ -17,16 +18,19 @@ Interest = Literal["disagreement", "failure", "ordinary"]
 
 
 class Scorer:
-    def __init__(self, plan: PolicySpec) -> None:
+    def __init__(self, plan: PolicySpec, usual: UsualAnswersByPath | None = None) -> None:
+        """`usual` may come from an earlier scorer, since a bake sees none of stable's answers."""
         self.plan = plan
         self.kinds = kinds_of(plan)
         self.reads_bodies = PARSERS[plan.protocol].reports_errors or any(
             kind.reads_body for kind in self.kinds
         )
-        """If not, `error_value` and `slow_value` give the same values as `score`."""
+        """If not, `error_value` and `slow_value` give the same values as `score`, except for a
+        failure inside a 2xx."""
         self.repeats = any(kind.calls_stable_twice for kind in self.kinds)
         """Whether a shadow pair needs a second response from stable."""
         self._usual_calls = RequestMatcher(Match(), plan.protocol)
+        self._usual = usual or UsualAnswersByPath()
         # Each is by whether the exchange is of interest.
         self._offered = {True: TokenBucket(5, 100), False: TokenBucket(1, 20)}
         self._wanted = {True: TokenBucket(5, 100), False: TokenBucket(1, 20)}
@@ -37,7 +41,7 @@ class Scorer:
 
     def score(self, exchange: Exchange) -> Scores:
         usual_call = self._usual_calls.matches(b"POST", exchange.path.encode(errors="replace"))
-        reader = ExchangeReader(exchange, self.plan, usual_call)
+        reader = ExchangeReader(exchange, self.plan, usual_call, self._usual[exchange.path])
         scores = Scores({each.arm: [None] * len(self.kinds) for each in exchange.responses})
         scores.pending = [each.arm for each in reader.responses if each.pending]
         for kind in self.kinds:

@@ -13,11 +13,13 @@ from rampgate.metrics.checks.refusal import refuses
 from rampgate.metrics.exchange import ExchangeReader, ResponseReader
 from rampgate.metrics.label import class_of
 from rampgate.responses.answer import Answer, Message
+from rampgate.responses.incidental import without_envelope
 from rampgate.responses.json_documents import (
     Unreadable,
     as_text,
     dump_json,
     find,
+    is_blank,
     leaves,
     parse_json,
     unwrap,
@@ -40,17 +42,23 @@ class CheckMetric(MetricKind[Check]):
         messages = [m for m in messages_for(check, response.answer_or_text) if _applies(check, m)]
         if not messages:
             return None
-        return float(any(fault(check, message, lambda: exchange.request) for message in messages))
+        if any(fault(check, message, lambda: exchange.request) for message in messages):
+            return 1.0
+        if all(message.is_empty and message.refusal is None for message in messages):
+            raise Unreadable("it is empty, and so could not show the fault")
+        return 0.0
 
 
 def messages_for(check: Check, answer: Answer) -> tuple[Message, ...]:
     """What the check looks at. Raises Unreadable if that is missing and this is not the fault."""
-    if check.json_path is None and answer.messages is not None:
+    if answer.messages is not None and (check.json_path is None or check.needs_llm()):
         return answer.messages
     if check.json_path is None and check.kind in ("notJson", "violatesSchema"):
         return (Message(dump_json(answer.document)),)
+    streamed_text = isinstance(answer.document, list) and isinstance(answer.prediction, str)
+    usual_path = None if check.kind == "empty" or streamed_text else "$"
     try:
-        value = answer.at(check.json_path or (None if check.kind == "empty" else "$"))
+        value = answer.at(check.json_path or usual_path)
     except Unreadable:
         if check.kind != "empty" and check.kind not in NEEDS_TEXT:
             raise
@@ -59,7 +67,7 @@ def messages_for(check: Check, answer: Answer) -> tuple[Message, ...]:
         texts = [leaf for leaf in leaves(value) if isinstance(leaf, str)]
         return tuple(Message(text) for text in texts or [""])
     inner = unwrap(value)
-    if inner is None or (check.kind == "empty" and inner in ([], {})):
+    if inner is None or (check.kind == "empty" and is_blank(without_envelope(inner))):
         return (Message(),)
     return (Message(inner if isinstance(inner, str) else dump_json(value)),)
 
@@ -84,7 +92,7 @@ def _refusal(_: object, message: Message, request: Request) -> str | None:
 
 
 def _empty(_: object, message: Message, request: Request) -> str | None:
-    return None if message.text.strip() or message.tool_calls else "is empty"
+    return "is empty" if message.is_empty else None
 
 
 def _truncated(_: object, message: Message, request: Request) -> str | None:

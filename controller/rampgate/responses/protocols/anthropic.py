@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from rampgate.responses.answer import Answer, Message, ProtocolParser, ToolCall, Usage, error_text
+from rampgate.responses.endings import REFUSED, TRUNCATED, ending_of, with_endings
 from rampgate.responses.json_documents import embedded, parse_json
-from rampgate.responses.sse import AssembledStream, ServerEvent
+from rampgate.responses.streams import AssembledStream, ServerEvent
 
-_INPUT_COUNTS = ("cache_creation_input_tokens", "cache_read_input_tokens")
+_CACHE_COUNTS = ("cache_creation_input_tokens", "cache_read_input_tokens")
+_BILLED_APART = ("compaction", "advisor_message")
+"""The iterations whose tokens the top-level counts leave out."""
 
 
 def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
@@ -19,7 +22,7 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
         if not event.data.strip() or event.data == b"[DONE]":  # Gateways add these.
             continue
         data = parse_json(event.data)
-        kind = data.get("type") or event.name.decode()
+        kind = "error" if data.get("error") else data.get("type") or event.name.decode()
         if kind == "message_start":
             message |= data["message"]
         elif kind == "content_block_start":
@@ -38,8 +41,11 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
 
 def _end(kind: str, data: Any, stream: AssembledStream) -> None:
     if kind == "message_delta":
-        counts = {name: n for name, n in (data.get("usage") or {}).items() if n is not None}
-        usage = (stream.document.get("usage") or {}) | counts  # The counts are cumulative.
+        earlier = stream.document.get("usage") or {}
+        counts = data.get("usage") or {}
+        # The counts are cumulative. Those of the input may be left null or zero here.
+        given = {name: n for name, n in counts.items() if n or (name, n) == ("output_tokens", 0)}
+        usage = earlier | given
         stream.document |= data["delta"] | {"usage": usage}
     elif kind == "message_stop":
         stream.finished = True
@@ -59,26 +65,35 @@ def _content(
 
 
 def interpret(document: Any) -> Answer:
-    if document.get("type") == "error":
+    if document.get("type") == "error" or document.get("error"):
         return Answer(document, error=error_text(document.get("error")))
     blocks = document["content"]
-    stop = document.get("stop_reason")
+    stop = ending_of(document.get("stop_reason"))
     message = Message(
         "".join(block["text"] for block in blocks if block["type"] == "text"),
-        "" if stop == "refusal" else None,
+        "" if stop in REFUSED else None,
         tuple(
             ToolCall(str(block["name"]), block.get("input"))
             for block in blocks
             if block["type"].endswith("tool_use")
         ),
-        stop in ("max_tokens", "model_context_window_exceeded"),
+        stop in TRUNCATED,
     )
-    counts = document.get("usage") or {}
-    usage = Usage.of(counts.get("input_tokens"), counts.get("output_tokens"))
-    if usage:  # Unlike OpenAI's, this count of input leaves out what was cached.
-        cached = sum(counts.get(name) or 0 for name in _INPUT_COUNTS)
-        usage = Usage.of(usage.input + cached, usage.output)
-    return Answer(document, (message,), usage=usage)
+    usage = _usage(document.get("usage") or {})
+    answer = Answer(document, (message,), usage=usage and usage.beside([message]))
+    return with_endings(answer, [stop])
+
+
+def _usage(counts: Any) -> Usage | None:
+    """Unlike OpenAI's, the count of input leaves out what was cached."""
+    if Usage.of(counts.get("input_tokens"), counts.get("output_tokens")) is None:
+        return None
+    iterations = counts.get("iterations") or ()
+    parts = [counts, *(part for part in iterations if part.get("type") in _BILLED_APART)]
+    return Usage.of(
+        sum(part.get(name) or 0 for part in parts for name in ("input_tokens", *_CACHE_COUNTS)),
+        sum(part.get("output_tokens") or 0 for part in parts),
+    )
 
 
 def system_prompt(request: dict[str, Any], prompt: str, path: bytes) -> dict[str, Any]:

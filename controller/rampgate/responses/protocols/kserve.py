@@ -1,22 +1,33 @@
 """Protocol `kserve`: KServe V1 and V2, TensorFlow Serving and MLflow."""
 
+from dataclasses import replace
 from typing import Any
 
 from rampgate.responses.answer import Answer, ProtocolParser
 from rampgate.responses.json_documents import leaves
-from rampgate.responses.protocols.plain import assemble
+from rampgate.responses.protocols import plain
 
 _PREDICTION_FIELDS = ("predictions", "outputs", "results", "result", "text_output")
 
 
 def interpret(document: Any) -> Answer:
+    """These servers fail as any JSON service does."""
+    return replace(plain.interpret(document), prediction=_prediction(document))
+
+
+def _prediction(document: Any) -> Any:
+    if isinstance(document, list) and document and all(map(_holds_text, document)):
+        return "".join(event["text_output"] for event in document)  # Triton's stream.
     if not isinstance(document, dict):
-        return Answer(document, prediction=document)
+        return document
     if _holds_tensors(document.get("outputs")):
-        return Answer(document, prediction=_tensors(document["outputs"]))
+        return _tensors(document["outputs"])
     # MLflow leaves a language model's answer unwrapped.
-    found = next((document[field] for field in _PREDICTION_FIELDS if field in document), document)
-    return Answer(document, prediction=found)
+    return next((document[field] for field in _PREDICTION_FIELDS if field in document), document)
+
+
+def _holds_text(event: Any) -> bool:
+    return isinstance(event, dict) and isinstance(event.get("text_output"), str)
 
 
 def _holds_tensors(outputs: Any) -> bool:
@@ -34,7 +45,7 @@ def _tensors(outputs: Any) -> Any:
 PARSER = ProtocolParser(
     ("*:predict", "*:classify", "*:regress", "*/infer", "*/invocations", "*/generate",
      "*/generate_stream"),
-    assemble,
+    plain.assemble,
     interpret,
     "/invocations",
 )  # fmt: skip

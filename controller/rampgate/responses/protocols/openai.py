@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from rampgate.responses.answer import Answer, Message, ProtocolParser, ToolCall, Usage, error_text
-from rampgate.responses.json_documents import embedded, parse_json
-from rampgate.responses.sse import AssembledStream, ServerEvent
+from rampgate.responses.answer import Answer, Message, ProtocolParser, Usage, error_text
+from rampgate.responses.endings import PENDING, REFUSED, TRUNCATED, ending_of, is_bad, with_endings
+from rampgate.responses.json_documents import leaves, parse_json
+from rampgate.responses.protocols.openai_tools import StreamedCalls, tool_call, tool_calls
+from rampgate.responses.streams import AssembledStream, ServerEvent
 
 _TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")
@@ -19,48 +21,38 @@ class _Choice:
 
     def __init__(self) -> None:
         self.texts: dict[str, list[str]] = defaultdict(list)
-        self.calls: dict[Any, dict[str, Any]] = {}
-        self.finish_reason: str | None = None
+        self.calls = StreamedCalls()
+        self.legacy_call = StreamedCalls()
+        self.finish_reason: Any = None
 
     def add(self, choice: Any) -> bool:
         """Whether the delta holds any output. The first often holds only the role."""
-        self.finish_reason = choice.get("finish_reason") or self.finish_reason
-        if "delta" not in choice:
+        reason = "error" if choice.get("error") else choice.get("finish_reason")
+        if reason and ending_of(reason) and not is_bad(ending_of(self.finish_reason)):
+            self.finish_reason = reason
+        if "delta" not in choice and "message" not in choice:
             self.texts["text"].append(choice.get("text") or "")
             return bool(choice.get("text"))
-        delta = choice["delta"] or {}
+        delta = choice.get("delta", choice.get("message")) or {}
         written = [field for field in _TEXT_FIELDS if delta.get(field)]
         for field in written:
             self.texts[field].append(_text(delta[field]))
-        calls = _calls(delta)
-        for call in calls:
-            self._add_call(call)
-        return bool(written or calls)
-
-    def _add_call(self, delta: Any) -> None:
-        key = delta.get("index")
-        if key is None:  # Some servers number no call: an id then begins one.
-            key = delta.get("id") or next(reversed(self.calls), 0)
-        call = self.calls.setdefault(key, {"id": delta.get("id"), "name": "", "arguments": []})
-        name, arguments = _function(delta)
-        call["name"] = call["name"] or name
-        call["arguments"].append(arguments or "")
+        called = [self.calls.add(call) for call in delta.get("tool_calls") or ()]
+        if legacy := delta.get("function_call"):
+            called.append(self.legacy_call.add({"function": legacy}))
+        return bool(written) or any(called)
 
     def whole(self, index: int) -> dict[str, Any]:
         texts = {field: "".join(parts) for field, parts in self.texts.items()}
         choice = {"index": index, "finish_reason": self.finish_reason}
-        if [*texts] == ["text"] and not self.calls:
+        calls, legacy = self.calls.whole(), self.legacy_call.whole()
+        if [*texts] == ["text"] and not (calls or legacy):
             return choice | texts
         message: dict[str, Any] = {"role": "assistant", "content": None, "refusal": None} | texts
-        if self.calls:
-            message["tool_calls"] = [
-                {
-                    "id": call["id"],
-                    "type": "function",
-                    "function": {"name": call["name"], "arguments": "".join(call["arguments"])},
-                }
-                for call in self.calls.values()
-            ]
+        if calls:
+            message["tool_calls"] = calls
+        if legacy:
+            message["function_call"] = legacy[0]["function"]
         return choice | {"message": message}
 
 
@@ -78,7 +70,8 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
             stream.error = error_text(chunk.get("error") or chunk)
         elif "choices" in chunk or "type" not in chunk:
             head = chunk
-            usage = chunk.get("usage") or usage
+            if (counts := chunk.get("usage")) and (usage is None or any(leaves(counts))):
+                usage = counts
             for choice in chunk.get("choices") or ():
                 if choices[choice.get("index") or 0].add(choice):
                     stream.saw_token(event)
@@ -102,57 +95,77 @@ def _add_response_event(data: Any, event: ServerEvent, stream: AssembledStream) 
 def interpret(document: Any) -> Answer:
     if _is_error(document) or document.get("status") == "failed":
         return Answer(document, error=error_text(document.get("error")))
-    if document.get("status") in ("queued", "in_progress") and "choices" not in document:
+    if "choices" in document:
+        if not document["choices"]:
+            return Answer(document, error="it has no choices")
+        endings = [_ending(choice) for choice in document["choices"]]
+        messages = tuple(map(_message, document["choices"], endings))
+    elif document.get("status") in PENDING:
         return Answer(document, pending=True)
+    elif "data" in document and "output" not in document:
+        return _embeddings(document)
+    else:
+        endings = [_response_ending(document)]
+        messages = (_response(document, endings[0]),)
     usage = _usage(document.get("usage") or {})
-    if "output" in document and "choices" not in document:
-        return Answer(document, (_response(document),), usage=usage)
-    if "data" in document and "choices" not in document:
-        return Answer(document, (), _embeddings(document["data"]), usage)
-    choices = document["choices"]
-    if not choices:
-        return Answer(document, error="it has no choices")
-    if any(choice.get("finish_reason") == "error" for choice in choices):
-        return Answer(document, error=error_text(None))
-    return Answer(document, tuple(map(_message, choices)), usage=usage)
+    return with_endings(Answer(document, messages, usage=usage and usage.beside(messages)), endings)
 
 
 def _is_error(document: Any) -> bool:
     return bool(document.get("error")) or "error" in (document.get("type"), document.get("object"))
 
 
-def _message(choice: Any) -> Message:
+def _ending(choice: Any) -> str:
+    return "error" if choice.get("error") else ending_of(choice.get("finish_reason"))
+
+
+def _message(choice: Any, ending: str) -> Message:
     message = choice["message"] if "message" in choice else {"content": choice["text"]}
-    filtered = "" if choice.get("finish_reason") == "content_filter" else None
     return Message(
-        _text(message.get("content")),
-        _text(message.get("refusal")) or filtered,
-        tuple(_tool_call(*_function(call)) for call in _calls(message)),
-        choice.get("finish_reason") == "length",
+        _text(message.get("content") or (message.get("audio") or {}).get("transcript")),
+        _text(message.get("refusal")) or ("" if ending in REFUSED else None),
+        tool_calls(message),
+        ending in TRUNCATED,
     )
 
 
-def _response(document: Any) -> Message:
+def _response_ending(document: Any) -> str:
+    """Only the token limit and a content filter leave an incomplete response an answer."""
+    reason = ending_of((document.get("incomplete_details") or {}).get("reason"))
+    status = ending_of(document.get("status"))
+    if status != "incomplete" and is_bad(status):
+        return status
+    if reason in TRUNCATED or reason in REFUSED:
+        return reason
+    return f"incomplete: {reason}" if reason else status
+
+
+def _response(document: Any, ending: str) -> Message:
     items = document["output"]
     parts = [part for item in items if item["type"] == "message" for part in item["content"]]
-    reason = (document.get("incomplete_details") or {}).get("reason")
     refusal = "".join(part["refusal"] for part in parts if part["type"] == "refusal")
     calls = tuple(
-        _tool_call(
+        tool_call(
             item.get("name") or item["type"].removesuffix("_call"),
             item.get("arguments", item.get("input")),
         )
         for item in items
         if item["type"].endswith("_call")
     )
-    filtered = "" if reason == "content_filter" else None
-    return Message(_text(parts), refusal or filtered, calls, reason == "max_output_tokens")
+    filtered = "" if ending in REFUSED else None
+    return Message(_text(parts), refusal or filtered, calls, ending in TRUNCATED)
 
 
-def _embeddings(data: Any) -> list[Any]:
+def _embeddings(document: Any) -> Answer:
     """The official client asks for base64, in which no tolerance could apply."""
-    vectors = [item["embedding"] for item in sorted(data, key=lambda item: item.get("index", 0))]
-    return [_floats(vector) if isinstance(vector, str) else vector for vector in vectors]
+    items = sorted(document["data"], key=lambda item: item.get("index", 0))
+    packed = [item["embedding"] for item in items]
+    vectors = [_floats(vector) if isinstance(vector, str) else vector for vector in packed]
+    if not (vectors and all(vectors)):
+        return Answer(document, error="it lacks a vector")
+    counts = document.get("usage") or {}
+    usage = Usage.of(counts.get("prompt_tokens") or counts.get("total_tokens"), 0)
+    return Answer(document, (), vectors, usage and usage.beside(()))
 
 
 def _floats(packed: str) -> list[float]:
@@ -166,24 +179,26 @@ def _text(content: Any) -> str:
     return "".join(part.get("text") or "" for part in content or ())
 
 
-def _calls(message: Any) -> Any:
-    if legacy := message.get("function_call"):
-        return [{"index": 0, "function": legacy}]
-    return message.get("tool_calls") or ()
-
-
-def _function(call: Any) -> tuple[str, Any]:
-    function = call.get("function") or call.get("custom") or {}
-    return function.get("name") or "", function.get("arguments", function.get("input"))
-
-
-def _tool_call(name: str, arguments: Any) -> ToolCall:
-    return ToolCall(str(name), embedded(arguments) if isinstance(arguments, str) else arguments)
-
-
 def _usage(counts: Any) -> Usage | None:
+    """OpenAI's count of output includes thinking. Gemini's and xAI's leave it to the total."""
     inputs = counts.get("prompt_tokens", counts.get("input_tokens"))
-    return Usage.of(inputs, counts.get("completion_tokens", counts.get("output_tokens")) or 0)
+    usage = Usage.of(inputs, counts.get("completion_tokens", counts.get("output_tokens")) or 0)
+    if usage is None:
+        return None
+    unlisted = _count(counts, "total_tokens") - sum(usage)
+    if unlisted > 0:
+        cached = sum(_count(counts, f"cache_{use}_input_tokens") for use in ("read", "creation"))
+        # Some gateways count the cache apart from the input, as Anthropic does.
+        cached = cached if cached <= unlisted else 0
+        return Usage(usage.input + cached, usage.output + unlisted - cached)
+    details = counts.get("completion_tokens_details") or counts.get("output_tokens_details")
+    thinking = _count(details, "reasoning_tokens") or _count(counts, "reasoning_tokens")
+    return Usage(usage.input, usage.output + thinking) if thinking > usage.output else usage
+
+
+def _count(counts: Any, name: str) -> int:
+    usage = Usage.of(counts.get(name), 0) if isinstance(counts, dict) else None
+    return usage.input if usage else 0
 
 
 def system_prompt(request: dict[str, Any], prompt: str, path: bytes) -> dict[str, Any]:
