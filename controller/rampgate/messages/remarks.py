@@ -84,8 +84,9 @@ def _about_metric(plan: PolicySpec, remark: facts.MetricRemark) -> str:
         case facts.JudgeOnlyWarns(_, judge, labels):
             return (
                 f"The judge of {metric.name} only warns until it agrees with people on "
-                f"{judge.min_agreement:.0%} of at least {judge.min_labels} labels; it has "
-                f"{labels}, and `rampgate review` adds more."
+                f"{judge.min_agreement:.0%} of at least {judge.min_labels} labels, and does "
+                f"better than chance on both good and bad answers; it has {labels}, and "
+                "`rampgate review` adds more."
             )
         case facts.FarFromBaseline(_, measured, declared, measured_is_used):
             consequence = ", so the measured figure is used" if measured_is_used else ""
