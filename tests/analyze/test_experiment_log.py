@@ -162,3 +162,19 @@ def test_reads_times(read, time):
 def test_refuses_an_unclear_time(read, time, message):
     with pytest.raises(UserError, match=f"line 3: .*{message}"):
         read(f"user,arm,at\n1,old,2024-01-31\n2,new,{time}\n", columns=[], time="at")
+
+
+@pytest.mark.parametrize("block", [file_formats.BLOCK, 30])
+@pytest.mark.parametrize(
+    "dates", [("9/2/2016 1:30 PM", "9/24/2016"), ("02/09/2016 13:30", "24-09-2016")]
+)
+def test_any_row_settles_the_order_of_day_and_month(read, dates, block, monkeypatch):
+    monkeypatch.setattr(file_formats, "BLOCK", block)
+    rows = f"1,old,{dates[0]}\n" * 5 + f"2,new,{dates[1]}\n"
+    log = read(f"user,arm,at\n{rows}", columns=[], time="at")
+    assert log.time.tolist() == [1472823000] * 5 + [1474675200]
+
+
+def test_refuses_dates_in_both_orders(read):
+    with pytest.raises(UserError, match=r"line 2: '9/24/2016' .* cannot have the day first"):
+        read("user,arm,at\n1,old,9/24/2016\n2,new,24/9/2016\n", columns=[], time="at")

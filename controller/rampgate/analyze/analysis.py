@@ -1,37 +1,24 @@
 """`rampgate analyze`: the decision on a logged experiment, whole and as its rows came in."""
 
-from collections.abc import Iterator
-from copy import copy
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rampgate.analyze.experiment_log import ExperimentLog, LogLayout, read_log
-from rampgate.analyze.metric_columns import MeasuredLog, MetricColumn, measure, totals_by
+from rampgate.analyze.experiment_log import ExperimentLog, LogLayout, read_log, unit_ids
+from rampgate.analyze.looks import PastLook, deciding_look, last_look, take_looks
+from rampgate.analyze.running_sums import MeasuredLog, measure
 from rampgate.decision.conclude import Conclusion, conclude
 from rampgate.decision.evaluate import classic_test
 from rampgate.decision.gates import MOST_LOST, sample_ratio_alarms
 from rampgate.errors import UserError
-from rampgate.evidence.cohort_sums import CohortSums, MetricSums
-from rampgate.messages.explain import explain_conclusion
-from rampgate.metrics.comparable import ARMS, comparable, has_bad_event
+from rampgate.messages.explain import Explanation, explain_conclusion
+from rampgate.metrics.comparable import comparable
 from rampgate.spec.base import Model
 from rampgate.spec.policy import PolicySpec, Unit
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.spec.status import MetricStatus
-from rampgate.stats.accumulate import Floats, add_units, remove_units
 from rampgate.stats.fixed import FixedTest, sample_ratio_p
-from rampgate.stats.sequential import sample_ratio_alarm
-from rampgate.stats.sums import Sums
-
-LOOKS = 200
-Places = NDArray[np.int32]
-Increments = Iterator[tuple[Places, Floats, Floats]]
-"""For each look: the units that have news, each once, and the count and total that they add."""
 
 
 class TestedMetric(MetricStatus):
@@ -49,6 +36,7 @@ class SampleRatio(Model):
     planned: float
     """The candidate's share of the two arms."""
     alarm: bool
+    """Whether it rang for the whole file, or at any look on the way."""
 
 
 class LeftOut(Model):
@@ -99,27 +87,38 @@ def analyze(policy: PolicySpec, data: Path, layout: LogLayout, split: float) -> 
     columns = [metric.name for metric in plan.metrics]
     if plan.primary and plan.primary.covariate:
         columns.append(plan.primary.covariate)
-    log = read_log(data, layout, columns)
+    log = read_log(data, layout, columns, [metric.name for metric in plan.metrics if metric.errors])
     try:
         measured = measure(plan, log, split)
     except UserError as error:
         raise UserError(f"{data}: {error}") from None
 
-    whole = conclude(measured.plan, measured.limits, measured.sums, split)
-    explained = explain_conclusion(whole)
-    kind, reason, message = whole.decision.kind, whole.decision.reason, explained.message
+    def explain(conclusion: Conclusion, place: str = "") -> Explanation:
+        _name_dominant_units(conclusion, data, layout, log)
+        return explain_conclusion(conclusion, place, left_out)
+
+    looks = take_looks(measured, log, split) if layout.time else []
+    if looks:
+        whole = looks[-1].conclusion
+    else:
+        whole = conclude(measured.plan, measured.limits, measured.sums, split)
+    explained = explain(whole)
+    decision, message = whole.decision, explained.message
+    over_time = None
+    if looks:
+        deadline = looks[0].time + plan.deadline if log.dated else None
+        last = last_look(looks, deadline)
+        over_time = _backtest(looks, last, explain(last.conclusion).message, log)
+        deciding = deciding_look(looks, deadline)
+        if deciding is not looks[-1]:
+            decision = deciding.conclusion.decision
+            message = explain(deciding.conclusion, f"at {_describe(deciding, log).time}").message
+    kind, reason = decision.kind, decision.reason
     # Leaving out many units that met both versions may itself have made the result.
     mixed = log.in_both_arms / (log.in_both_arms + log.units)
     if kind in ("promote", "stop") and mixed > MOST_LOST:
         kind, reason = "hold", Reason.UNITS_IN_BOTH_ARMS
         message = f"Holding: {mixed:.1%} of the units are in both arms, so the arms are not random."
-    over_time = None
-    if layout.time:
-        over_time, first = _backtest(measured, log, split)
-        # A live run that was rolled back on the way would never have seen the whole file.
-        if first.decision.kind == "rollback" and kind != "rollback":
-            kind, reason = "rollback", first.decision.reason
-            message = explain_conclusion(first, f"at {over_time.at.time}").message
 
     notes = [*log.notes, *(note for column in measured.columns for note in column.notes)]
     notes += [f"{m.name}: left out, as a {m.kind} metric compares no two arms." for m in left_out]
@@ -134,7 +133,7 @@ def analyze(policy: PolicySpec, data: Path, layout: LogLayout, split: float) -> 
         method=plan.method,
         rows=len(log.unit),
         metrics=tuple(map(_tested, explained.metrics, map(classic_test, whole.results))),
-        sample_ratio=_sample_ratio(measured, split),
+        sample_ratio=_sample_ratio(measured, split, looks),
         left_out=LeftOut(
             other_arms=log.other_arms,
             rows_without_unit=log.without_unit,
@@ -145,10 +144,11 @@ def analyze(policy: PolicySpec, data: Path, layout: LogLayout, split: float) -> 
     )
 
 
-def _sample_ratio(measured: MeasuredLog, split: float) -> SampleRatio:
+def _sample_ratio(measured: MeasuredLog, split: float, looks: list[PastLook]) -> SampleRatio:
     control, candidate = measured.sums.enrolled[CONTROL], measured.sums.enrolled[CANDIDATE]
     p_value = sample_ratio_p(control, candidate, split)
     alarm = bool(sample_ratio_alarms(measured.sums, split, measured.plan.method == "fixed"))
+    alarm = alarm or any(look.alarm for look in looks)
     return SampleRatio(p=p_value, control=control, candidate=candidate, planned=split, alarm=alarm)
 
 
@@ -156,95 +156,29 @@ def _tested(status: MetricStatus, test: FixedTest | None) -> TestedMetric:
     return TestedMetric(**dict(status) | (asdict(test) if test else {}))
 
 
-def _backtest(
-    measured: MeasuredLog, log: ExperimentLog, split: float
-) -> tuple[Backtest, Conclusion]:
-    """The looks are evenly spread over the rows, and closer at first, where an outage shows."""
-    assert log.time is not None
-    shares = np.append(np.geomspace(1e-4, 0.1, LOOKS // 4), np.linspace(0.1, 1, LOOKS * 3 // 4))
-    sample = log.time[:: max(len(log.time) // 100_000, 1)]
-    times = np.unique(np.append(np.quantile(sample, shares, method="higher"), log.time.max()))
-    looks = list(zip(times.tolist(), _cohort_sums(measured, log, times, split), strict=True))
-    for time, sums in looks:
-        conclusion = conclude(measured.plan, measured.limits, sums, split, final=time == times[-1])
-        if conclusion.decision.kind != "hold":
-            break
-    alarms = (
-        _describe_look(log, when, then)
-        for when, then in looks
-        if sample_ratio_alarm(then.enrolled[CONTROL], then.enrolled[CANDIDATE], split)
-    )
-    result = Backtest(
+def _name_dominant_units(
+    conclusion: Conclusion, data: Path, layout: LogLayout, log: ExperimentLog
+) -> None:
+    by_arm = (units for result in conclusion.results for units in result.dominant.values())
+    unnamed = [unit for units in by_arm for unit in units if unit.id is None]
+    if unnamed:
+        ids = unit_ids(data, layout, log, {unit.key for unit in unnamed})
+        for unit in unnamed:
+            unit.id = ids.get(unit.key)
+
+
+def _backtest(looks: list[PastLook], last: PastLook, message: str, log: ExperimentLog) -> Backtest:
+    return Backtest(
         looks=len(looks),
-        verdict=conclusion.decision.kind,
-        reason=conclusion.decision.reason,
-        message=explain_conclusion(conclusion).message,
-        at=_describe_look(log, time, sums),
-        sample_ratio_alarm=next(alarms, None),
+        verdict=last.kind,
+        reason=last.conclusion.decision.reason,
+        message=message,
+        at=_describe(last, log),
+        sample_ratio_alarm=next((_describe(look, log) for look in looks if look.alarm), None),
     )
-    return result, conclusion
 
 
-def _describe_look(log: ExperimentLog, time: float, sums: CohortSums) -> BacktestLook:
-    units = sum(sums.enrolled.values())
+def _describe(look: PastLook, log: ExperimentLog) -> BacktestLook:
+    time = look.time
     when = f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}" if log.dated else time
-    return BacktestLook(time=when, units=units, share=units / log.units)
-
-
-def _cohort_sums(
-    measured: MeasuredLog, log: ExperimentLog, looks: Floats, split: float
-) -> Iterator[CohortSums]:
-    assert log.time is not None and log.first_seen is not None
-    rows = _by_look(log.time, looks)
-    metrics = []
-    for column in measured.columns:
-        increments = _closed_units(column, looks) if column.per_unit else _new_rows(column, rows)
-        metrics.append(list(_metric_sums(column, increments, split)))
-    arrived = [np.sort(log.first_seen[log.unit_arm == arm]) for arm in ARMS]
-    enrolled = [np.searchsorted(times, looks, side="right").tolist() for times in arrived]
-    for control, candidate, *metric_sums in zip(*enrolled, *metrics, strict=True):
-        sums = CohortSums.empty(measured.plan)
-        sums.enrolled = {CONTROL: control, CANDIDATE: candidate}
-        sums.metrics = metric_sums
-        yield sums
-
-
-def _by_look(times: Floats, looks: Floats) -> list[Places]:
-    """The places of the times that each look is the first to see. The last sees all the rest."""
-    look = np.searchsorted(looks[:-1], times).astype(np.int16)
-    ends = np.cumsum(np.bincount(look, minlength=len(looks)))
-    return np.split(np.argsort(look, kind="stable").astype(np.int32), ends[:-1])
-
-
-def _new_rows(column: MetricColumn, rows_by_look: list[Places]) -> Increments:
-    for rows in rows_by_look:
-        present = rows[~np.isnan(column.values[rows])]
-        units, place, counts = np.unique(
-            column.log.unit[present], return_inverse=True, return_counts=True
-        )
-        yield units, counts.astype(float), totals_by(place, column.values[present])
-
-
-def _closed_units(column: MetricColumn, looks: Floats) -> Increments:
-    """A unit counts once its window has closed, so outcomes gain nothing by coming sooner."""
-    assert column.log.first_seen is not None
-    n, y = column.totals()
-    window = 0 if column.log.age is None else column.metric.source.delay
-    for units in _by_look(column.log.first_seen + window, looks):
-        yield units, n[units], y[units]
-
-
-def _metric_sums(column: MetricColumn, by_look: Increments, split: float) -> Iterator[MetricSums]:
-    totals = np.zeros((column.log.units, 2))
-    sums = {arm: Sums() for arm in ARMS}
-    bad = dict.fromkeys(ARMS, 0)
-    for units, n, y in by_look:
-        before = totals[units]
-        totals[units] = after = before + np.column_stack([n, y])
-        for arm in ARMS:
-            own = np.flatnonzero(column.log.unit_arm[units] == arm)
-            x = None if column.covariate is None else column.covariate[units[own]]
-            for values, change, sign in ((before, remove_units, -1), (after, add_units, 1)):
-                change(sums[arm], values[own, 0], values[own, 1], x)
-                bad[arm] += sign * int(has_bad_event(column.metric, *values[own].T).sum())
-        yield MetricSums({arm: copy(sums[arm]) for arm in ARMS}, bad_events={split: dict(bad)})
+    return BacktestLook(time=when, units=look.units, share=look.units / log.units)

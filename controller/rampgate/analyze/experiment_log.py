@@ -13,14 +13,19 @@ from numpy.typing import NDArray
 
 from rampgate.analyze import file_formats
 from rampgate.analyze.file_formats import LINE, CellBlock, DecimalMark, NumberParser, read_blocks
+from rampgate.analyze.times import EARLIEST_EPOCH, TimeParser
 from rampgate.errors import UserError
 from rampgate.messages.numbers import counted
 from rampgate.metrics.comparable import ARMS
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 
+Places = NDArray[np.intp]
+"""Of rows, or of units."""
+
 MOST_ROWS = 200_000_000
 _MOST_ARMS = 1000
-_ARM, _UNIT, _TIME = "\0arm", "\0unit", "\0time"
+_LONGEST_ID = 100
+_ARM, _UNIT = "\0arm", "\0unit"
 """Like `LINE`, no header can have these names."""
 
 
@@ -64,6 +69,27 @@ class ExperimentLog:
         return arms
 
     @cached_property
+    def units_of(self) -> list[Places]:
+        """By arm."""
+        return [np.flatnonzero(self.unit_arm == arm) for arm in ARMS]
+
+    @cached_property
+    def rows_of(self) -> list[Places]:
+        """By arm."""
+        return [np.flatnonzero(self.arm == arm) for arm in ARMS]
+
+    def by_arm(self, rows: Places) -> list[Places]:
+        arms = self.arm[rows]
+        return [rows[arms == arm] for arm in ARMS]
+
+    def units_among(self, rows: Places) -> tuple[Places, Places]:
+        """The units that have these rows, each once, and each row's place among them."""
+        units = self.unit[rows].astype(np.intp)
+        if self.units == len(self.unit):
+            return units, np.arange(len(rows))
+        return np.unique(units, return_inverse=True)
+
+    @cached_property
     def first_seen(self) -> NDArray[np.float64] | None:
         """By unit."""
         if self.time is None:
@@ -83,12 +109,13 @@ class ExperimentLog:
     @cached_property
     def dated(self) -> bool:
         """Whether times are dates, and not numbers that merely put the rows in order."""
-        return self.time is not None and bool(self.time.min() >= file_formats.EARLIEST_EPOCH)
+        return self.time is not None and bool(self.time.min() >= EARLIEST_EPOCH)
 
 
-def read_log(path: Path, layout: LogLayout, columns: Sequence[str]) -> ExperimentLog:
+def read_log(path: Path, layout: LogLayout, columns: Sequence[str], errors_columns: Sequence[str] = ()) -> ExperimentLog:
     try:
-        reader = _LogReader(layout, list(dict.fromkeys(columns)), NumberParser(layout.decimal))
+        numbers = NumberParser(layout.decimal, errors_columns)
+        reader = _LogReader(layout, list(dict.fromkeys(columns)), numbers)
         keys = [name for name in (layout.arm, layout.unit, layout.time) if name]
         for block in read_blocks(path, list(dict.fromkeys([*keys, *columns])), layout.encoding):
             reader.add(block)
@@ -97,11 +124,28 @@ def read_log(path: Path, layout: LogLayout, columns: Sequence[str]) -> Experimen
         raise UserError(f"{path}: {error}") from None
 
 
+def unit_ids(path: Path, layout: LogLayout, log: ExperimentLog, units: set[int]) -> dict[int, str]:
+    """Ids are not kept, as they would double the memory, so the file is read again for these few.
+    A pipe cannot be, and then a unit goes by its first line."""
+    lines = {int(log.line[(log.unit == unit).argmax()]): unit for unit in units}
+    if not (layout.unit and path.is_file()):
+        return {unit: f"on line {line}" for line, unit in lines.items()}
+    ids: dict[int, str] = {}
+    for block in read_blocks(path, list(dict.fromkeys([layout.arm, layout.unit])), layout.encoding):
+        rows = block.cells.filter(pl.col(LINE).is_in(list(lines)))
+        for line, name in zip(rows[LINE], file_formats.labels(rows[layout.unit]), strict=True):
+            ids[lines[line]] = name[:_LONGEST_ID]
+        if len(ids) == len(units):
+            break
+    return ids
+
+
 @dataclass
 class _LogReader:
     layout: LogLayout
     columns: list[str]
     numbers: NumberParser
+    times: TimeParser = field(default_factory=TimeParser)
     arms: Counter[str] = field(default_factory=Counter)
     without_unit: int = 0
     parts: dict[str, list[pl.Series]] = field(default_factory=dict)
@@ -119,7 +163,7 @@ class _LogReader:
         self._keep(_ARM, arm.filter(kept))
         self._keep(LINE, rows[LINE])
         if self.layout.time:
-            self._keep(_TIME, file_formats.times(rows[self.layout.time], rows[LINE]))
+            self.times.read(rows[self.layout.time], rows[LINE])
         self.numbers.settle([rows[name] for name in self.columns])
         for name in self.columns:
             self._keep(name, self.numbers.read(rows[name], rows[LINE], block.separator))
@@ -193,7 +237,7 @@ class _LogReader:
             line=line[kept],
             arm=arm[kept],
             unit=_numbered(unit[kept]) if mixed.any() else unit,
-            time=np.asarray(self._pop(_TIME), float)[kept] if self.layout.time else None,
+            time=self.times.finish().to_numpy()[kept] if self.layout.time else None,
             values={name: np.asarray(self._pop(name), float)[kept] for name in self.columns},
             other_arms=others,
             without_unit=self.without_unit,

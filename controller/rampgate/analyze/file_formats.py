@@ -1,4 +1,4 @@
-"""CSV and JSON Lines files as blocks of text cells, and cells as numbers, times and labels.
+"""CSV and JSON Lines files as blocks of text cells, and cells as numbers and labels.
 
 A file is read a block at a time, so memory follows the columns that are used, not the file's size.
 A cell that could be read in two ways is refused, with its line.
@@ -11,7 +11,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, product
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Literal
 
@@ -31,16 +31,13 @@ DecimalMark = Literal[".", ","]
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "\\n", "-"]
 _WORDS = dict.fromkeys(["true", "t", "yes", "y"], "1")
 _WORDS |= dict.fromkeys(["false", "f", "no", "n"], "0")
+_ENDINGS = dict.fromkeys(["ok", "success", "succeeded", "successful"], "0")
+_ENDINGS |= dict.fromkeys(["error", "fail", "failed", "failure", "timeout"], "1")
+"""Words for how a request ended, which only an errors column may hold."""
 _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 """1,234 or 1.234: a little over one, or over a thousand."""
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y")
-_CLOCKS = ("%H:%M:%S", "%H:%M:%S%.f", "%H:%M")
-_ZONES = ("Z", "", " UTC", "%#z", " %#z")
-_LAYOUTS = (*map("".join, product(_DATES, "T ", _CLOCKS, _ZONES)), *_DATES)
 _LARGEST = 1e100
 """Past this, sums of squares could overflow."""
-EARLIEST_EPOCH = 1e8
-"""Smaller numbers in a time column only put the rows in order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -260,6 +257,7 @@ class NumberParser:
     """Reads one file's numbers. Its first unmistakable number settles the decimal mark."""
 
     mark: DecimalMark | None = None
+    errors_columns: Sequence[str] = ()
 
     def settle(self, columns: list[pl.Series]) -> None:
         if self.mark or not columns:
@@ -288,7 +286,8 @@ class NumberParser:
         # Each distinct spelling is read once: a yes-or-no column has only a few.
         spellings = cells.unique().drop_nulls()
         text = spellings.str.normalize("NFKC").str.strip_chars(' \t"').str.to_lowercase()
-        text = text.replace(_WORDS).str.replace("\u2212", "-", literal=True)
+        of_errors = cells.name in self.errors_columns
+        text = text.replace(_WORDS | _ENDINGS if of_errors else _WORDS).str.replace("\u2212", "-", literal=True)
         if self.mark is None:
             unsure = text.str.contains(_AMBIGUOUS) & (text.str.contains(",") | (not point))
             problem = "could hold a decimal mark or a thousands mark; give --decimal . or ,"
@@ -300,48 +299,7 @@ class NumberParser:
         unread = numbers.is_null() | bare.str.contains(group, literal=True)
         wrong = unread & ~text.is_in(_MISSING)
         problem = f"is no number; write one like 1234{mark}5, true or false, or leave it empty"
+        if of_errors:
+            problem = "is no HTTP status; write one like 503, true or false, or ok or error"
         refuse_any(cells.is_in(spellings.filter(wrong).implode()), cells, lines, problem)
         return cells.replace_strict(spellings, numbers, default=None, return_dtype=pl.Float64)
-
-
-def times(cells: pl.Series, lines: pl.Series) -> pl.Series:
-    """Seconds since the epoch. A time with no offset is taken as UTC."""
-    text = cells.str.strip_chars(' \t"')
-    numbers = text.cast(pl.Float64, strict=False)
-    seconds = _from_epoch(numbers)
-    if seconds.has_nulls():
-        seconds = _from_dates(text)
-    if seconds.has_nulls():
-        slashed = seconds.is_null() & text.str.contains(r"^\d\d?[/-]\d\d?[/-]\d{2,4}")
-        problem = "could have the day or the month first; write dates like 2024-01-31"
-        refuse_any(slashed, cells, lines, problem)
-        wrong = seconds.is_null() & ~numbers.is_finite().fill_null(False)
-        problem = "is no time; write one like 2024-01-31T09:30:00Z, or seconds since 1970"
-        refuse_any(wrong if wrong.any() else seconds.is_null(), cells, lines, problem)
-    return seconds
-
-
-def _from_epoch(numbers: pl.Series) -> pl.Series:
-    """Milli-, micro- and nanoseconds since 1970 are told from seconds by their size."""
-    for _ in range(3):
-        numbers = (numbers / 1000).zip_with(numbers.abs() > 1e11, numbers)
-    return numbers.set(~(numbers.abs() <= 1e11).fill_null(False), None)
-
-
-def _from_dates(text: pl.Series) -> pl.Series:
-    """By the layout of the first cell, and what that leaves by the layout of the next."""
-    layout = next((each for each in _LAYOUTS if _by_layout(text[:1], each)[0] is not None), None)
-    if layout is None:
-        return pl.repeat(None, len(text), dtype=pl.Float64, eager=True)
-    seconds = _by_layout(text, layout)
-    unread = seconds.is_null().arg_true()
-    return seconds.scatter(unread, _from_dates(text.gather(unread))) if len(unread) else seconds
-
-
-def _by_layout(text: pl.Series, layout: str) -> pl.Series:
-    moments = text.str.to_datetime(
-        layout, time_unit="us", time_zone="UTC", strict=False, cache=False
-    )
-    seconds = moments.dt.epoch("us") / 1e6
-    # The year 24 of "31.01.24" is a misreading, not a date.
-    return seconds.set((seconds < EARLIEST_EPOCH).fill_null(False), None)

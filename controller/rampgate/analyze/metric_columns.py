@@ -1,72 +1,57 @@
-"""A log's columns, as the limits and the sums that a live run would have had.
+"""A log's columns, as the values and the limits that a live run would have had.
 
 All that `analyze` knows of a particular kind of metric is here, in the classes of `MetricColumn`.
 Any other kind's column is read as it stands: a rate or a number for each row.
 """
 
-from collections import Counter
-from dataclasses import dataclass
+import math
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rampgate.analyze.experiment_log import ExperimentLog
+from rampgate.analyze.experiment_log import ExperimentLog, Places
 from rampgate.errors import UserError
 from rampgate.evidence.batch import bin_of
-from rampgate.evidence.cohort_sums import AGES, CohortSums, MetricSums
-from rampgate.metrics.comparable import ARMS, has_bad_event, with_metrics
+from rampgate.evidence.cohort_sums import AGES, MetricSums
+from rampgate.metrics.base import UNREAD_TOLERANCE
 from rampgate.metrics.kinds import kind_of
 from rampgate.metrics.latency import LatencyMetric
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.state import CONTROL, Limit
 from rampgate.stats.accumulate import Floats, Ints, sums_of
+from rampgate.stats.estimate import compare
 from rampgate.stats.sums import Sums
 
-
-@dataclass(frozen=True, slots=True)
-class MeasuredLog:
-    plan: PolicySpec
-    """With each metric as its column turned out to need."""
-    columns: list["MetricColumn"]
-    limits: dict[str, Limit]
-    sums: CohortSums
+Flags = NDArray[np.bool_]
+_BEYOND_CHANCE = 3
+"""In standard errors."""
 
 
-def measure(plan: PolicySpec, log: ExperimentLog, split: float) -> MeasuredLog:
+def read_columns(plan: PolicySpec, log: ExperimentLog) -> list["MetricColumn"]:
     columns = [_COLUMNS.get(metric.kind, MetricColumn)(metric, log) for metric in plan.metrics]
-    plan = with_metrics(plan, [column.metric for column in columns])
+    failures = (column.values > 0.5 for column in columns if column.metric.errors)
+    failed = next(failures, np.zeros(len(log.unit), bool))
+    for column in columns:
+        column.prepare(failed)
     if plan.primary and plan.primary.covariate:
         columns[0].covariate = _covariate(plan.primary.covariate, log)
-    cohort = CohortSums.empty(plan)
-    cohort.enrolled = {arm: int((log.unit_arm == arm).sum()) for arm in ARMS}
-    cohort.requests = {arm: int((log.arm == arm).sum()) for arm in ARMS}
-    limits = {}
-    for index, column in enumerate(columns):
-        column.prepare(columns)
-        if column.metric is plan.primary:
-            if log.age is not None:
-                cohort.ages = {arm: column.sums_by_age(arm, log.age) for arm in ARMS}
-            if cohort.burn_in:
-                column.leave_out_burn_in(cohort.burn_in)
-        cohort.metrics[index] = column.sums(split)
-        limits[column.metric.name] = column.limit(cohort.metrics[index])
-    return MeasuredLog(plan, columns, limits, cohort)
+    return columns
 
 
 def totals_by(places: ArrayLike, values: ArrayLike, size: int = 0) -> Floats:
     return np.asarray(np.bincount(np.asarray(places), np.asarray(values), size), dtype=float)
 
 
-def _unit_totals(values: Floats, log: ExperimentLog) -> tuple[Floats, Floats]:
+def unit_totals(units: ArrayLike, values: Floats, size: int = 0) -> tuple[Floats, Floats]:
+    """Each unit's count and total. `units` has the number of each value's unit."""
     present = ~np.isnan(values)
-    counts = totals_by(log.unit, present, log.units)
-    return counts, totals_by(log.unit, np.where(present, values, 0), log.units)
+    return totals_by(units, present, size), totals_by(units, np.where(present, values, 0), size)
 
 
 def _covariate(name: str, log: ExperimentLog) -> Floats:
     """Each unit's mean. One with no value gets the mean of the rest, which adjusts nothing."""
-    counts, totals = _unit_totals(log.values[name], log)
+    counts, totals = unit_totals(log.unit, log.values[name], log.units)
     if not counts.any():
         raise UserError(
             f"the covariate's column {name!r} has no values; fill it or remove covariate"
@@ -82,6 +67,10 @@ class MetricColumn:
     """Whether all of a unit's rows make one value."""
     covariate: Floats | None = None
     """By unit."""
+    unreadable: Flags | None = None
+    """By row: a request that did not fail, and lacks its value."""
+    client_errors: Flags | None = None
+    """By row: a failure with a 4xx status."""
 
     def __init__(self, metric: Metric, log: ExperimentLog) -> None:
         self.metric = metric
@@ -90,8 +79,6 @@ class MetricColumn:
         self.values = log.values[metric.name]
         self.notes: list[str] = []
         self._interpret()
-        if absent := np.isnan(self.values).sum():
-            self._note(f"left out {absent:,} of {len(self.values):,} rows, which have no value")
 
     def _interpret(self) -> None:
         """Turn the cells into the metric's values, and refuse what can be none."""
@@ -99,26 +86,34 @@ class MetricColumn:
             outside = (self.values < 0) | (self.values > 1)
             self._refuse_any(outside, "is no rate; write true or false, 1 or 0")
 
-    def prepare(self, columns: list["MetricColumn"]) -> None:
-        """Called once all the columns are read, for values that depend on another's."""
+    def prepare(self, failed: Flags) -> None:
+        """Say what the empty cells mean, given the rows whose requests failed."""
+        if self._is_empty_unless_faulty():
+            self._read_empty_as_no(np.isnan(self.values) & ~failed)
+        if absent := np.isnan(self.values).sum():
+            self._note(f"left out {absent:,} of {len(self.values):,} rows, which have no value")
+            self.unreadable = self._unreadable(np.isnan(self.values) & ~failed)
+
+    def _is_empty_unless_faulty(self) -> bool:
+        metric = self.metric
+        is_fault = (metric.check or metric.response) and not metric.higher_is_better
+        return bool(is_fault and metric.is_rate and np.nansum(self.values) and self.values.all())
+
+    def _read_empty_as_no(self, empty: Flags) -> None:
+        if empty.any():
+            self.values = np.where(empty, 0.0, self.values)
+            self._note(f"no row says 0 or no, so {empty.sum():,} empty cells count as that")
+
+    def _unreadable(self, empty: Flags) -> Flags | None:
+        """Those of the empty cells that should have had a value."""
+        return empty
 
     def totals(self) -> tuple[Floats, Floats]:
         """Each unit's count and total."""
-        return _unit_totals(self.values, self.log)
+        return unit_totals(self.log.unit, self.values, self.log.units)
 
-    def sums(self, split: float) -> MetricSums:
-        n, y = self.totals()
-        bad = has_bad_event(self.metric, n, y)
-        sums = MetricSums(bad_events={split: {}})
-        for arm in ARMS:
-            own = self.log.unit_arm == arm
-            if not n[own].any():
-                side = "control" if arm == CONTROL else "candidate"
-                raise UserError(f"column {self.metric.name!r} has no value in the {side} arm")
-            x = None if self.covariate is None else self.covariate[own]
-            sums.arms[arm] = sums_of(n[own], y[own], x)
-            sums.bad_events[split][arm] = int((bad & own).sum())
-        return sums
+    def histogram(self, rows: Places) -> dict[int | str, int]:
+        return {}
 
     def limit(self, sums: MetricSums) -> Limit:
         """A live run would wait for more of stable's values. A file has no more to give."""
@@ -163,25 +158,57 @@ class MetricColumn:
     def _note(self, text: str) -> None:
         self.notes.append(f"{self.metric.name}: {text}.")
 
-    def _refuse_any(self, wrong: NDArray[np.bool_], problem: str) -> None:
+    def _refuse_any(self, wrong: Flags, problem: str) -> None:
         if wrong.any():
             row = wrong.argmax()
             cell = f"{self.values[row]:g} in column {self.metric.name!r}"
             raise UserError(f"line {self.log.line[row]}: {cell} {problem}")
 
 
+class _SparseColumn(MetricColumn):
+    """An empty cell is a row to which the metric does not apply, unless the candidate has more of
+    them than chance explains."""
+
+    def _unreadable(self, empty: Flags) -> Flags | None:
+        if self.metric.label and self.metric.label.measure == "precision":
+            return None  # It applies to what each model flags.
+        n, y = unit_totals(self.log.unit, empty.astype(float), self.log.units)
+        if self.per_unit:
+            n, y = np.ones_like(n), (y == n).astype(float)
+            empty = np.zeros_like(empty)
+            empty[np.unique(self.log.unit, return_index=True)[1]] = y
+        control, candidate = (sums_of(n[units], y[units]) for units in self.log.units_of)
+        if (estimate := compare(control, candidate)) is None:
+            return None
+        tolerated = max(UNREAD_TOLERANCE, _BEYOND_CHANCE * math.sqrt(estimate.variance))
+        return empty if estimate.difference > tolerated else None
+
+
 class _ErrorsColumn(MetricColumn):
+    """Yes or no, or HTTP statuses. Where no cell tells of a success, the empty ones do."""
+
     def _interpret(self) -> None:
         assert self.metric.errors
-        present = ~np.isnan(self.values)
-        if present.any() and np.isin(self.values[present], np.arange(100, 600)).all():
-            failed = np.isin(self.values, list(self.metric.errors.codes))
-            self.values = np.where(present, failed, np.nan)
+        cells = self.values
+        empty = np.isnan(cells)
+        statuses = (cells >= 100) & (cells < 600) & (cells == np.floor(cells))
+        problem = "is no HTTP status and no yes or no; write one like 503, true or false"
+        self._refuse_any(~(empty | statuses | (cells == 0) | (cells == 1)), problem)
+        says_ok = statuses & (cells < 400)
+        if says_ok.any():
+            problem = "could be no error or no answer; write 200 for one and 504 for the other"
+            self._refuse_any(cells == 0, problem)
+        if statuses.any():
+            failed = np.isin(cells, list(self.metric.errors.codes))
+            self.values = np.where(statuses, failed, cells)
+            self.client_errors = failed & (cells >= 400) & (cells < 500)
             self._note("read as HTTP statuses")
-        super()._interpret()
+        if empty.any() and not (empty.all() or says_ok.any() or (cells == 0).any()):
+            self.values = np.nan_to_num(self.values)
+            self._note(f"no row tells of a success, so {empty.sum():,} empty cells count as one")
 
 
-class _OutcomeColumn(MetricColumn):
+class _OutcomeColumn(_SparseColumn):
     def _interpret(self) -> None:
         source = self.metric.outcome
         assert source and self.metric.amount
@@ -208,10 +235,13 @@ class _OutcomeColumn(MetricColumn):
                 "the mean is over rows. A live run weighs units equally, "
                 "however many events they have"
             )
-        if self.per_unit and absent.any() and not absent.all() and not (self.values == 0).any():
-            self.values = np.nan_to_num(self.values)
-            self._note(f"no row says 0 or no, so {absent.sum():,} empty cells count as that")
+        if self.per_unit and not absent.all() and self.values.all():
+            self._read_empty_as_no(absent)
         super()._interpret()
+
+    def _unreadable(self, empty: Flags) -> Flags | None:
+        """A mean is of the units that have the event, however many those are."""
+        return super()._unreadable(empty) if self.per_unit else None
 
     def totals(self) -> tuple[Floats, Floats]:
         n, y = super().totals()
@@ -228,18 +258,18 @@ class _LatencyColumn(MetricColumn):
     def _interpret(self) -> None:
         self._refuse_any(self.values < 0, "is negative; give milliseconds")
 
-    def prepare(self, columns: list[MetricColumn]) -> None:
+    def prepare(self, failed: Flags) -> None:
         """A failed request never counts as fast."""
+        super().prepare(failed)
         name, times = self.metric.name, self.values
-        failed = next((each.values > 0.5 for each in columns if each.metric.errors), False)
         succeeded = ~(np.isnan(times) | failed)
-        by_arm = {arm: times[succeeded & (self.log.arm == arm)] for arm in ARMS}
-        stable = by_arm[CONTROL]
+        self._bins = np.where(succeeded, _bins_of(np.nan_to_num(times)), -1)
+        control = self.log.rows_of[CONTROL]
+        stable = times[control[succeeded[control]]]
         if not len(stable):
             raise UserError(f"column {name!r} has no successful request in the control arm")
-        self._histograms = {arm: _histogram(by_arm[arm]) for arm in ARMS}
         kind = LatencyMetric(self.metric)
-        limit = kind.freeze(MetricSums(histograms=self._histograms))
+        limit = kind.freeze(MetricSums(histograms={CONTROL: self.histogram(control)}))
         if not isinstance(limit, Limit):
             baseline = float(np.percentile(stable, kind.source.percentile))
             limit = kind.limit(baseline, float((stable > kind.threshold(baseline)).mean()))
@@ -249,23 +279,30 @@ class _LatencyColumn(MetricColumn):
         slow = times > limit.threshold
         self.values = np.where(succeeded | slow, slow, np.nan)
 
-    def sums(self, split: float) -> MetricSums:
-        sums = super().sums(split)
-        sums.histograms = self._histograms
-        return sums
+    def histogram(self, rows: Places) -> dict[int | str, int]:
+        bins = self._bins[rows]
+        counts = np.bincount(bins[bins >= 0])
+        found = np.flatnonzero(counts)
+        return dict(zip(found.tolist(), counts[found].tolist(), strict=True))
 
     def limit(self, sums: MetricSums) -> Limit:
         return self._limit
 
 
-def _histogram(values: Floats) -> dict[int | str, int]:
+def _bins_of(values: Floats) -> NDArray[np.int16]:
     # Rounded to a twentieth of a bin, few values differ, and each is binned once.
-    rounded = (np.minimum(values, 1e30).astype(np.float32).view(np.uint32) >> 12) << 12
-    distinct, counts = np.unique(rounded, return_counts=True)
-    bins: Counter[int | str] = Counter()
-    for value, count in zip(distinct.view(np.float32).tolist(), counts.tolist(), strict=True):
-        bins[bin_of(value)] += count
-    return dict(bins)
+    rounded = np.clip(np.abs(values), 0, 1e30).astype(np.float32).view(np.uint32) >> 12
+    distinct = np.flatnonzero(np.bincount(rounded))
+    bins = np.zeros(distinct[-1] + 1, np.int16)
+    bins[distinct] = list(map(bin_of, (distinct << 12).astype("u4").view(np.float32).tolist()))
+    return bins[rounded]
 
 
-_COLUMNS = {"errors": _ErrorsColumn, "outcome": _OutcomeColumn, "latency": _LatencyColumn}
+_COLUMNS = {
+    "errors": _ErrorsColumn,
+    "outcome": _OutcomeColumn,
+    "latency": _LatencyColumn,
+    "check": _SparseColumn,
+    "judge": _SparseColumn,
+    "label": _SparseColumn,
+}

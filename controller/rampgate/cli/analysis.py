@@ -76,13 +76,15 @@ def _show_analysis(analysis: "Analysis") -> None:
         f"\n{ratio.control:,} control and {ratio.candidate:,} candidate units in {analysis.rows:,} "
         f"rows; sample ratio p {ratio.p:.3g}"
     )
-    if ratio.alarm:
+    backtest = analysis.replay
+    if backtest and backtest.sample_ratio_alarm and ratio.p >= 0.05:
+        say(f"{counts}, ALARM on the way, though the whole file fits the split.", "yellow")
+    elif ratio.alarm:
         say(f"{counts}, ALARM. If the arms were meant to differ in size, give --split.", "yellow")
     else:
         say(f"{counts}, no alarm.")
     if analysis.method == "sequential":
         say("Intervals allow for any number of looks. p is the classic test's, valid once.", "dim")
-    backtest = analysis.replay
     if backtest:
         lines = [f"{_when(backtest.at)}: {backtest.message}"]
         if backtest.sample_ratio_alarm:
