@@ -1,10 +1,17 @@
 import copy
+import json
 from pathlib import Path
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 from benchmarks.statistics_scenarios import POLICY
+from rampgate.cli.main import app
+from rampgate.spec.compatibility import plan_for
+from rampgate.spec.load import parse
+from rampgate.spec.policy import PolicySpec
+from rampgate.spec.rollout import RolloutSpec
 
 TRAFFIC = "--requests-per-minute", 600
 CLICKED = {"name": "clicked", "outcome": {"event": "click"}, "better": "higher", "baseline": 0.1}
@@ -108,3 +115,70 @@ def test_bad_flags_are_explained(command, flags, message):
     ran = command("plan", SIMPLE, *flags)
     assert ran.code == 2
     assert message in ran.text
+
+
+def test_a_short_stage_is_not_blamed_for_the_time_that_its_metrics_take(command):
+    errors = {"name": "errors", "errors": {}, "margin": "0.5pp"}
+    spec = {"unit": SIMPLE["unit"], "guardrails": [errors, errors | {"name": "more"}]}
+    stages = [{"canary": {"percent": 50, "duration": "1m"}}]
+    plan = command("plan", spec | {"stages": stages}, "--requests-per-minute", 60).json
+    assert "set by errors and more" in plan["message"]
+
+
+@pytest.mark.parametrize("field", ["effect", "margin"])
+@pytest.mark.parametrize(("percentile", "units"), [(99, 1500), (95, 500), (50, 400)])
+def test_the_advice_for_a_fixed_latency_primary_works(command, field, percentile, units):
+    primary = {"name": "ms", "latency": {"percentile": percentile}, field: "10%"}
+    errors = {"name": "errors", "errors": {}, "margin": "5pp"}
+    spec = SIMPLE | {"method": "fixed", "primary": primary, "guardrails": [errors]}
+    small = (*TRAFFIC, "--units", units)
+    short = command("plan", spec, *small).json
+    assert short["feasible"] is False
+    name, value = short["advice"][0].partition("What would work: ")[2].rstrip(".").split(": ")
+    primary |= {"latency": {"percentile": value}} if "latency" in name else {name: value}
+    assert command("plan", spec, *small).json["feasible"] is True
+
+
+def test_a_margin_that_could_never_clear_is_named_by_every_command(command):
+    thumbs = CLICKED | {"name": "thumbs", "baseline": "2.8%", "margin": "5pp"}
+    spec = SIMPLE | {"guardrails": [thumbs]}
+    for traffic in ((), TRAFFIC):
+        plan = command("plan", spec, *traffic)
+        assert (plan.code, plan.json["limitingMetric"]) == (1, "thumbs")
+        assert "thumbs could not fail" in plan.json["message"]
+        assert "below 1.4 pp" in plan.json["message"]
+    runs = command("simulate", spec, "--scenario", "good", "--runs", 2).json
+    assert runs["scenarios"][0]["verdicts"]["promote"] == 0
+    for told in (runs, command("validate", spec).json):
+        assert "thumbs could not fail" in told["warnings"][0]
+    thumbs["margin"] = "1pp"
+    assert "warnings" not in command("validate", spec).json
+    assert command("plan", spec, *TRAFFIC).code == 0
+
+
+def test_per_unit_is_planned_by_request_and_says_so(command):
+    cost = {"name": "cost", "cost": {}, "margin": "20%", "per": "unit"}
+    plan = command("plan", SIMPLE | {"protocol": "openai", "guardrails": [cost]}, *TRAFFIC).json
+    assert plan["feasible"] is True
+    assert "per: unit of cost" in " ".join(plan["notModelled"])
+
+
+@pytest.mark.parametrize("mode", [None, "weights", "router"])
+def test_a_policy_for_weights_has_the_plan_of_its_run(tmp_path, mode):
+    path = tmp_path / "all.yaml"
+    policy = yaml.safe_load(next(each for each in SHIPPED if "istio" in each.name).read_text())
+    rollout = {
+        "policy": policy["metadata"]["name"],
+        "stable": {"name": "v1", "service": {"name": "v1", "port": 80}},
+        "candidate": {"name": "v2", "service": {"name": "v2", "port": 80}},
+        "traffic": {"httpRoute": {"name": "bot"}, "mode": mode or "weights"},
+    }
+    resource = policy | {"kind": "ModelRollout", "spec": rollout}
+    path.write_text(yaml.safe_dump_all([policy, resource] if mode else [policy]))
+    run_plan = plan_for(parse(PolicySpec, policy["spec"]), parse(RolloutSpec, rollout))
+    valid, planned = (
+        json.loads(CliRunner().invoke(app, [verb, "-f", str(path), "-o", "json"]).stdout)
+        for verb in ("validate", "plan")
+    )
+    assert list(valid["policies"].values()) == [run_plan.hash]
+    assert ("errors1" in [each["name"] for each in planned["metrics"]]) == (mode == "router")

@@ -1,6 +1,6 @@
 """Commands that try a policy before a rollout: validate, plan and simulate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ from rampgate.cli.options import CommandGroup, Output, OutputFormat, YamlFile
 from rampgate.cli.terminal import plain, print_json, print_section, print_table, say, warn
 from rampgate.errors import UserError
 from rampgate.messages import numbers
-from rampgate.spec.load import Resources, read_policy, read_resources
+from rampgate.spec.load import Resources, read_resources
+from rampgate.spec.policy import PolicySpec
+from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.quantities import Amount, format_duration, parse_amount, roughly
 from rampgate.spec.reasons import Reason
 
@@ -40,6 +42,8 @@ def validate(
 ) -> None:
     """Check policies and rollouts. Exit 2 if any would be refused."""
     from rampgate.lifecycle.admission import problems_in
+    from rampgate.metrics.comparable import expected_plan, suits_weights
+    from rampgate.simulate.baseline_holds import declared_holds
     from rampgate.spec.compatibility import plan_for
 
     found = Resources()
@@ -51,21 +55,54 @@ def validate(
         except UserError as error:
             problems += str(error).split("\n")
     problems += problems_in(found)
-    hashes = {key.name: plan_for(policy).hash for key, policy in found.policies.items()}
+    hashes = {}
+    warnings = []
+    lines = []
+    for key, policy in found.policies.items():
+        rollout = _rollout_of(found, policy)
+        run_plan = expected_plan(policy, rollout)
+        hashes[key.name] = shown = run_plan.hash
+        if rollout is None and suits_weights(policy):
+            shown += f" with mode: weights, and {plan_for(policy).hash} with a router"
+        lines.append(f"RolloutPolicy {key.name} is valid (plan {shown}).")
+        for hold in declared_holds(run_plan).values():
+            warnings.append(f"RolloutPolicy {key.name}: at its baseline every run holds: {hold}.")
     if output == OutputFormat.JSON:
-        rollouts = [key.name for key in found.rollouts]
         print_json(
-            {"valid": not problems, "problems": problems, "policies": hashes, "rollouts": rollouts}
+            {
+                "valid": not problems,
+                "problems": problems,
+                "policies": hashes,
+                "rollouts": [key.name for key in found.rollouts],
+            }
+            | ({"warnings": warnings} if warnings else {})
         )
     elif problems:
         warn("\n".join(problems))
     else:
-        for name, plan_hash in hashes.items():
-            say(f"RolloutPolicy {name} is valid (plan {plan_hash}).")
-        for key, rollout in found.rollouts.items():
-            alone = "" if found.policy_of(key) else f"; its policy {rollout.policy} was not given"
-            say(f"ModelRollout {key.name} is valid{alone}.")
+        for line in [*lines, *_valid_rollouts(found, hashes)]:
+            say(line)
+        for line in warnings:
+            say(line, "yellow")
     raise typer.Exit(2 if problems else 0)
+
+
+def _rollout_of(found: Resources, policy: PolicySpec) -> RolloutSpec | None:
+    """The first that names the policy."""
+    return next((r for key, r in found.rollouts.items() if found.policy_of(key) is policy), None)
+
+
+def _valid_rollouts(found: Resources, hashes: dict[str, str]) -> Iterator[str]:
+    from rampgate.spec.compatibility import plan_for
+
+    for key, rollout in found.rollouts.items():
+        policy = found.policy_of(key)
+        if policy is None:
+            yield f"ModelRollout {key.name} is valid; its policy {rollout.policy} was not given."
+        elif (own := plan_for(policy, rollout).hash) != hashes[rollout.policy]:
+            yield f"ModelRollout {key.name} is valid (plan {own})."
+        else:
+            yield f"ModelRollout {key.name} is valid."
 
 
 _option = partial(typer.Option, rich_help_panel="What the service is like")
@@ -103,7 +140,12 @@ class ServiceOptions:
             _parse_amounts("--deviation", self.deviation),
             _parse_amounts("--coverage", self.coverage),
         )
-        return assumptions_of(read_policy(policy_file), given)
+        found = read_resources(policy_file)
+        if len(found.policies) != 1:
+            count = len(found.policies)
+            raise UserError(f"{policy_file}: holds {count} RolloutPolicy resources; give exactly one")
+        [policy] = found.policies.values()
+        return assumptions_of(policy, given, _rollout_of(found, policy))
 
     def with_traffic(self, assumptions: "Assumptions") -> tuple["Assumptions", "TrafficModel"]:
         """The traffic, and the assumptions with a line for each default that it took."""
@@ -231,10 +273,12 @@ def simulate(
         task = progress.add_task("Simulating", total=runs * len(scenarios))
         advance = partial(progress.advance, task)
         result = simulation.simulate(assumptions, traffic, scenarios, runs, seed, advance)
+    warnings = [f"No run can be promoted: {hold}." for hold in assumptions.holds.values()]
     if output == OutputFormat.JSON:
-        print_json(result.dump())
+        print_json(result.dump() | ({"warnings": warnings} if warnings else {}))
     else:
         _show_simulation(result)
+        print_section("Warnings", warnings, "yellow")
     if chart:
         try:
             chart.write_text(simulation.chart_of(result, file.name), encoding="utf-8")

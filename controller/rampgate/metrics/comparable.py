@@ -9,7 +9,9 @@ from rampgate.errors import UserError
 from rampgate.spec.base import Empty
 from rampgate.spec.checks import Check
 from rampgate.spec.metrics import Guardrail, Metric, Primary
-from rampgate.spec.policy import PolicySpec
+from rampgate.spec.policy import Match, PolicySpec
+from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.compatibility import plan_for
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.stats.accumulate import Floats
 
@@ -23,6 +25,20 @@ def comparable(plan: PolicySpec) -> tuple[PolicySpec, list[Metric]]:
     if not kept:
         raise UserError("the policy has no metric that compares two arms; add a guardrail")
     return with_metrics(plan, [_as_check(m) if m.provider else m for m in kept]), left_out
+
+
+def suits_weights(policy: PolicySpec) -> bool:
+    """Whether it asks nothing of a router, as a policy for `traffic.mode: weights` must."""
+    needs_router = any(stage.preflight or stage.interleave or stage.bandit for stage in policy.stages)
+    if needs_router or policy.unit.request is None or policy.match != Match():
+        return False
+    can_stop = any(not metric.only_warns for metric in policy.metrics)
+    return can_stop and all(metric.provider for metric in policy.metrics)
+
+
+def expected_plan(policy: PolicySpec, rollout: RolloutSpec | None) -> PolicySpec:
+    """The plan that a run will have. With no rollout to say, one that suits weights is for them."""
+    return policy if rollout is None and suits_weights(policy) else plan_for(policy, rollout)
 
 
 def with_metrics(plan: PolicySpec, metrics: list[Metric]) -> PolicySpec:

@@ -18,12 +18,13 @@ from rampgate.decision.feasibility import amount_for, units_needed
 from rampgate.errors import UserError
 from rampgate.evidence.cohort_sums import MetricSums
 from rampgate.messages import numbers
-from rampgate.metrics.comparable import comparable
+from rampgate.metrics.comparable import comparable, expected_plan, suits_weights
 from rampgate.metrics.kinds import kind_of
 from rampgate.metrics.latency import LatencyMetric
 from rampgate.routing import Allocation, allocation_of
 from rampgate.spec.backend import Backend
-from rampgate.spec.compatibility import plan_for
+from rampgate.simulate.baseline_holds import by_request, holds_at
+from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import Amount
@@ -62,15 +63,23 @@ class Assumptions:
     assumed: tuple[str, ...]
     not_modelled: tuple[str, ...]
 
+    @property
+    def limits(self) -> dict[str, Limit]:
+        return {name: baseline.limit for name, baseline in self.baselines.items()}
+
+    @property
+    def holds(self) -> dict[str, str]:
+        """By metric: why no candidate could ever pass it."""
+        return {} if self.plan.verdict_stage is None else holds_at(self.plan, self.limits)
+
     def new_run(self) -> Run:
         stable, candidate = (
             Version.model_construct(backend=Backend.model_construct(name=name), identity=name)
             for name in ("stable", "candidate")
         )
-        limits = {name: baseline.limit for name, baseline in self.baselines.items()}
         return Run.model_construct(
             id="", salt="", plan=self.plan, control=stable, candidate=candidate,
-            started_at=0.0, limits=limits,
+            started_at=0.0, limits=self.limits,
         )  # fmt: skip
 
     def allocation(self, stage: int, entered_at: float) -> Allocation:
@@ -81,17 +90,21 @@ class Assumptions:
         return allocation
 
 
-def assumptions_of(policy: PolicySpec, options: BaselineOptions) -> Assumptions:
-    plan, left_out = comparable(plan_for(policy))
+def assumptions_of(
+    policy: PolicySpec, options: BaselineOptions, rollout: RolloutSpec | None = None
+) -> Assumptions:
+    plan, left_out = comparable(expected_plan(policy, rollout))
     names = [metric.name for metric in plan.metrics]
     if unknown := {*options.baselines, *options.deviations, *options.coverages} - {*names}:
         raise UserError(f"{min(unknown)} is no metric here; choose from {', '.join(names)}")
     stages = tuple(_requiring(stage, names) for stage in plan.stages if _is_modelled(stage))
     if not stages:
         raise UserError("the policy has no shadow or canary stage, so it needs no traffic")
-    plan = plan.replace(stages=stages)
+    plan = by_request(plan.replace(stages=stages))
     baselines = {metric.name: _class_of(metric)(plan, metric, options) for metric in plan.metrics}
     assumed = tuple(guess for baseline in baselines.values() for guess in baseline.guesses)
+    if rollout is None and suits_weights(policy):
+        assumed += ("its rollout has traffic.mode: weights (put the ModelRollout in the file)",)
     return Assumptions(plan, baselines, assumed, tuple(_not_modelled(policy, left_out)))
 
 
@@ -110,6 +123,9 @@ def _not_modelled(policy: PolicySpec, left_out: list[Metric]) -> Iterator[str]:
         yield f"the {kind} stage, which is taken to pass at once"
     for metric in left_out:
         yield f"{metric.name}, which is taken to hold"
+    for metric in policy.metrics:
+        if metric.per == "unit" and policy.unit.request is None:
+            yield f"per: unit of {metric.name}, whose figures here are by request"
     if policy.primary and policy.primary.covariate:
         yield f"the covariate {policy.primary.covariate}, which can only shorten the run"
     for name in trusted_judges(policy):
@@ -337,12 +353,23 @@ class LatencyBaseline(Baseline):
 
     def remedy(self, units: float, variance: float) -> str | None:
         scale = variance / self.variance(self.mean)
-        for percentile in (99, 95, 90, 80, 75, 50):
-            source = self._kind.source.replace(percentile=percentile)
-            lower = replace(self, metric=self.metric.replace(latency=source))
-            if lower.units_needed(scale * lower.variance(lower.mean)) <= units:
-                return f"latency.percentile: {percentile}"
+        for line, metric in self._easier_metrics():
+            easier = replace(self, metric=metric)
+            if easier.units_needed(scale * easier.variance(easier.mean)) <= units:
+                return line
         return None
+
+    def _easier_metrics(self) -> Iterator[tuple[str, Metric]]:
+        """Lower percentiles, and then larger amounts, each with its line of the policy."""
+        metric, source = self.metric, self._kind.source
+        for percentile in (99, 95, 90, 80, 75, 50):
+            if percentile < source.percentile:
+                lower = metric.replace(latency=source.replace(percentile=percentile))
+                yield f"latency.percentile: {percentile}", lower
+        for percent in (5, 10, 15, 20, 25, 30, 40, 50):
+            if percent / 100 * self.value > abs(self._threshold - self.value):
+                amount: dict[str, Any] = {metric.amount_field: Amount(percent, "%")}
+                yield f"{metric.amount_field}: {percent}%", metric.replace(**amount)
 
     def describe_amount(self) -> str:
         return (

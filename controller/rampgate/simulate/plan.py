@@ -180,6 +180,13 @@ def forecast(
     limiting = max(gating, key=lambda metric: (metric.seconds or math.inf, metric.units))
     reached = typical.stages if typical else []
     feasible, message = _outlook(plan, population, typical, limiting)
+    advice = tuple(_advice(plan, [baselines[name] for name in awaited], population, typical))
+    if holds := assumptions.holds:
+        feasible, message = False, f"This plan cannot pass: {'; '.join(holds.values())}."
+        limiting = metrics[next(iter(holds))]
+        advice = ()
+        for name in holds:
+            metrics[name] = metrics[name].replace(seconds=None)
     once_per_unit = all(metric.source.once_per_unit for metric in plan.metrics)
     return Forecast(
         feasible=feasible,
@@ -193,7 +200,7 @@ def forecast(
         deadline=plan.deadline,
         metrics=tuple(metrics.values()),
         stages=(*reached, *_planned_stages(plan)[len(reached) :]),
-        advice=tuple(_advice(plan, [baselines[name] for name in awaited], population, typical)),
+        advice=advice,
         assumed=assumptions.assumed,
         not_modelled=assumptions.not_modelled,
     )
@@ -242,14 +249,21 @@ def _outlook(
             f"{stuck.units:,} units, which is too few for "
             f"{listed(stuck.limited_by or [limiting.name])}."
         )
-    held = [stage for stage in typical.stages if stage.limited_by]
-    slowest = max(held, key=lambda stage: stage.seconds or 0, default=None)
-    cause = listed(slowest.limited_by) if slowest else "the stages' durations"
-    takes = f"takes about {roughly(typical.seconds)}, set by {cause}"
+    takes = f"takes about {roughly(typical.seconds)}, set by {_what_limits(typical.stages)}"
     deadline = format_duration(plan.deadline)
     if typical.late:
         return False, f"This plan cannot pass by its deadline of {deadline}: a run {takes}."
     return True, f"A typical run {takes}. The deadline is {deadline}."
+
+
+def _what_limits(stages: list[StageForecast]) -> str:
+    """What the stage that overruns its duration the most waits for."""
+    slowest = max(stages, key=lambda stage: (stage.seconds or 0) - stage.duration)
+    if slowest.limited_by:
+        return listed(slowest.limited_by)
+    if (slowest.seconds or 0) > slowest.duration + 1:
+        return f"the requests that {slowest.kind} {slowest.percent:g}% needs"
+    return "the stages' durations"
 
 
 def _advice(
