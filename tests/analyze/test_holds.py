@@ -7,13 +7,17 @@ from pytest import approx
 from rampgate.analyze.experiment_log import LogLayout, read_log
 from rampgate.analyze.looks import take_looks
 from rampgate.analyze.running_sums import measure
+from rampgate.decision.look import look
 from rampgate.evidence.batch import bin_of
 from rampgate.evidence.builder import BatchBuilder
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import fold
+from rampgate.evidence.look_context import Evidence
 from rampgate.routing import CANARY
+from rampgate.simulate.assumptions import BaselineOptions, assumptions_of
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
+from rampgate.stats.sums import Sums
 
 ERRORS = {"name": "code", "errors": {}, "margin": "2pp"}
 COST = {"name": "cost", "cost": {}, "margin": "10%"}
@@ -35,7 +39,9 @@ def guard(*guardrails, **more):
 
 
 def test_its_sums_are_those_that_a_live_run_folds(tmp_path, rng):
-    user = np.where(rng.random(1500) < 0.3, rng.integers(3, size=1500), rng.integers(200, size=1500))
+    user = np.where(
+        rng.random(1500) < 0.3, rng.integers(3, size=1500), rng.integers(200, size=1500)
+    )
     code, cost = rng.choice([200, 200, 200, 429, 500], 1500), rng.integers(1, 9, 1500)
     ms = 2 ** rng.integers(5, 12, 1500)
     rows = np.column_stack([user, user % 2, AT[:1500], code, cost, ms]).tolist()
@@ -47,7 +53,7 @@ def test_its_sums_are_those_that_a_live_run_folds(tmp_path, rng):
     looks = take_looks(measure(plan, log, 0.5), log, 0.5)
 
     folded, records, compared = CohortSums.empty(plan), {}, 0
-    wanted = {look.time: look for look in (looks[120], looks[-1])}
+    wanted = {each.time: each for each in (looks[120], looks[-1])}
     for unit, (_, arm, at, status, price, took) in zip(log.unit.tolist(), rows, strict=True):
         batch = BatchBuilder(plan)
         batch[CANARY].add(0, unit, at, {arm: float(status > 200)}, 0.5)
@@ -71,12 +77,24 @@ def test_its_sums_are_those_that_a_live_run_folds(tmp_path, rng):
                     assert getattr(ours.arm(side), name) == getattr(theirs.arm(side), name)
     assert compared == 2
     for ours, theirs in zip(errors.windows[1:], folded.metrics[0].windows[1:], strict=True):
-        assert (ours.start, ours.totals, ours.firsts) == (theirs.start, theirs.totals, theirs.firsts)
+        assert (ours.start, ours.totals, ours.firsts) == (
+            theirs.start,
+            theirs.totals,
+            theirs.firsts,
+        )
 
 
 @pytest.mark.parametrize(
     ("good", "bad"),
-    [("", 429), ("null", 500), ("", "true"), ("ok", "error"), ("OK", 503), (0, 503), (200, "timeout")],
+    [
+        ("", 429),
+        ("null", 500),
+        ("", "true"),
+        ("ok", "error"),
+        ("OK", 503),
+        (0, 503),
+        (200, "timeout"),
+    ],
 )
 def test_an_errors_column_is_read_however_it_spells_success(analyze, good, bad):
     failed = np.arange(ROWS) % 200 < np.where(ARM, 160, 10)
@@ -194,3 +212,19 @@ def test_a_promotion_says_what_was_not_checked(analyze):
     message = analyze(guard(ERRORS, REFUSED | {"action": "warn"}, gpu), columns).json["message"]
     assert message.endswith("checked: gpu, which a log cannot show; refused, which only warns.")
     assert "not checked" not in analyze(guard(ERRORS), columns).json["message"]
+
+
+@pytest.mark.parametrize(
+    ("candidate", "reason"), [(48_700, "SampleRatioMismatch"), (49_700, "Promoted")]
+)
+def test_a_live_fixed_verdict_tests_the_sample_ratio_as_a_log_does(candidate, reason):
+    primary = {"name": "x", "outcome": {"event": "x"}, "better": "higher", "effect": "2pp"}
+    spec = {"method": "fixed", "primary": primary, "unit": {"header": "u"}}
+    policy = parse(PolicySpec, spec | {"stages": [{"canary": {"percent": 50}}]})
+    run = assumptions_of(policy, BaselineOptions()).new_run().replace(entered_at=0.0, share=0.5)
+    sums = CohortSums.empty(run.plan)
+    sums.enrolled = {0: 50_000, 1: candidate}
+    for arm, units in sums.enrolled.items():
+        sums.metrics[0].arms[arm] = Sums.of_events(units * (0.5 + 0.05 * arm), units)
+        sums.metrics[1].arms[arm] = Sums.of_events(0, units)
+    assert look(run, Evidence({CANARY: sums}), DAY).decision.reason == reason
