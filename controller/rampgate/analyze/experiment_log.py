@@ -112,7 +112,9 @@ class ExperimentLog:
         return self.time is not None and bool(self.time.min() >= EARLIEST_EPOCH)
 
 
-def read_log(path: Path, layout: LogLayout, columns: Sequence[str], errors_columns: Sequence[str] = ()) -> ExperimentLog:
+def read_log(
+    path: Path, layout: LogLayout, columns: Sequence[str], errors_columns: Sequence[str] = ()
+) -> ExperimentLog:
     try:
         numbers = NumberParser(layout.decimal, errors_columns)
         reader = _LogReader(layout, list(dict.fromkeys(columns)), numbers)

@@ -287,7 +287,9 @@ class NumberParser:
         spellings = cells.unique().drop_nulls()
         text = spellings.str.normalize("NFKC").str.strip_chars(' \t"').str.to_lowercase()
         of_errors = cells.name in self.errors_columns
-        text = text.replace(_WORDS | _ENDINGS if of_errors else _WORDS).str.replace("\u2212", "-", literal=True)
+        text = text.replace(_WORDS | _ENDINGS if of_errors else _WORDS).str.replace(
+            "\u2212", "-", literal=True
+        )
         if self.mark is None:
             unsure = text.str.contains(_AMBIGUOUS) & (text.str.contains(",") | (not point))
             problem = "could hold a decimal mark or a thousands mark; give --decimal . or ,"

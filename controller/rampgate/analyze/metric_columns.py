@@ -295,7 +295,7 @@ def _bins_of(values: Floats) -> NDArray[np.int16]:
     distinct = np.flatnonzero(np.bincount(rounded))
     bins = np.zeros(distinct[-1] + 1, np.int16)
     bins[distinct] = list(map(bin_of, (distinct << 12).astype("u4").view(np.float32).tolist()))
-    return bins[rounded]
+    return np.asarray(bins[rounded])
 
 
 _COLUMNS = {

@@ -18,7 +18,6 @@ from rampgate.stats.accumulate import Floats, add_units, remove_units
 from rampgate.stats.sums import Sums
 
 
-
 @dataclass(frozen=True, slots=True)
 class MeasuredLog:
     plan: PolicySpec

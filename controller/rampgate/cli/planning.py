@@ -15,9 +15,9 @@ from rampgate.errors import UserError
 from rampgate.messages import numbers
 from rampgate.spec.load import Resources, read_resources
 from rampgate.spec.policy import PolicySpec
-from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.quantities import Amount, format_duration, parse_amount, roughly
 from rampgate.spec.reasons import Reason
+from rampgate.spec.rollout import RolloutSpec
 
 if TYPE_CHECKING:
     from rampgate.simulate.assumptions import Assumptions
@@ -143,7 +143,9 @@ class ServiceOptions:
         found = read_resources(policy_file)
         if len(found.policies) != 1:
             count = len(found.policies)
-            raise UserError(f"{policy_file}: holds {count} RolloutPolicy resources; give exactly one")
+            raise UserError(
+                f"{policy_file}: holds {count} RolloutPolicy resources; give exactly one"
+            )
         [policy] = found.policies.values()
         return assumptions_of(policy, given, _rollout_of(found, policy))
 

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from rampgate.errors import UserError
 from rampgate.spec.base import Empty
 from rampgate.spec.checks import Check
+from rampgate.spec.compatibility import plan_for
 from rampgate.spec.metrics import Guardrail, Metric, Primary
 from rampgate.spec.policy import Match, PolicySpec
 from rampgate.spec.rollout import RolloutSpec
-from rampgate.spec.compatibility import plan_for
 from rampgate.spec.state import CANDIDATE, CONTROL
 from rampgate.stats.accumulate import Floats
 
@@ -29,7 +29,9 @@ def comparable(plan: PolicySpec) -> tuple[PolicySpec, list[Metric]]:
 
 def suits_weights(policy: PolicySpec) -> bool:
     """Whether it asks nothing of a router, as a policy for `traffic.mode: weights` must."""
-    needs_router = any(stage.preflight or stage.interleave or stage.bandit for stage in policy.stages)
+    needs_router = any(
+        stage.preflight or stage.interleave or stage.bandit for stage in policy.stages
+    )
     if needs_router or policy.unit.request is None or policy.match != Match():
         return False
     can_stop = any(not metric.only_warns for metric in policy.metrics)

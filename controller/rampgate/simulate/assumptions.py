@@ -22,12 +22,12 @@ from rampgate.metrics.comparable import comparable, expected_plan, suits_weights
 from rampgate.metrics.kinds import kind_of
 from rampgate.metrics.latency import LatencyMetric
 from rampgate.routing import Allocation, allocation_of
-from rampgate.spec.backend import Backend
 from rampgate.simulate.baseline_holds import by_request, holds_at
-from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.backend import Backend
 from rampgate.spec.metrics import Metric
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import Amount
+from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.stages import Stage
 from rampgate.spec.state import Limit, Run, Version
 from rampgate.stats.accumulate import Floats
