@@ -145,7 +145,7 @@ def finish(update: StatusUpdate) -> Status:
     elif update.obstacle:
         update.warnings.append(update.obstacle.cause.message)
     baking = _show_bake(update)
-    if update.status.phase == "Promoted":
+    if update.status.phase == "Promoted" and not state.run:  # A holdback has its own.
         update.warnings += state.promotion_warnings or ()
     stage = update.status.stage
     if stage and not state.run:
