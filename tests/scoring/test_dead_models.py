@@ -12,7 +12,8 @@ from rampgate.evidence.cohort_sums import MetricSums
 from rampgate.facts.blockers import MarginTooWide
 from rampgate.scoring.scorer import Scorer
 from rampgate.spec.state import Limit
-from rampgate.stats.estimate import Estimate
+from rampgate.stats.estimate import Estimate, compare
+from rampgate.stats.sums import Sums
 from tests.support.exchanges import chat, completion, plan_of, scene_of, streamed, value, whole
 
 DISAGREEMENT, DRIFT = {"disagreement": {}}, {"drift": {}}
@@ -135,3 +136,32 @@ def test_a_blank_prediction_is_empty(blank):
     empty = {"check": {"empty": {}}}
     assert value(empty, whole({"predictions": blank}), protocol="kserve") == 1
     assert value(empty, whole({"id": fresh(), "created": 1, "p": blank}), protocol="json") == 1
+
+
+@pytest.mark.parametrize(
+    ("stable", "candidate", "held"),
+    [
+        ([0.613, 0.8], [0.99], True),
+        ([0.613, 0.8], [0.6, 0.9], False),
+        ([0.613], [0.613], False),
+        ([0, 1], [1], False),
+    ],
+)
+def test_a_score_that_never_varies_is_held_however_good_it_is(stable, candidate, held):
+    def sums(values):
+        values = values * (200 // len(values))
+        total, squares = sum(values), sum(each**2 for each in values)
+        return Sums(200, 200, total, 200, squares, total, high=1.0)
+
+    arms = {0: sums(stable), 1: sums(candidate)}
+    result = SimpleNamespace(
+        arm=1,
+        sums=MetricSums(arms),
+        control=arms[0],
+        estimate=compare(*arms.values()),
+        limit=Limit(amount=0.1),
+        enough_units=True,
+    )
+    source = {"response": {"jsonPath": "$.p"}, "better": "higher"}
+    blocker = Scorer(plan_of(source, protocol="json")).kinds[0].could_not_fail(result)
+    assert isinstance(blocker, MarginTooWide) == held

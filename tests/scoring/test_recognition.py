@@ -103,6 +103,8 @@ def test_a_blank_error_field_is_harmless(error):
         ("json", text(b"cat", "text/plain"), text(b"<html>Log in</html>")),
         ("kserve", SCORE, text(b'{"outputs": []}\x00\x01', "application/octet-stream")),
         ("kserve", streamed({"text_output": "a"}), streamed()),
+        ("kserve", SCORE, whole(b'{"predictions": [NaN, null]}')),
+        ("kserve", SCORE, whole({"predictions": [{"error": "no model"}]})),
         ("openai", chat("Hi"), chat("Hi", "normal")),
         ("anthropic", message("end_turn"), message("finished")),
     ],
@@ -160,7 +162,7 @@ def test_stables_streams_show_what_an_end_is(end):
 
 
 def test_a_stream_with_no_end_of_its_own_passes_unless_its_client_left():
-    events = [{"text_output": "a"}] * 3
+    events = [{"task": "a", "done": False}] * 3
     canary = Canary("kserve").after(streamed(*events))
     assert canary.error(streamed(events[0])) == 0
     assert canary.error(streamed(*events, abandoned=True)) is None

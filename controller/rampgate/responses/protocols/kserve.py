@@ -4,15 +4,22 @@ from dataclasses import replace
 from typing import Any
 
 from rampgate.responses.answer import Answer, ProtocolParser
-from rampgate.responses.json_documents import leaves
+from rampgate.responses.json_documents import is_blank, leaves
 from rampgate.responses.protocols import plain
 
 _PREDICTION_FIELDS = ("predictions", "outputs", "results", "result", "text_output")
 
 
 def interpret(document: Any) -> Answer:
-    """These servers fail as any JSON service does."""
-    return replace(plain.interpret(document), prediction=_prediction(document))
+    """These servers fail as any JSON service does, or pass on a model's failure as its output."""
+    prediction = _prediction(document)
+    answer = plain.interpret(document)
+    anomalies = answer.anomalies
+    if is_blank(prediction):
+        anomalies += ("its prediction is blank",)
+    elif prediction is not document and plain.holds_error(prediction):
+        anomalies += ("its prediction is an error",)
+    return replace(answer, prediction=prediction, anomalies=anomalies)
 
 
 def _prediction(document: Any) -> Any:

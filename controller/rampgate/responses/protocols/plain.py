@@ -46,7 +46,7 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
     closing = map(_marks, names[-_CLOSING_EVENTS:], documents[-_CLOSING_EVENTS:])
     first = _marks(names[0], documents[0]) if documents[1:] else None
     stream.marks = EndMarks(first, frozenset().union(*closing))
-    flags = [each["done"] for each in documents if isinstance(each, dict) and "done" in each]
+    flags = [each["done"] for each in documents if _is_ollamas(each)]
     cut_short = isinstance(documents[0], dict) and _is_cut_object(documents[-1])
     stream.finished = not (cut_short or (flags and flags[-1] is False))
     stream.open_ended = not (flags and flags[-1] is True) and documents[-1] != "[DONE]"
@@ -62,6 +62,13 @@ def _marks(name: bytes, document: Any) -> frozenset[str]:
     elif isinstance(document, str) and _SENTINEL.fullmatch(document[:64]):
         marks.append(f"text {document}")
     return frozenset(mark[:64] for mark in marks[:64])
+
+
+def _is_ollamas(event: Any) -> bool:
+    """`done` may also be a field of what is predicted, such as a task."""
+    if not (isinstance(event, dict) and "done" in event):
+        return False
+    return event["done"] is True or "response" in event or "message" in event
 
 
 def _is_cut_object(document: Any) -> bool:
@@ -92,7 +99,7 @@ def _prediction(document: Any) -> Any:
         return document
     pieces = []
     for event in document:
-        if not (isinstance(event, dict) and "done" in event):
+        if not _is_ollamas(event):
             return document
         message = event.get("message")
         if isinstance(message, dict) and not message.get("tool_calls"):
@@ -104,6 +111,11 @@ def _prediction(document: Any) -> Any:
 
 def _may_tell(document: Any) -> bool:
     return isinstance(document, dict) and not _TELLING_FIELDS.isdisjoint(document)
+
+
+def holds_error(prediction: Any) -> bool:
+    rows = prediction if isinstance(prediction, list) else [prediction]
+    return any(_is_error(row) for row in rows if isinstance(row, dict))
 
 
 def _is_error(document: Any) -> bool:
