@@ -189,5 +189,7 @@ def test_a_router_ships_no_values_for_metrics_that_it_cannot_score(tmp_path):
     assert arms == resuming.fixture("sqlite-canary", "expected.json")["arms"]
 
     tallies = [tally for batch in batches for tally in batch["tallies"]]
-    counts = {tuple(values[::2]) for tally in tallies for *_, values in tally["increments"]}
+    counts = {
+        tuple(values[::2]) for tally in tallies for _, _, _, values, *_ in tally["increments"]
+    }
     assert counts == {(0, 0, 0, 1)}  # The primary, the two that are unknown, and errors.
