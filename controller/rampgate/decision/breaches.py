@@ -174,16 +174,17 @@ class _BreachTest:
         n_c, y_c = (earlier.n, earlier.total) if earlier else window.totals.get(CONTROL, (0, 0))
         if not (n_t and n_c):
             return None
-        control = earlier or window.firsts.get(CONTROL) or Sums()
-        candidate = window.firsts.get(arm) or Sums()
-        if self.result.dominant and control.n and candidate.n:
+        if self.result.dominant:
             # The totals are mostly one unit's, whereas each unit is in the firsts once.
-            n_c, y_c, n_t, y_t = control.n, control.total, candidate.n, candidate.total
+            control, candidate = self._firsts(window, earlier)
+            if control.n and candidate.n:
+                n_c, y_c, n_t, y_t = control.n, control.total, candidate.n, candidate.total
         recent = Estimate(y_c / n_c, y_t / n_t, y_t / n_t - y_c / n_c, 0.0, 0, 0)
         frozen = self.context.limits[self.result.metric.name]
         margin = self.kind.window_margin(frozen.amount, self.result, recent.control)
         if margin is None or self._harm(recent) <= margin:
             return None
+        control, candidate = self._firsts(window, earlier)
         firsts = compare(control, candidate, matched=matched)
         if firsts is None:
             return None
@@ -196,6 +197,10 @@ class _BreachTest:
             firsts = None
         sure = self._sure(firsts, self._events(window.bad_events), window.minutes)
         return Breach(recent, window.minutes, limit=frozen) if sure else None
+
+    def _firsts(self, window: Window, earlier: Sums | None) -> tuple[Sums, Sums]:
+        control = earlier or window.firsts.get(CONTROL) or Sums()
+        return control, window.firsts.get(self.result.arm) or Sums()
 
     def _sure(
         self, estimate: Estimate | None, events: Sequence[Events], minutes: int | None = None

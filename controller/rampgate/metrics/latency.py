@@ -25,7 +25,7 @@ from rampgate.metrics.exchange import ExchangeReader, ResponseReader, Scores
 from rampgate.spec.metrics import Metric
 from rampgate.spec.sources import LatencySource
 from rampgate.spec.state import CONTROL, UNENROLLED, Limit
-from rampgate.stats.distributions import Bins, percentile, share_beyond
+from rampgate.stats.distributions import Bins, count_of, percentile, share_beyond
 from rampgate.stats.estimate import Estimate, combine
 from rampgate.stats.sample_size import LEAST_UNITS
 from rampgate.stats.sums import Sums
@@ -71,7 +71,7 @@ class LatencyMetric(MetricKind[LatencySource]):
 
     def freeze(self, stable: MetricSums) -> Limit | PendingLimit:
         bins = stable.bins(CONTROL, UNENROLLED)
-        count = _count(bins)
+        count = count_of(bins)
         needed = max(round(LEAST_EVENTS / self.tail), LEAST_VALUES)
         if count < needed:
             return TooFewOfStable(self.metric, count, "successful requests", count, needed)
@@ -114,7 +114,7 @@ class LatencyMetric(MetricKind[LatencySource]):
             return
         stable = self.control_source(sums, comparison)
         control, candidate = stable.bins(CONTROL), sums.bins(result.arm)
-        if _count(control) < LEAST_UNITS or not candidate:
+        if count_of(control) < LEAST_UNITS or not candidate:
             return
         baseline = percentile(control, self.source.percentile)
         threshold = self.threshold(baseline)
@@ -135,7 +135,7 @@ class LatencyMetric(MetricKind[LatencySource]):
     def _has_moved(self, baseline: float, bins: Bins) -> bool:
         """Whether stable's percentile is a third of the margin from `baseline`, beyond chance."""
         tolerance = min(abs(self.threshold(baseline) - baseline) / 3, _MOST_DRIFT * baseline)
-        noise = 2 * math.sqrt(self.tail * (1 - self.tail) / _count(bins))
+        noise = 2 * math.sqrt(self.tail * (1 - self.tail) / count_of(bins))
         slower = share_beyond(bins, baseline + tolerance) > self.tail + noise
         return slower or share_beyond(bins, baseline - tolerance) < self.tail - noise
 
@@ -183,10 +183,6 @@ class LatencyMetric(MetricKind[LatencySource]):
             yield SlowThreshold(result.limit.threshold)
 
 
-def _count(bins: Bins) -> float:
-    return sum(n for _, n in bins)
-
-
 def _beyond(
     threshold: float, control: tuple[Bins, Sums], candidate: tuple[Bins, Sums], frozen: Estimate
 ) -> Estimate:
@@ -196,8 +192,8 @@ def _beyond(
     """
     counts = []
     for bins, sums in (control, candidate):
-        total = max(_count(bins), sums.n)
-        counts.append((total - _count(bins) * (1 - share_beyond(bins, threshold)), total))
+        total = max(count_of(bins), sums.n)
+        counts.append((total - count_of(bins) * (1 - share_beyond(bins, threshold)), total))
     estimate = combine([(counts[0], counts[1])])
     assert estimate
     variance = estimate.variance * _design_effect(control[1], candidate[1], frozen.variance)

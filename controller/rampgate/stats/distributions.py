@@ -1,8 +1,10 @@
 """Percentiles of a distribution, and distances between two, from counts."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
+from operator import itemgetter
 from typing import TypeVar
 
 Bins = Sequence[tuple[float, float]]
@@ -10,15 +12,17 @@ Bins = Sequence[tuple[float, float]]
 Bin = TypeVar("Bin", bound=Hashable)
 
 
+def count_of(bins: Bins) -> float:
+    return sum(map(itemgetter(1), bins))
+
+
 def percentile(bins: Bins, percent: float) -> float:
-    wanted = sum(count for _, count in bins) * percent / 100
-    so_far = accumulate(count for _, count in bins)
-    return next(value for (value, _), seen in zip(bins, so_far, strict=True) if seen >= wanted)
+    so_far = list(accumulate(map(itemgetter(1), bins)))
+    return bins[bisect_left(so_far, so_far[-1] * percent / 100)][0]
 
 
 def share_beyond(bins: Bins, threshold: float) -> float:
-    beyond = sum(count for value, count in bins if value > threshold)
-    return beyond / sum(count for _, count in bins)
+    return count_of(bins[bisect_right(bins, threshold, key=itemgetter(0)) :]) / count_of(bins)
 
 
 def total_variation(a: Mapping[Bin, int], b: Mapping[Bin, int]) -> float:
