@@ -228,11 +228,21 @@ class _BreachTest:
     def _events(self, bad_events: BadEventCounts) -> list[Events]:
         if not self.result.metric.is_rate:
             return []
-        return [
-            (share, by_arm.get(self.result.arm, 0), sum(by_arm.values()))
-            for share, by_arm in bad_events.items()
-            if share < 1
-        ]
+        # A unit that is set aside takes its bad event with it. The share at which that came is
+        # not kept, so it is taken from the smallest, where it would have weighed most.
+        metric, arm = self.result.metric, self.result.arm
+        set_aside = sum(
+            unit.y < unit.n if metric.higher_is_better else unit.y > 0
+            for unit in self.result.dominant.get(arm, ())
+        )
+        events: list[Events] = []
+        for share, by_arm in sorted(bad_events.items()):
+            own = by_arm.get(arm, 0)
+            taken = min(own, set_aside)
+            set_aside -= taken
+            if share < 1:
+                events.append((share, own - taken, sum(by_arm.values()) - taken))
+        return events
 
     def _counted_events(self, strata: Sequence[Stratum]) -> list[Events]:
         """The chance is the candidate's share of the requests counted, which is true of a mirror

@@ -21,6 +21,8 @@ _TIMES_THE_REST = 20
 """How many times the other units' mean number of values a dominant unit has."""
 _DOMINANT_SHARE = 0.2
 """Of the arm's values, which such units must have together."""
+_DOMINANT_SQUARES = 0.5
+"""Or else this share of the sum of all units' squared numbers of values."""
 _LEAST_OTHERS = 5
 
 
@@ -31,7 +33,10 @@ def dominant_units(sums: MetricSums, arm: int) -> list[HeavyUnit]:
     for count in range(len(heaviest), 0, -1):
         values = sum(unit.n for unit in heaviest[:count])
         others = whole.units - count
-        if others < _LEAST_OTHERS or values <= _DOMINANT_SHARE * whole.n:
+        # A unit weighs on the variance by the square of its number of values.
+        squares = sum(unit.n**2 for unit in heaviest[:count])
+        swamps = values > _DOMINANT_SHARE * whole.n or squares > _DOMINANT_SQUARES * whole.nn
+        if others < _LEAST_OTHERS or not swamps:
             continue
         if heaviest[count - 1].n > _TIMES_THE_REST * (whole.n - values) / others:
             return heaviest[:count]
