@@ -20,21 +20,23 @@ before its router first heard the time."""
 
 _WIRE_NAMES = {"cohorts": "tallies", "bad_events": "strikes"}
 """The fields that go by another name on the wire."""
-_BIN_WIDTH = math.log(1.01)
-_SMALLEST = 1e-9
+BIN_WIDTH = math.log(1.01)
+SMALLEST_BINNED = 1e-9
 
 
 def bin_of(value: float) -> int:
     """A histogram bin, 1% wide. Bins sort as their values do."""
-    if abs(value) < _SMALLEST:
+    if abs(value) < SMALLEST_BINNED:
         return 0
-    index = 1 + int(math.log(abs(value) / _SMALLEST) / _BIN_WIDTH)
+    index = 1 + int(math.log(abs(value) / SMALLEST_BINNED) / BIN_WIDTH)
     return index if value > 0 else -index
 
 
 def bin_value(index: int) -> float:
     """The middle of a bin."""
-    return index and math.copysign(_SMALLEST * math.exp((abs(index) - 0.5) * _BIN_WIDTH), index)
+    return index and math.copysign(
+        SMALLEST_BINNED * math.exp((abs(index) - 0.5) * BIN_WIDTH), index
+    )
 
 
 class Increment(Struct, array_like=True, gc=False):

@@ -7,9 +7,10 @@ stable's has moved since, threshold and margin are worked out again from the arm
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 
-from rampgate.evidence.batch import bin_of
+from rampgate.evidence.batch import BIN_WIDTH, bin_of, bin_value
 from rampgate.evidence.cohort_sums import MetricSums
 from rampgate.evidence.look_context import LookContext
 from rampgate.facts.blockers import (
@@ -109,24 +110,27 @@ class LatencyMetric(MetricKind[LatencySource]):
     def measure(self, result: MetricResult, context: LookContext, comparison: Comparison) -> None:
         super().measure(result, context, comparison)
         sums, frozen = result.sums, result.limit
-        # A dominant unit cannot be taken out of a histogram.
-        if not (sums and frozen and frozen.baseline and result.estimate) or result.dominant:
+        if not (sums and frozen and frozen.baseline and result.estimate):
+            return
+        # A dominant unit cannot be taken out of a histogram. So with one, histograms only count
+        # against a candidate, and only where stable has fallen far below the frozen threshold.
+        if result.dominant and result.estimate.control > (self.tail - frozen.amount) / 2:
             return
         stable = self.control_source(sums, comparison)
         control, candidate = stable.bins(CONTROL), sums.bins(result.arm)
         if count_of(control) < LEAST_UNITS or not candidate:
             return
-        baseline = percentile(control, self.source.percentile)
+        baseline = _interpolated_percentile(control, self.source.percentile)
         threshold = self.threshold(baseline)
         if threshold <= 0:
             return
-        limit = self.limit(baseline, share_beyond(control, threshold))
+        limit = self.limit(baseline, _count_beyond(control, threshold) / count_of(control))
         arms = (control, stable.arm(CONTROL)), (candidate, sums.arm(result.arm))
-        estimate = _beyond(threshold, *arms, result.estimate)
+        estimate = _beyond(threshold, self.tail, *arms, result.estimate)
         disagrees = (
             self.metric.margin and estimate.difference > limit.amount and not result.past_margin
         )
-        if disagrees or self._has_moved(frozen.baseline, control):
+        if disagrees or (not result.dominant and self._has_moved(frozen.baseline, control)):
             result.estimate = estimate
             result.limit = limit.replace(baseline=frozen.baseline)
             if isinstance(result.problem, LatencySaturated):
@@ -183,8 +187,28 @@ class LatencyMetric(MetricKind[LatencySource]):
             yield SlowThreshold(result.limit.threshold)
 
 
+def _interpolated_percentile(bins: Bins, percent: float) -> float:
+    """A bin is 1% wide, which is much beside a margin of 15%. Its requests are spread evenly."""
+    middle = percentile(bins, percent)
+    place = bisect_left(bins, (middle,))
+    wanted = count_of(bins) * percent / 100 - count_of(bins[:place])
+    return middle * math.exp((wanted / bins[place][1] - 0.5) * BIN_WIDTH)
+
+
+def _count_beyond(bins: Bins, threshold: float) -> float:
+    """With that part of the threshold's own bin which lies beyond it."""
+    middle = bin_value(bin_of(threshold))
+    start, end = bisect_left(bins, (middle,)), bisect_left(bins, (middle, math.inf))
+    part = 0.5 - math.log(threshold / middle) / BIN_WIDTH
+    return part * count_of(bins[start:end]) + count_of(bins[end:])
+
+
 def _beyond(
-    threshold: float, control: tuple[Bins, Sums], candidate: tuple[Bins, Sums], frozen: Estimate
+    threshold: float,
+    tail: float,
+    control: tuple[Bins, Sums],
+    candidate: tuple[Bins, Sums],
+    frozen: Estimate,
 ) -> Estimate:
     """The arms' shares of requests beyond a threshold that routers did not count against.
 
@@ -192,11 +216,15 @@ def _beyond(
     """
     counts = []
     for bins, sums in (control, candidate):
-        total = max(count_of(bins), sums.n)
-        counts.append((total - count_of(bins) * (1 - share_beyond(bins, threshold)), total))
+        finished = count_of(bins)
+        total = max(finished, sums.n)
+        counts.append((total - finished + _count_beyond(bins, threshold), total))
     estimate = combine([(counts[0], counts[1])])
     assert estimate
-    variance = estimate.variance * _design_effect(control[1], candidate[1], frozen.variance)
+    # The threshold follows the control's percentile, so the noise of that counts too.
+    unseen = tail * (1 - tail) - estimate.control * (1 - estimate.control)
+    variance = estimate.variance + max(unseen, 0.0) / counts[0][1]
+    variance *= _design_effect(control[1], candidate[1], frozen.variance)
     return Estimate(
         estimate.control, estimate.candidate, estimate.difference, variance,
         frozen.control_units, frozen.candidate_units,

@@ -6,7 +6,7 @@ from itertools import repeat
 
 import numpy as np
 
-from rampgate.evidence.batch import _BIN_WIDTH, _SMALLEST
+from rampgate.evidence.batch import BIN_WIDTH, SMALLEST_BINNED
 from rampgate.evidence.cohort_sums import CohortSums, MetricSums
 from rampgate.metrics.comparable import has_bad_event
 from rampgate.routing import Allocation
@@ -174,6 +174,6 @@ class SampledCohort:
         n, y = distribution.draw(self._rng, bursts, expected)
         if distribution.metric.latency and self._service.scenario.look_every:
             burst, milliseconds = distribution.draw_milliseconds(self._timing_rng, n, y, expected)
-            bins = 1 + (np.log(milliseconds / _SMALLEST) / _BIN_WIDTH).astype(np.int64)
+            bins = 1 + (np.log(milliseconds / SMALLEST_BINNED) / BIN_WIDTH).astype(np.int64)
             self.timings[index].append(Timings(visits.time[burst], visits.arm[burst], bins))
         return replace(visits, n=n, y=y)
