@@ -55,7 +55,7 @@ class WithHeavyCaller(SimulatedService):
         super().__init__(plan, errors=errors, **more)
         self.arm, self.heavy = arm, 0
         self.look()
-        if self.run.current.canary:
+        if self.run.current.canary and self.run.entered_at:
             self.heavy = int(np.flatnonzero(self.arms_of(np.arange(1000)) == arm)[0])
 
     def visitors(self, count):
@@ -147,3 +147,16 @@ def test_an_agent_whose_calls_add_up_to_the_same_cost_is_promoted():
 def test_per_unit_is_refused_where_values_do_not_add_up():
     with pytest.raises(ValueError, match="unit is for errors, check, tokens and cost"):
         plan_of(guardrails=[LATENCY | {"per": "unit"}])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_slow_heavy_caller_of_the_control_does_not_hide_a_slower_candidate(seed):
+    plan = plan_of(guardrails=[ERRORS, LATENCY | {"baseline": "228ms"}])
+    service = WithHeavyCaller(plan, 0, rates(0), rates(0), seed=seed, latency=milliseconds(100))
+    service.reach(0)
+    service.heavy = int(np.flatnonzero(service.arms_of(np.arange(1000)) == 0)[0])
+    others = milliseconds(50, slowdown=1.3)
+    service.models["latency"] = lambda s, arms, users: (
+        others(s, arms, users) * np.where(users == s.heavy, 2, 1)
+    )
+    assert service.until(steps=30).reason in ("LatencyShifted", "GuardrailBreached")

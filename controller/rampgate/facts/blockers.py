@@ -258,6 +258,10 @@ class LatencySaturated(_AlertsOnceSure):
     """The share of stable's requests that are."""
 
 
+class LatencyFell(_AlertsOnceSure):
+    reason = Reason.LATENCY_SHIFTED
+
+
 class ControlBroken(MetricBlocker):
     reason = Reason.CONTROL_BROKEN
     failing: float

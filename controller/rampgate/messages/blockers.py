@@ -197,6 +197,11 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
                 f"{grounds.subject(result)} reached {percent(slow)} on stable too, so a slower "
                 "candidate would not show; a retry measures stable again"
             )
+        case facts.LatencyFell():
+            return (
+                f"stable has become too fast for {grounds.subject(result)} to show a slower "
+                "candidate, and one caller swamps the histograms; a retry measures stable again"
+            )
         case facts.JudgeUncalibrated():
             return f"the judge of {name} is not calibrated, which `rampgate review` does"
         case facts.NoGrades(_, cause):

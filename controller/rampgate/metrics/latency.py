@@ -14,6 +14,7 @@ from rampgate.evidence.batch import BIN_WIDTH, bin_of, bin_value
 from rampgate.evidence.cohort_sums import MetricSums
 from rampgate.evidence.look_context import LookContext
 from rampgate.facts.blockers import (
+    LatencyFell,
     LatencySaturated,
     NoRoomBelowBaseline,
     PendingLimit,
@@ -135,6 +136,14 @@ class LatencyMetric(MetricKind[LatencySource]):
             result.limit = limit.replace(baseline=frozen.baseline)
             if isinstance(result.problem, LatencySaturated):
                 result.problem = None
+        elif result.dominant and self._has_fallen(frozen, result.estimate, control):
+            result.problem = result.problem or LatencyFell(result)
+
+    def _has_fallen(self, frozen: Limit, estimate: Estimate, control: Bins) -> bool:
+        """Beside a dominant unit, when few of the others' requests reach the threshold."""
+        assert frozen.baseline
+        expected = (self.tail - frozen.amount) * estimate.control_units
+        return expected >= LEAST_EVENTS / 2 or self._has_moved(frozen.baseline, control)
 
     def _has_moved(self, baseline: float, bins: Bins) -> bool:
         """Whether stable's percentile is a third of the margin from `baseline`, beyond chance."""

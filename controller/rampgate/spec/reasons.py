@@ -111,7 +111,7 @@ class Reason(StrEnum):
         "verdict.", "Post each outcome with its `time`, or lengthen the `window`, and retry.")
     ROUTERS_OUTDATED = ("RoutersOutdated", FAULT, "Most of the evidence is from routers of 0.1.0.",
         "Upgrade any routers that you run yourself, and wait for more traffic or retry.")
-    LATENCY_SHIFTED = ("LatencyShifted", ALERT, "Stable itself is now past the latency threshold.",
+    LATENCY_SHIFTED = ("LatencyShifted", ALERT, "Stable has moved away from the latency threshold.",
         "Roll back and retry, which measures stable again.")
     JUDGE_UNCALIBRATED = ("JudgeUncalibrated", ALERT, "The primary's judge is not calibrated.",
         "Grade answers with `rampgate review`.")
