@@ -246,19 +246,27 @@ class ClientsLeaving(UnreadableAnswers):
     reason = Reason.CLIENTS_LEAVING
 
 
-class _AlertsOnceSure(MetricBlocker):
+class _AlertsWithEnoughUnits(MetricBlocker):
     @property
     def urgency(self) -> Urgency:
         return Urgency.ALERT if self.result.enough_units else Urgency.EVIDENCE
 
 
-class LatencySaturated(_AlertsOnceSure):
+class _AlertsIfSure(MetricBlocker):
+    sure: bool
+
+    @property
+    def urgency(self) -> Urgency:
+        return Urgency.ALERT if self.sure else Urgency.EVIDENCE
+
+
+class LatencySaturated(_AlertsWithEnoughUnits):
     reason = Reason.LATENCY_SHIFTED
     slow: float
     """The share of stable's requests that are."""
 
 
-class LatencyFell(_AlertsOnceSure):
+class LatencyFell(_AlertsIfSure):
     reason = Reason.LATENCY_SHIFTED
 
 
@@ -275,18 +283,13 @@ class HiddenByOutage(MetricBlocker):
     recent: Estimate
 
 
-class MarginTooWide(MetricBlocker):
+class MarginTooWide(_AlertsIfSure):
     reason = Reason.MARGIN_TOO_WIDE
     dead: float
     """The metric's value for a model that is of no use."""
-    sure: bool
-
-    @property
-    def urgency(self) -> Urgency:
-        return Urgency.ALERT if self.sure else Urgency.EVIDENCE
 
 
-class OneClassLabelled(_AlertsOnceSure):
+class OneClassLabelled(_AlertsWithEnoughUnits):
     reason = Reason.MARGIN_TOO_WIDE
     label: str
 
@@ -314,7 +317,7 @@ class OutcomesLate(MetricBlocker):
     """What it would be with them."""
 
 
-class JudgeUncalibrated(_AlertsOnceSure):
+class JudgeUncalibrated(_AlertsWithEnoughUnits):
     reason = Reason.JUDGE_UNCALIBRATED
 
 

@@ -164,7 +164,7 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
                 f"stable's earlier failures flatter the candidate, whose {name} have lately been "
                 f"{percent(recent.candidate)} against {percent(recent.control)}"
             )
-        case facts.MarginTooWide(_, dead):
+        case facts.MarginTooWide(dead=dead):
             return _margin_too_wide(result, dead)
         case facts.OneClassLabelled(_, label):
             return (

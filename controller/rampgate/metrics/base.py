@@ -220,7 +220,7 @@ class MetricKind(Generic[AnySource]):
         dead = self.dead_value(result)
         if dead is not None and (room := self.metric.harm(dead - estimate.control)) <= limit.amount:
             sure = room + 2 * math.sqrt(estimate.variance / 2) <= limit.amount
-            return MarginTooWide(result, dead, sure)
+            return MarginTooWide(result, sure, dead)
         return self.baseline_wrong(result, estimate.control)
 
     def dead_value(self, result: MetricResult) -> float | None:

@@ -136,14 +136,13 @@ class LatencyMetric(MetricKind[LatencySource]):
             result.limit = limit.replace(baseline=frozen.baseline)
             if isinstance(result.problem, LatencySaturated):
                 result.problem = None
-        elif result.dominant and self._has_fallen(frozen, result.estimate, control):
-            result.problem = result.problem or LatencyFell(result)
-
-    def _has_fallen(self, frozen: Limit, estimate: Estimate, control: Bins) -> bool:
-        """Beside a dominant unit, when few of the others' requests reach the threshold."""
-        assert frozen.baseline
-        expected = (self.tail - frozen.amount) * estimate.control_units
-        return expected >= LEAST_EVENTS / 2 or self._has_moved(frozen.baseline, control)
+        elif result.dominant:
+            # Few of the others' requests reach the threshold. That is no news if few were meant to.
+            expected = self.tail - frozen.amount
+            moved = self._has_moved(frozen.baseline, control)
+            if moved or expected > LEAST_SLOW_SHARE * self.tail:
+                sure = moved or expected * result.units >= LEAST_EVENTS
+                result.problem = result.problem or LatencyFell(result, sure)
 
     def _has_moved(self, baseline: float, bins: Bins) -> bool:
         """Whether stable's percentile is a third of the margin from `baseline`, beyond chance."""

@@ -30,5 +30,5 @@ class PairMetric(MetricKind[AnySource]):
             others = sum(stable.values()) - max(stable.values())
             within = result.estimate.difference <= result.limit.amount
             if others >= _LEAST_OTHERS and within:
-                return MarginTooWide(result, result.estimate.candidate, True)
+                return MarginTooWide(result, sure=True, dead=result.estimate.candidate)
         return super().could_not_fail(result)

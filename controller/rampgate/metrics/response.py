@@ -31,5 +31,5 @@ class ResponseMetric(MetricKind[ResponseSource]):
             constant = variance_of_mean(result.sums.arm(result.arm)) < _ROUNDING * spread
             passes = self.metric.harm(estimate.difference) <= limit.amount
             if is_score and varies and constant and passes:
-                return MarginTooWide(result, estimate.candidate, True)
+                return MarginTooWide(result, sure=True, dead=estimate.candidate)
         return super().could_not_fail(result)
