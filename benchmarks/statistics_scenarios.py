@@ -73,6 +73,7 @@ HARMS = {
     "latency 1.4x": GOOD | {"latency": 400},
 }
 SCRIPT = HeavyCaller(CANDIDATE, 300, failing=1, at_fault=True)
+SMALL_SCRIPT = replace(SCRIPT, requests_per_minute=20)
 CUSTOMER = HeavyCaller(CANDIDATE, 300)
 LEVELS = {"up": 1.5, "down": 0.6}
 LEVEL_MOVES_AT = 35 * 60
@@ -117,7 +118,14 @@ ROWS = dict(
             HARMS["errors 2%"],
             heavy_caller=replace(SCRIPT, arm=CONTROL),
         ),
+        row("small script in the candidate, good", GOOD, heavy_caller=SMALL_SCRIPT),
         row("large customer failed", GOOD, heavy_caller=replace(CUSTOMER, failing=0.2)),
         *(each for level in LEVELS.items() for each in moving_latency(*level)),
+        row(
+            "latency down, 1.4x, large customer",
+            HARMS["latency 1.4x"],
+            latency_moves=(0, LEVELS["down"]),
+            heavy_caller=replace(CUSTOMER, arm=CONTROL),
+        ),
     ]
 )

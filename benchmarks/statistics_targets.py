@@ -1,27 +1,32 @@
 """Error rates and users exposed, through the live decision code, beside five other rules.
 
     python -m benchmarks.statistics_targets [--runs 2000] [--seed N] [--traffic usual|other]
+        [--rival-runs 450] [--save FILE]
 
-Prints Markdown tables, and exits 1 if a target is missed.
+Prints Markdown tables, and exits 1 if a target is missed. With `--save`, the same command goes on
+where it was stopped.
 """
 
 import argparse
+import json
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
+from pathlib import Path
 from zlib import crc32
 
 import numpy as np
 
 from benchmarks import statistics_rivals as rivals
-from benchmarks.statistics_scenarios import FIXED_UNITS, HARMS, OTHER, ROWS, USUAL
+from benchmarks.statistics_scenarios import FIXED_UNITS, HARMS, LEVELS, OTHER, ROWS, USUAL
 from rampgate.simulate.sampled_cohort import SampledCohort
-from rampgate.simulate.simulation import run_in_parallel
+from rampgate.simulate.simulation import RunResult, run_job
 from rampgate.spec.state import CANDIDATE
 
 TRAFFIC = {"usual": USUAL, "other": OTHER}
+RUNS_A_JOB = 50
 LEAST_FALSE = 0.009
 """Other rules get at least this rate of false rollbacks, so that our luck cannot cramp them."""
 SURVIVES = 0.1
@@ -70,11 +75,32 @@ class Target:
         return f">= {self.least:,g}" if self.least > 0 else f"<= {self.most:,g}"
 
 
+def of_good(row):
+    return [
+        Target(row, "promoted, %", promoted, least=94),
+        Target(row, "rolled back, %", rolled_back, most=2, anywhere=True),
+    ]
+
+
+def of_harmful(row):
+    return [
+        Target(row, "promoted, %", promoted, most=0, anywhere=True),
+        Target(row, "users exposed", exposed),
+    ]
+
+
+def of_moving_latency(row):
+    return [
+        *of_good(f"{row}, good"),
+        Target(f"{row}, at the margin", "promoted, %", promoted, most=2, anywhere=True),
+        *of_harmful(f"{row}, 1.4x"),
+    ]
+
+
 TARGETS = [
     Target("A/A", "promoted, %", promoted, most=2.5, anywhere=True),
     Target("A/A, trend", "promoted, %", promoted, most=2.5, anywhere=True),
-    Target("good", "promoted, %", promoted, least=94),
-    Target("good", "rolled back, %", rolled_back, most=2, anywhere=True),
+    *of_good("good"),
     Target("good, incident", "promoted, %", promoted, least=91),
     Target("good, incident", "rolled back, %", rolled_back, most=2.5, anywhere=True),
     Target("gain equal to the effect", "promoted, %", promoted, least=78),
@@ -92,15 +118,47 @@ TARGETS = [
     Target("one request, at the effect, 30 s looks", "users / fixed n", of_fixed),
     Target("shadow alone, errors 2%", "caught in 15 minutes, %", caught_in_time, least=90),
     Target("units lost", "median users to the alarm", to_alarm, most=8000),
+    *of_good("abandoned 10% in both"),
+    *of_harmful("abandoned 15% against 10%"),
+    *of_harmful("hangs"),
+    *of_good("script in the candidate, good"),
+    *of_good("small script in the candidate, good"),
+    *of_good("script in the control, good"),
+    *of_harmful("script in the control, errors 2%"),
+    *of_harmful("large customer failed"),
+    *(target for direction in LEVELS for target in of_moving_latency(f"latency {direction}")),
+    *of_harmful("latency down, 1.4x, large customer"),
 ]
 
 
-def run_rows(names, traffic, runs, seed):
+def run_rows(traffic, runs, seed, saved):
+    """The rows take turns, so a benchmark that is stopped has about as many runs of each."""
+    key = [repr(traffic), seed]
+    results = load_runs(saved, key)
+    services = {name: row.service(traffic) for name, row in ROWS.items()}
+    jobs = [
+        (service, numbers)
+        for start in range(0, runs, RUNS_A_JOB)
+        for name, service in services.items()
+        if (numbers := range(max(start, len(results[name])), min(start + RUNS_A_JOB, runs)))
+    ]
+    with ProcessPoolExecutor() as pool:
+        for done, (name, some) in enumerate(pool.map(partial(run_job, seed), jobs), 1):
+            results[name] += some
+            if saved:
+                with saved.open("a") as file:
+                    print(json.dumps([key, name, list(map(astuple, some))]), file=file)
+            if done % len(ROWS) == 0:
+                print(f"{done} of {len(jobs)} jobs", file=sys.stderr)
+    return {name: results[name][:runs] for name in ROWS}
+
+
+def load_runs(saved, key):
     results = defaultdict(list)
-    for name, some in run_in_parallel([ROWS[name].service(traffic) for name in names], runs, seed):
-        results[name] += some
-        if len(results[name]) == runs:
-            print(f"{len(results)} of {len(names)} scenarios", file=sys.stderr)
+    for line in saved.read_text().splitlines() if saved and saved.exists() else ():
+        made_with, name, some = json.loads(line)
+        if made_with == key:
+            results[name] += [RunResult(*run) for run in some]
     return results
 
 
@@ -199,11 +257,15 @@ def main():
     parser.add_argument("--runs", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=2027)
     parser.add_argument("--traffic", choices=TRAFFIC, default="usual")
+    parser.add_argument("--rival-runs", type=int, default=450, help="0 leaves the other rules out")
+    parser.add_argument("--save", type=Path, help="keeps the runs; delete it when the code changes")
     options = parser.parse_args()
     traffic = TRAFFIC[options.traffic]
-    ours = run_rows(ROWS, traffic, options.runs, options.seed)
+    ours = run_rows(traffic, options.runs, options.seed, options.save)
     missed = show_targets(ours, traffic == USUAL)
-    show_rivals(ours, run_rivals(traffic, options.runs, options.seed))
+    if count := min(options.rival_runs, options.runs):
+        same_runs = {name: runs[:count] for name, runs in ours.items()}
+        show_rivals(same_runs, run_rivals(traffic, count, options.seed))
     show_shadow(ours)
     sys.exit(bool(missed))
 
