@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from benchmarks import statistics_asos, statistics_rivals
+from benchmarks import statistics_asos, statistics_rivals, statistics_targets
 from benchmarks.statistics_scenarios import ROWS, USUAL
-from benchmarks.statistics_targets import rival_runs
+from benchmarks.statistics_targets import rival_runs, run_rows
 from rampgate.simulate.simulation import SimulatedRun
 
 
@@ -33,6 +33,7 @@ def most(runs, rate):
         ("one request, A/A, 30 s looks", 400, 0.025),
         ("A/A, trend", 60, 0.025),
         ("at the margin, few users", 30, 0.02),
+        ("latency down, at the margin", 15, 0.02),
     ],
 )
 def test_false_promotions_are_rare(name, runs, rate):
@@ -54,6 +55,51 @@ def test_harm_is_rolled_back_before_many_meet_it(name, users):
     exposed = np.array([run.exposed for run in ended])
     assert count(ended, "rollback") == len(ended)
     assert exposed.mean() - 3 * exposed.std() / np.sqrt(len(ended)) <= users
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "abandoned 10% in both",
+        "script in the candidate, good",
+        "small script in the candidate, good",
+        "script in the control, good",
+        "latency up, good",
+    ],
+)
+def test_a_good_candidate_is_promoted_in_untidy_traffic(name):
+    ended = runs_of(name, 8)
+    assert len(ended) - count(ended, "promote") <= most(ended, 0.06)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "abandoned 15% against 10%",
+        "large customer failed",
+        "latency down, 1.4x, large customer",
+    ],
+)
+def test_harm_that_a_mean_over_answers_would_hide_is_not_promoted(name):
+    assert count(runs_of(name, 5), "promote") == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["hangs", "script in the control, errors 2%", "latency up, 1.4x", "latency down, 1.4x"]
+)
+def test_harm_is_rolled_back_in_untidy_traffic(name):
+    ended = runs_of(name, 10)
+    assert count(ended, "promote") == 0
+    assert count(ended, "rollback") >= 8  # The primary may seem futile first.
+
+
+def test_a_resumed_benchmark_has_the_runs_of_one_that_was_not_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(statistics_targets, "ROWS", {"errors 20%": ROWS["errors 20%"]})
+    saved = tmp_path / "runs.jsonl"
+    run_rows(USUAL, 4, 2, saved)
+    run_rows(USUAL, 3, 1, saved)
+    assert run_rows(USUAL, 5, 1, saved) == run_rows(USUAL, 5, 1, None)
+    assert len(saved.read_text().splitlines()) == 3
 
 
 def test_every_rival_rule_tells_an_outage_from_a_good_candidate():

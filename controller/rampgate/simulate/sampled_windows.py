@@ -28,7 +28,7 @@ class WindowClock:
     def minutes(self, times: Floats) -> Ints:
         """0 before the first tick, when there are no windows."""
         latest = np.append(-1.0, self._ticks)[np.searchsorted(self._ticks, times, side="right")]
-        return np.floor(latest / 60).astype(np.int64) + 1
+        return np.asarray(latest // 60 + 1, np.int64)
 
 
 class WindowedRows:
