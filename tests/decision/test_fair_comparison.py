@@ -160,3 +160,24 @@ def test_a_slow_heavy_caller_of_the_control_does_not_hide_a_slower_candidate(see
         others(s, arms, users) * np.where(users == s.heavy, 2, 1)
     )
     assert service.until(steps=30).reason in ("LatencyShifted", "GuardrailBreached")
+
+
+def test_a_script_that_abandons_everything_in_the_control_hides_no_hanging():
+    def leaving(stable, candidate):
+        leaves = rates(stable, candidate)
+        return lambda *drawn: np.where(leaves(*drawn), np.nan, 0.0)
+
+    service = WithHeavyCaller(plan_of(), 0, heavy=leaving(1, 1), others=leaving(0.01, 0.3))
+    assert service.until().decision == "rollback"
+
+
+def test_a_large_customers_cost_counts_under_per_unit_too():
+    plan = plan_of(guardrails=[ERRORS, COST | {"per": "unit"}], protocol="openai")
+    service = WithHeavyCaller(plan, 1, rates(0), rates(0), cost=per_call(1, 1))
+    service.reach(0)
+    service.heavy = int(np.flatnonzero(service.arms_of(np.arange(1000)) == 1)[0])
+    usual = per_call(1, 1)
+    service.models["cost"] = lambda s, arms, users: (
+        usual(s, arms, users) * (1 + 4 * (users == s.heavy))
+    )
+    assert service.until(steps=20).reason == "DominantUnit"

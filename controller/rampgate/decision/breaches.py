@@ -8,8 +8,9 @@ does not hide a late failure.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from rampgate.evidence.batch import Endings
 from rampgate.evidence.cohort_sums import (
     WINDOW_MINUTES,
     BadEventCounts,
@@ -36,6 +37,7 @@ is inside the margin would otherwise cross it in one of them by chance."""
 _ABANDONED_ALPHA = 0.25
 """What the test of abandoned requests adds to the chance of a false breach, as a part."""
 _LEAST_ABANDONING = 10
+_TIMES_THE_OTHER_ARM = 5
 
 _COUNTER_WINDOWS = WINDOW_MINUTES[1:]
 
@@ -129,30 +131,41 @@ class _BreachTest:
 
     def on_abandoned(self, cohort: CohortSums, earlier: CohortSums | None) -> Breach | None:
         """Clients that give up before the backend's timeout see no error, however long it hangs."""
-        arm = self.result.arm
-        if not cohort.abandoned.bad_events:
+        abandoned = cohort.abandoned
+        if not abandoned.bad_events:
             return None
-        whole = {side: (float(e.total), float(e.abandoned)) for side, e in cohort.endings.items()}
-        whole_run = Window(0, 0, whole, bad_events=cohort.abandoned.bad_events)
-        for span in [whole_run, *cohort.abandoned.windows, *cohort.abandoned.closed]:
-            minutes, totals, bad_events = span.minutes or None, span.totals, span.bad_events
-            stable = [totals[side] for side in (CONTROL, UNENROLLED) if side in totals]
-            if earlier and CONTROL in earlier.endings:
-                stable = [(earlier.endings[CONTROL].total, earlier.endings[CONTROL].abandoned)]
-            control = sum(left for _, left in stable), sum(total for total, _ in stable)
-            estimate = combine([(control, totals.get(arm, (0, 0))[::-1])])
-            if estimate is None or estimate.difference <= self.margin:
-                continue
-            leaving = sum(by_arm.get(arm, 0) for by_arm in bad_events.values())
-            alpha = self._alpha(minutes) * _ABANDONED_ALPHA
-            exact = _counted(self._events(bad_events), alpha)
-            # With no control left the exact test has nothing to go by. Each unit then counts once.
-            variance = estimate.variance * totals[arm][1] / max(leaving, 1)
-            alone = earlier and leaving >= _LEAST_ABANDONING
-            if exact or (alone and estimate.difference > radius(variance, self.margin, alpha)):
-                estimate.candidate_units = cohort.enrolled.get(arm, leaving)
-                return Breach(estimate, minutes, earlier is not None, abandoned=True, events=exact)
+        totals = {arm: (float(e.total), float(e.abandoned)) for arm, e in cohort.endings.items()}
+        whole_run = Window(0, 0, totals, bad_events=abandoned.bad_events)
+        before = earlier.endings.get(CONTROL) if earlier else None
+        for window in [whole_run, *abandoned.windows, *abandoned.closed]:
+            breach = self._abandoned_in(window, before)
+            if breach and breach.estimate:
+                breach.estimate.candidate_units = cohort.enrolled.get(self.result.arm, 0)
+                return breach
         return None
+
+    def _abandoned_in(self, window: Window, earlier: Endings | None) -> Breach | None:
+        candidate = _abandonment(window, self.result.arm)
+        if not candidate.units:
+            return None
+        if earlier:
+            stable = float(earlier.abandoned), float(earlier.total)
+        else:
+            stable = _abandonment(window, CONTROL, UNENROLLED).less_scripts(like=candidate)
+        estimate = combine([(stable, (candidate.abandoned, candidate.requests))])
+        if estimate is None or estimate.difference <= self.margin:
+            return None
+        minutes = window.minutes or None
+        alpha = self._alpha(minutes) * _ABANDONED_ALPHA
+        exact = _counted(self._events(window.bad_events), alpha)
+        sure = exact is not None
+        if earlier and candidate.units >= _LEAST_ABANDONING:
+            # With no control left the exact test has nothing to go by. Each unit then counts once.
+            variance = estimate.variance * candidate.abandoned / candidate.units
+            sure |= estimate.difference > radius(variance, self.margin, alpha)
+        if not sure:
+            return None
+        return Breach(estimate, minutes, earlier is not None, abandoned=True, events=exact)
 
     def on_counters(self) -> Breach | None:
         result = self.result
@@ -258,6 +271,29 @@ class _BreachTest:
 
     def _bad(self, events: float, total: float) -> float:
         return max(total - events, 0) if self.result.metric.higher_is_better else min(events, total)
+
+
+class _Abandonment(NamedTuple):
+    requests: float
+    abandoned: float
+    units: int
+    """Those that abandoned any."""
+
+    def less_scripts(self, like: "_Abandonment") -> tuple[float, float]:
+        """Its abandoned requests and all of them, less those of a few units that abandon far
+        more each than the other arm's do. They would hide what happens to everyone else."""
+        usual = _TIMES_THE_OTHER_ARM * self.units * like.abandoned / like.units
+        excess = max(self.abandoned - usual, 0.0)
+        return self.abandoned - excess, self.requests - excess
+
+
+def _abandonment(window: Window, *arms: int) -> _Abandonment:
+    totals = [window.totals[arm] for arm in arms if arm in window.totals]
+    return _Abandonment(
+        sum(requests for requests, _ in totals),
+        sum(abandoned for _, abandoned in totals),
+        sum(by_arm.get(arm, 0) for by_arm in window.bad_events.values() for arm in arms),
+    )
 
 
 def _trips(events: Sequence[Events], alpha: float) -> bool:

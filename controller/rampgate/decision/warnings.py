@@ -34,13 +34,7 @@ def about_traffic(coverage: Coverage) -> Iterator[Remark]:
 
 
 def about_metrics(context: LookContext, results: Sequence[MetricResult]) -> Iterator[Remark]:
-    dominant = {}
-    for result in results:
-        for arm, units in result.dominant.items():
-            values = result.sums.arm(arm).n if result.sums else 0
-            for unit in units if values >= sum(unit.n for unit in units) else ():
-                dominant[unit.key] = UnitDominates(unit, unit.n / values, arm == CONTROL)
-    yield from dominant.values()
+    yield from {each.unit.key: each for result in results for each in _dominant(result)}.values()
     for result in results:
         if result.breach and result.only_warns:
             yield BreachOnlyWarns(result)
@@ -53,3 +47,11 @@ def about_metrics(context: LookContext, results: Sequence[MetricResult]) -> Iter
         if feed and feed.posted and feed.unmatched == feed.posted:
             yield OutcomesUnmatched(result, feed.posted)
         yield from kind_of(result.metric).warnings(result, context)
+
+
+def _dominant(result: MetricResult) -> Iterator[UnitDominates]:
+    for arm, units in result.dominant.items():
+        values = result.sums.arm(arm).n if result.sums else 0
+        # A control that stands in from an earlier stage has no values here.
+        if values >= sum(unit.n for unit in units):
+            yield from (UnitDominates(unit, unit.n / values, arm == CONTROL) for unit in units)

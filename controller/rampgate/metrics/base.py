@@ -121,12 +121,16 @@ class MetricKind(Generic[AnySource]):
         control, candidate = self._without_dominant(result, sums, comparison)
         result.control = control
         result.set_estimate(self.estimate(control, candidate, cohort, comparison))
-        worse_by_unit = self._compare_by_unit(result, candidate, context, comparison)
+        harmed = by_unit.harmed_alone(result, self.index, context.evidence)
+        worse_by_unit = None
+        if self.metric.per == "unit":
+            by_unit.use_as_estimate(result, candidate, comparison)
+        elif self.metric.per is None and self.source.adds_up:
+            worse_by_unit = by_unit.worse(result, candidate, comparison, context.plan.alpha)
         if comparison.mirrored:
             result.enough = min(control.n, candidate.n) >= LEAST_UNITS
         distrusted = self.distrust(result, sums, context)
         unread = self.count_unread(result, self.answers(sums, cohort))
-        harmed = by_unit.harmed_alone(result, self.index, context.evidence)
         result.problem = distrusted or unread or harmed or worse_by_unit
 
     def _without_dominant(
@@ -142,33 +146,6 @@ class MetricKind(Generic[AnySource]):
             by_unit.without(control, found[CONTROL]),
             by_unit.without(candidate, found[comparison.arm]),
         )
-
-    def _compare_by_unit(
-        self, result: MetricResult, candidate: Sums, context: LookContext, comparison: Comparison
-    ) -> Blocker | None:
-        """With `per: unit`, that comparison becomes the result's. With no `per`, it is a check."""
-        metric = self.metric
-        checks = (
-            metric.per is None and metric.margin and not (comparison.mirrored or result.past_margin)
-        )
-        if not (self.source.adds_up and result.control and (metric.per == "unit" or checks)):
-            return None
-        compared = None
-        if comparison.earlier is None:  # Totals over stages of unlike length do not compare.
-            compared = by_unit.compare_by_unit(
-                result, result.control, candidate, comparison.matched
-            )
-        if metric.per is None:
-            return (
-                by_unit.worse_by_unit(result, *compared, context.plan.alpha) if compared else None
-            )
-        if compared and result.limit and compared[1] > 0:
-            result.set_estimate(compared[0])
-            result.limit = result.limit.replace(amount=compared[1])
-        elif not (comparison.earlier and metric.is_rate):
-            result.estimate = None
-            result.enough = result.enough_units = False
-        return None
 
     def control_source(self, sums: MetricSums, comparison: Comparison) -> MetricSums:
         if comparison.earlier and self.compares_with_earlier:

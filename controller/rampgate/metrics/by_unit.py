@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from rampgate.evidence.cohort_sums import HeavyUnit, MetricSums
 from rampgate.evidence.look_context import Evidence
 from rampgate.facts.blockers import DominantUnitHarmed, WorseByUnit
-from rampgate.facts.results import Blocker, MetricResult
+from rampgate.facts.results import Blocker, Comparison, MetricResult
 from rampgate.spec.state import CONTROL
 from rampgate.stats.estimate import Estimate, compare
 from rampgate.stats.sample_size import LEAST_UNITS, normal_quantile
@@ -74,13 +74,45 @@ def _mean_on_stable(key: int, index: int, evidence: Evidence) -> float | None:
     return None
 
 
-def compare_by_unit(
-    result: MetricResult, control: Sums, candidate: Sums, matched: bool
+def use_as_estimate(result: MetricResult, candidate: Sums, comparison: Comparison) -> None:
+    """For `per: unit`. Where units cannot be compared, a rate stays by request, and a number,
+    whose margin is for a whole total, has no estimate."""
+    compared = _compare(result, candidate, comparison)
+    if compared and result.limit and compared[1] > 0:
+        result.set_estimate(compared[0])
+        result.limit = result.limit.replace(amount=compared[1])
+    elif not (comparison.earlier and result.metric.is_rate):
+        result.estimate = None
+        result.enough = result.enough_units = False
+
+
+def worse(
+    result: MetricResult, candidate: Sums, comparison: Comparison, alpha: float
+) -> Blocker | None:
+    """For a guardrail that does not say `per`: it may clear by request only if units agree."""
+    if comparison.mirrored or result.past_margin or not result.metric.margin:
+        return None
+    compared = _compare(result, candidate, comparison)
+    if compared is None:
+        return None
+    estimate, margin = compared
+    if margin <= 0 or estimate.least_units < LEAST_UNITS:
+        return None
+    excess = result.metric.harm(estimate.difference) - margin
+    beyond_chance = excess > normal_quantile(1 - alpha) * math.sqrt(estimate.variance)
+    return WorseByUnit(result, estimate) if beyond_chance else None
+
+
+def _compare(
+    result: MetricResult, candidate: Sums, comparison: Comparison
 ) -> tuple[Estimate, float] | None:
     """Units' totals, or the shares of units that met the fault at all, with the margin or effect
-    on that scale. None where the sums do not say."""
-    metric, sums, limit = result.metric, result.sums, result.limit
-    if not (sums and sums.unit_totals is not None and limit and metric.amount):
+    on that scale. None where the sums do not say, or the control is an earlier stage's."""
+    metric, sums, control, limit = result.metric, result.sums, result.control, result.limit
+    if (
+        not (sums and sums.unit_totals and control and limit and metric.amount)
+        or comparison.earlier
+    ):
         return None
     arms = []
     for arm, values in ((CONTROL, control), (result.arm, candidate)):
@@ -91,7 +123,7 @@ def compare_by_unit(
             arms.append(Sums.of_events(totals.above_zero, sums.arm(arm).units))
         else:
             arms.append(values.of_totals(totals.largest))
-    estimate = compare(*arms, matched=matched)
+    estimate = compare(*arms, matched=comparison.matched)
     if estimate is None:
         return None
     if metric.amount.relative:
@@ -99,14 +131,3 @@ def compare_by_unit(
     if metric.is_rate or metric.per == "unit":
         return estimate, limit.amount
     return estimate, limit.amount * control.n / control.units
-
-
-def worse_by_unit(
-    result: MetricResult, by_unit: Estimate, margin: float, alpha: float
-) -> Blocker | None:
-    """For a guardrail that does not say `per`: it may clear by request only if users agree."""
-    excess = result.metric.harm(by_unit.difference) - margin
-    if margin <= 0 or excess <= 0 or by_unit.least_units < LEAST_UNITS:
-        return None
-    beyond_chance = excess > normal_quantile(1 - alpha) * math.sqrt(by_unit.variance)
-    return WorseByUnit(result, by_unit) if beyond_chance else None

@@ -13,7 +13,7 @@ Bin = TypeVar("Bin", bound=Hashable)
 
 
 def count_of(bins: Bins) -> float:
-    return sum(map(itemgetter(1), bins))
+    return float(sum(map(itemgetter(1), bins)))
 
 
 def percentile(bins: Bins, percent: float) -> float:
