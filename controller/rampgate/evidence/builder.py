@@ -61,16 +61,18 @@ class CohortBuilder:
         time: float,
         values: Mapping[int, float],
         share: float | None = None,
+        weight: int = 1,
     ) -> int | None:
         """One metric's values for one exchange, by arm. Gives the arm of its bad event, if any.
 
         `share` is the chance that the exchange was the candidate's. A value that comes after its
-        request leaves it out, since only enrolled units get one.
+        request leaves it out, since only enrolled units get one. `weight` is the number of
+        exchanges that a sampled one stands for.
         """
         for arm, value in values.items():
             totals = self.enrol(unit, arm, time)
-            totals[2 * index] += 1
-            totals[2 * index + 1] += value
+            totals[2 * index] += weight
+            totals[2 * index + 1] += weight * value
         at_fault = self._arm_at_fault(self._metrics[index], values)
         if at_fault is not None:
             chance = self._cohort.enrolled_share if share is None else share
@@ -97,11 +99,12 @@ class CohortBuilder:
         if not self._cohort.paired and self._cohort.name != BASELINE:
             self._abandoned.setdefault(unit, BadEvent(0, unit, arm, share, time))
 
-    def add_client_error(self, unit: int, arm: int, time: float) -> None:
+    def add_client_error(self, unit: int, arm: int, time: float, weight: int = 1) -> None:
         """One of the unit's failures, which `add` counts, had a 4xx status."""
         if arm != UNENROLLED:
             self.enrol(unit, arm, time)
-            self._increments[arm][(unit, time) if self._keep_times else unit].client_errors += 1
+            key = (unit, time) if self._keep_times else unit
+            self._increments[arm][key].client_errors += weight
 
     @property
     def rows(self) -> int:

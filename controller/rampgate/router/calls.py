@@ -5,9 +5,11 @@ call ends in `finish`, exactly once, and that is where it is counted.
 """
 
 import asyncio
+import errno
 import os
 import ssl
 from bisect import bisect_left
+from collections import deque
 from time import monotonic
 from typing import Protocol
 
@@ -20,6 +22,7 @@ from rampgate.router.counters import ABANDONED, BUCKETS, FAILED
 from rampgate.router.exchange import BodyBuffer, ByteBudget, HttpError, Request, Response, header
 
 _LONGEST_UNCHECKED = 1.0
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class BackendConnection(Protocol):
@@ -67,10 +70,29 @@ class CallsInFlight:
         self.responses = ByteBudget()
         self.mirrors = 0
         self.mirror_bytes = 0
+        self._awake = monotonic()
+        """When the event loop was last seen to turn."""
+        self._resumed = 0.0
+        self._standstills: deque[tuple[float, float]] = deque(maxlen=32)
+
+    def stalled_since(self, start: float, now: float) -> float:
+        """For how much of that time the worker was suspended, or its event loop blocked."""
+        if now - self._awake > limits.STANDSTILL:
+            self._standstills.append((self._awake, now))
+            self._awake = self._resumed = now
+        if start >= self._resumed:
+            return 0.0
+        return sum(max(end - max(began, start), 0.0) for began, end in self._standstills)
+
+    def running_since(self, start: float, now: float) -> float:
+        """The rest of that time, which is all that a backend can be held to."""
+        return now - start - self.stalled_since(start, now)
 
     def sweep(self, now: float) -> None:
         """Checking the calls a few times a second costs far less than a timer for each. The
         older a call is, the less often it is checked, so thousands of streams cost little."""
+        self.stalled_since(now, now)
+        self._awake = now
         for call in [call for call in self.calls if call.due <= now]:
             call.due = now + min((now - call.started) / 20, _LONGEST_UNCHECKED)
             call.check(now)
@@ -83,7 +105,8 @@ class BackendCall(Struct, eq=False):
     request: Request
     observers: tuple[CallObserver, ...] = ()
     keeps_body: bool = False
-    """Whether the whole response is kept. Its first piece always is, which costs nothing."""
+    """Whether the whole response is kept, with each piece's time. Otherwise its first piece is,
+    which costs nothing, and the rest only if the call has observers."""
 
     connection: BackendConnection | None = None
     connecting: asyncio.Task[None] | None = None
@@ -105,10 +128,29 @@ class BackendCall(Struct, eq=False):
     buffer: BodyBuffer | None = None
     finished: float = 0.0
     seconds: float = 0.0
+    stalled: float = 0.0
+    """The time for which the router stood still, which `seconds` leaves out."""
     failure: str | None = None
     failure_status: int = 0
     """What a client is told, if no response has begun."""
     abandoned: bool = False
+    excused: bool = False
+    """If it is cut short, that is the router's own doing."""
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.finished) and not (self.failure or self.abandoned)
+
+    @property
+    def body(self) -> bytes:
+        return self.buffer.body if self.buffer else self.first_piece
+
+    @property
+    def response_headers(self) -> bytes:
+        return self.response.headers if self.response else b""
+
+    def elapsed(self, now: float) -> float:
+        return self.seconds if self.finished else self.in_flight.running_since(self.started, now)
 
     def start(self) -> None:
         self.started = self.quiet_since = monotonic()
@@ -121,10 +163,15 @@ class BackendCall(Struct, eq=False):
 
     async def _connect(self) -> None:
         timeout = min(self.target.timeout, limits.CONNECT_TIMEOUT)
+        began = monotonic()
         try:
             connection = await self.pool.connect(self.target.origin, timeout)
         except (OSError, ValueError) as error:
+            if isinstance(error, TimeoutError) and self.in_flight.stalled_since(began, monotonic()):
+                self.connecting = asyncio.create_task(self._connect())
+                return
             self.connecting = None
+            self.excused = isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES
             self.fail(f"it cannot be connected to ({_cause(error)})")
             return
         self.connecting = None
@@ -138,13 +185,19 @@ class BackendCall(Struct, eq=False):
         self.connection = connection
         request = self.request
         if self.target.rewrites:
+            began = monotonic()
             try:
                 request, self.hides_usage = self.target.rewritten(request)
             except HttpError as error:
-                self.fail(str(error), error.status)
+                self.refuse(error)
                 return
+            self.started += monotonic() - began  # Rewriting is the router's time.
         self.sent = True
         connection.send(self, request)
+
+    def refuse(self, error: HttpError) -> None:
+        """The router will not send the request."""
+        self.fail(str(error), error.status)
 
     def resend(self) -> None:
         """The pooled connection turned out to be closed before the request reached it."""
@@ -173,6 +226,9 @@ class BackendCall(Struct, eq=False):
                 self.buffer = BodyBuffer(self.in_flight.responses)
         if content:
             self.pieces += 1
+            if self.pieces == 2 and self.buffer is None and self.observers:
+                self.buffer = BodyBuffer(self.in_flight.responses)
+                self.buffer.add(self.first_piece, monotonic() - self.started)
             if self.buffer is not None:
                 self.buffer.add(content, monotonic() - self.started)
             elif self.pieces == 1:
@@ -187,7 +243,7 @@ class BackendCall(Struct, eq=False):
             return
         if not self.quiet_since or self.may_be_silent():
             self.quiet_since = now
-        elif now - self.quiet_since >= self.target.timeout:
+        elif self.in_flight.running_since(self.quiet_since, now) >= self.target.timeout:
             self.time_out(self.target.timeout)
             return
         for observer in self.observers:
@@ -229,7 +285,11 @@ class BackendCall(Struct, eq=False):
     def finish(self, now: float) -> None:
         self.finished = now
         self.seconds = seconds = now - self.started
-        self.in_flight.calls.discard(self)
+        in_flight = self.in_flight
+        if seconds > limits.STANDSTILL:
+            self.stalled = in_flight.stalled_since(self.started, now)
+            self.seconds -= self.stalled
+        in_flight.calls.discard(self)
         self.conclude()
         counters = self.target.counters
         if self.failure:
@@ -251,16 +311,20 @@ class BackendCall(Struct, eq=False):
         """The call has ended, and its observers are about to hear of it."""
 
     def raw_response(self) -> RawResponse:
-        headers = self.response.headers if self.response else b""
+        headers = self.response_headers
         buffer = self.buffer
         milliseconds = self.seconds * 1000
+        arrivals = buffer.arrivals if buffer else [(len(self.first_piece), milliseconds)]
+        if buffer and self.stalled:
+            stalled = self.stalled * 1000
+            arrivals = [(size, at - stalled if at > stalled else at) for size, at in arrivals]
         return RawResponse(
             status=self.status,
             content_type=header(headers, "content-type"),
             content_encoding=header(headers, "content-encoding"),
-            body=buffer.body if buffer else self.first_piece,
+            body=self.body,
             milliseconds=milliseconds,
-            arrivals=buffer.arrivals if buffer else [(len(self.first_piece), milliseconds)],
+            arrivals=arrivals,
             failure=self.failure,
             abandoned=self.abandoned,
             clipped=buffer.clipped if buffer else self.pieces > 1,

@@ -35,6 +35,8 @@ class WorkerCounters(Struct):
     shed: int = 0
     lost: int = 0
     failed_deliveries: int = 0
+    trips: int = 0
+    diverted: int = 0
 
     def add(self, other: "WorkerCounters") -> None:
         for role, calls in other.calls.items():
@@ -44,6 +46,8 @@ class WorkerCounters(Struct):
         self.shed += other.shed
         self.lost += other.lost
         self.failed_deliveries += other.failed_deliveries
+        self.trips += other.trips
+        self.diverted += other.diverted
 
 
 class WorkerStats(Struct):
@@ -55,10 +59,15 @@ class WorkerStats(Struct):
     """Bytes of evidence that wait for the controller."""
     delivered_at: float = 0.0
     """When the controller last acknowledged a batch."""
+    tripped: int = 0
+    """The workers that have tripped."""
+    scoring_delay: float = 0.0
 
     def add(self, other: "WorkerStats") -> None:
         self.counters.add(other.counters)
         self.connections += other.connections
         self.calls += other.calls
         self.backlog += other.backlog
+        self.tripped += other.tripped
+        self.scoring_delay = max(self.scoring_delay, other.scoring_delay)
         self.delivered_at = max(self.delivered_at, other.delivered_at)

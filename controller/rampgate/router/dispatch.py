@@ -7,18 +7,21 @@ from itertools import count
 from time import monotonic
 
 from rampgate.router import limits
+from rampgate.router.answer_kinds import AnswerKinds
 from rampgate.router.backends import BackendTarget
 from rampgate.router.calls import CallObserver, CallsInFlight
 from rampgate.router.clients import Client, LiveCall
-from rampgate.router.exchange import Request, Upload
+from rampgate.router.endings import FAILED, UNREAD
+from rampgate.router.exchange import HttpError, Request, Upload, is_json_object
 from rampgate.router.mirror import InterleavedCall, MirrorCall, reserve_mirrors
-from rampgate.router.observe import ExchangeObserver, RunRecorder
+from rampgate.router.observe import ExchangeObserver
+from rampgate.router.recorder import ExchangeKey, RunRecorder
 from rampgate.router.routing_table import RoutingTable
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
 from rampgate.router.ship import BatchQueue
-from rampgate.routing import Allocation, Routing
-from rampgate.spec.state import CANDIDATE
+from rampgate.routing import BASELINE, Allocation, Routing
+from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Run
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,8 @@ class Dispatcher:
         self._queue = queue
         self._scoring = scoring
         self._clock = queue.clock
-        self._recorder: RunRecorder | None = None
+        self.recorder: RunRecorder | None = None
+        self._kinds: dict[str, AnswerKinds] = {}
         self.request_ids = map((secrets.token_hex(8).encode() + b"-%x").__mod__, count(1))
         self.table: RoutingTable | None = None
         self.in_flight = CallsInFlight()
@@ -47,15 +51,23 @@ class Dispatcher:
         for url in origins.keys() - table.origins.keys():
             origins[url].retired = True
         if run is None:
-            self._recorder = None
-        elif self._recorder and self._recorder.records(run):
-            self._recorder.update(run)
+            self.recorder = None
+        elif self.recorder and self.recorder.records(run):
+            self.recorder.update(run)
         else:
-            self._recorder = RunRecorder(run, self._queue, self._scoring)
+            self.recorder = self._new_recorder(routing, run)
         if not old or old.revision != table.revision:
             log.info(
                 "routing changed", extra={"stable": table.stable.name, "revision": table.revision}
             )
+
+    def _new_recorder(self, routing: Routing, run: Run) -> RunRecorder:
+        """What is known of stable's answers outlasts a run, since a bake sends it none."""
+        identity = run.control.identity
+        self._kinds = {identity: self._kinds.get(identity) or AnswerKinds()}
+        # In a gradual rollback the control is the version that is being left.
+        may_trip = not routing.state.returning and run.control.parked_replicas is None
+        return RunRecorder(run, self._queue, self._scoring, self._kinds[identity], may_trip)
 
     def draining(self) -> int:
         """Calls in flight that began under an earlier routing."""
@@ -81,14 +93,14 @@ class Dispatcher:
         """It also has the body kept, if routing, a mirrored call or the scorer will need it."""
         rewritten_preview = upload.request.preview and table.preview and table.preview.rewrites
         needed_now = bool(table.needs_body or rewritten_preview)
-        needed_later = self._recorder and (self._recorder.reads_bodies or not table.split)
+        needed_later = self.recorder and (self.recorder.reads_bodies or not table.split)
         if needed_now or needed_later:
             upload.limit = limits.BODY
         return needed_now and not upload.too_large
 
     def _route(self, client: Client, request: Request) -> None:
         """A matched request, by the routing in force now that enough of it has come."""
-        table, recorder = self.table, self._recorder
+        table, recorder = self.table, self.recorder
         assert table
         token = request.preview
         if token and table.preview and table.admits_tester(token, self._clock()):
@@ -103,28 +115,70 @@ class Dispatcher:
         if not unit_id:
             batch.anonymous += 1
             self._queue.counters.anonymous += 1
-            self._forward(client, request, table.stable)
+            # After a promotion the candidate serves these too.
+            tripped = CANDIDATE in recorder.diversion.tripped
+            self._forward(client, request, table.serving[CONTROL] if tripped else table.stable)
             return
         split = table.split
         if split is None:
             self._shadow(client, request, table, recorder, unit_id)
             return
+        self._split(client, request, table, recorder, split, unit_id)
+
+    def _split(
+        self,
+        client: Client,
+        request: Request,
+        table: RoutingTable,
+        recorder: RunRecorder,
+        split: Allocation,
+        unit_id: bytes,
+    ) -> None:
+        """The unit's arm serves, unless its trip diverts the request."""
         unit, arm = table.assigned.get(unit_id) or table.assign(unit_id)
-        target = table.serving[arm]
-        if request.upload and _refused(client, request, target):
-            return
-        live = client.call = LiveCall(self.in_flight, client.pool, target, request)
-        live.client = client
         now = monotonic() + self._clock.epoch
-        observer = ExchangeObserver(
-            recorder, split.cohort, split.share, unit, unit_id, now, live, arm
+        is_evidence = not (split.counted_from or table.patches_differ) or self._is_evidence(
+            request, table, recorder, split
         )
+        diversion = recorder.diversion
+        trip = diversion.trips.get(arm)
+        ticket = trip.admit(unit, now) if trip else 0
+        if not is_evidence:
+            recorder.cohort(split.cohort).endings[arm].unread += 1
+        elif trip and not ticket:
+            _count_diverted(recorder, ExchangeKey(split.cohort, split.share, unit, now), arm)
+        if trip and not ticket:
+            self._queue.counters.diverted += 1
+            arm = CONTROL
+            is_evidence = False
+        live = LiveCall(self.in_flight, client.pool, table.serving[arm], request)
+        live.client = client
+        observer = ExchangeObserver(
+            recorder, split.cohort, split.share, unit, unit_id, now, live, arm, ticket, is_evidence
+        )
+        if diversion.watching and arm < CANDIDATE:
+            observer.checks_stable = True
+            diversion.stable_began()
+        if request.upload and (refusal := _refusal(request, live.target)):
+            client.send_error(refusal.status, str(refusal))
+            observer.refused(refusal)
+            return
+        client.call = live
         live.observers = (observer,)
-        if now >= recorder.next_draw:
+        if is_evidence and now >= recorder.next_draw:
             observer.draw()
-        if recorder.measuring and arm < CANDIDATE:
-            recorder.observe_baseline(live, unit, unit_id, now)
+        if is_evidence and recorder.measuring and arm < CANDIDATE:
+            _observe_baseline(recorder, live, unit, unit_id, now)
         live.start()
+
+    def _is_evidence(
+        self, request: Request, table: RoutingTable, recorder: RunRecorder, allocation: Allocation
+    ) -> bool:
+        """It depends on nothing that differs between the arms."""
+        if table.patches_differ and not is_json_object(request):
+            recorder.note_unpatched()
+            return False
+        return self._clock() >= allocation.counted_from
 
     def _shadow(
         self,
@@ -137,10 +191,13 @@ class Dispatcher:
         """Stable serves. If the run has an allocation, the candidate gets some units' requests
         too. The live call goes first, and never waits for its copy."""
         upload = request.upload
-        if (table.stable.problem or upload) and _refused(client, request, table.stable):
+        allocation = table.routing.allocation
+        if allocation:  # It is in no arm unless it becomes a pair.
+            recorder.cohort(allocation.cohort).endings[UNENROLLED].unread += 1
+        if (table.stable.problem or upload) and (refusal := _refusal(request, table.stable)):
+            client.send_error(refusal.status, str(refusal))
             return
         unit, arm = table.assigned.get(unit_id) or table.assign(unit_id)
-        allocation = table.routing.allocation
         if table.impaired and allocation:
             self._queue.count_lost(recorder.run_id)
         if table.impaired or arm != CANDIDATE or request.websocket:
@@ -150,7 +207,7 @@ class Dispatcher:
         live.client = client
         now = monotonic() + self._clock.epoch
         if recorder.measuring:
-            recorder.observe_baseline(live, unit, unit_id, now)
+            _observe_baseline(recorder, live, unit, unit_id, now)
         if allocation is None:
             live.start()
             return
@@ -178,8 +235,10 @@ class Dispatcher:
             self._queue.open[recorder.run_id].batch.shed += 1
             self._queue.counters.shed += 1
             return
-        warm = observer.time + self._clock.correction >= allocation.counted_from
-        observers: tuple[CallObserver, ...] = (observer,) if warm else ()
+        observers: tuple[CallObserver, ...] = ()
+        if self._is_evidence(live.request, table, recorder, allocation):
+            observers = (observer,)
+            recorder.cohort(allocation.cohort).endings[UNENROLLED].unread -= 1
         live.observers += observers
         for target in table.mirrored[:copies]:
             mirror = MirrorCall(
@@ -193,20 +252,39 @@ class Dispatcher:
 
     def _forward(self, client: Client, request: Request, target: BackendTarget) -> None:
         """A request that is no evidence."""
-        if not _refused(client, request, target):
+        if refusal := _refusal(request, target):
+            client.send_error(refusal.status, str(refusal))
+        else:
             client.call = LiveCall(self.in_flight, client.pool, target, request, client=client)
             client.call.start()
 
 
-def _refused(client: Client, request: Request, target: BackendTarget) -> bool:
-    """Answer a request that cannot be sent as its backend must get it."""
+def _observe_baseline(
+    recorder: RunRecorder, live: LiveCall, unit: int, unit_id: bytes, time: float
+) -> None:
+    """Count stable's response once more, among all of stable's traffic."""
+    live.observers += (ExchangeObserver(recorder, BASELINE, 0.0, unit, unit_id, time, live),)
+    live.keeps_body |= recorder.reads_bodies
+
+
+def _count_diverted(recorder: RunRecorder, key: ExchangeKey, arm: int) -> None:
+    def count_as_failure() -> None:
+        recorder.add_endings(key, {arm: FAILED}, were_unread=True)
+        recorder.add_errors(key, {arm: FAILED})
+
+    recorder.cohort(key.cohort).enrol(key.unit, arm, key.time)
+    recorder.add_endings(key, {arm: UNREAD})
+    recorder.diversion.once_tripped(arm, count_as_failure)
+
+
+def _refusal(request: Request, target: BackendTarget) -> HttpError | None:
+    """Why a request cannot be sent as its backend must get it."""
     if target.problem:
-        client.send_error(503, f"the router cannot read a header that {target.name} needs")
-    elif not (request.upload and target.rewrites):
-        return False
-    elif max(request.upload.size, request.length) > limits.BODY:
-        most = limits.BODY // 2**20
-        client.send_error(413, f"a body that is rewritten may have at most {most} MiB")
-    else:
-        client.send_error(503, "the router is holding too many large requests; try again")
-    return True
+        return HttpError(503, f"the router cannot read a header that {target.name} needs")
+    if not (request.upload and target.rewrites):
+        return None
+    if max(request.upload.size, request.length) > limits.BODY:
+        return HttpError(
+            413, f"a body that is rewritten may have at most {limits.BODY // 2**20} MiB"
+        )
+    return HttpError(503, "the router is holding too many large requests; try again")

@@ -33,6 +33,8 @@ STALL_TIMEOUT = 60.0
 CLIENT_IDLE = 620.0
 """Between requests. Cloud balancers keep connections for up to 600 s, and should close first."""
 CONNECT_TIMEOUT = 5.0
+STANDSTILL = 1.0
+"""An event loop that has not turned for this long was suspended or blocked."""
 
 BACKEND_IDLE = 1.5
 BACKEND_IDLE_TLS = 4.0
@@ -44,6 +46,8 @@ DNS_AGE = 5.0
 SCORING_JOBS = 10_000
 SCORING_BYTES = 128 * 2**20
 """Exchanges that wait to be scored."""
+SCORING_DELAY = 2.0
+"""The wait for the scorer at which its sample is thinnest. Sampling begins at a quarter of this."""
 SCORING_TIMEOUT = 10.0
 """CPU time for one of them."""
 

@@ -10,7 +10,7 @@ from rampgate.responses.interleave import merge_rankings
 from rampgate.router import limits
 from rampgate.router.calls import BackendCall, CallsInFlight
 from rampgate.router.clients import LiveCall
-from rampgate.router.exchange import BODY_HEADERS, Request, Response, without_headers
+from rampgate.router.exchange import BODY_HEADERS, HttpError, Request, Response, without_headers
 from rampgate.spec.stages import InterleaveStage
 
 
@@ -37,12 +37,19 @@ class MirrorCall(BackendCall):
         if self.finished or not (live and live.finished):
             return
         patience = max(limits.MIRROR_PATIENCE, limits.MIRROR_PATIENCE_FACTOR * live.seconds)
+        running_since = self.in_flight.running_since
         if live.abandoned and not live.status:
+            self.excused = live.excused or live.stalled > 0
             self.abandon()
-        elif now - max(self.quiet_since, live.finished) >= patience:
+        elif running_since(max(self.quiet_since, live.finished), now) >= patience:
             self.time_out(round(patience))
-        elif now - live.finished >= max(patience, self.target.timeout):
+        elif running_since(live.finished, now) >= max(patience, self.target.timeout):
             self.abandon()  # Still talking, so it is slow and not broken.
+
+    def refuse(self, error: HttpError) -> None:
+        """No user is refused, and the model has not been asked."""
+        self.excused = True
+        BackendCall.refuse(self, error)
 
     def conclude(self) -> None:
         self.in_flight.mirrors -= 1

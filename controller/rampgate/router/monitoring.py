@@ -41,6 +41,8 @@ class _RouterCollector(Collector):
             ("shed_mirrors", counters.shed, "Mirrored calls that were not made."),
             ("lost_evidence", counters.lost, "Requests whose evidence was lost."),
             ("failed_deliveries", counters.failed_deliveries, "Failed tries to deliver evidence."),
+            ("trips", counters.trips, "Times that a worker took a failing candidate's users away."),
+            ("diverted_requests", counters.diverted, "The candidate's requests that stable got."),
         )
         levels = (
             ("ready", stats.ready, "1 while the router has a routing and is not stopping."),
@@ -48,6 +50,8 @@ class _RouterCollector(Collector):
             ("calls_in_flight", stats.calls, "Calls to backends that have not ended."),
             ("evidence_backlog_bytes", stats.backlog, "Evidence that waits for the controller."),
             ("last_delivery_timestamp_seconds", stats.delivered_at, "When evidence last arrived."),
+            ("tripped_workers", stats.tripped, "Workers that keep users from the candidate."),
+            ("scoring_delay_seconds", stats.scoring_delay, "The longest wait for the scorer."),
         )
         for kind, rows in ((CounterMetricFamily, totals), (GaugeMetricFamily, levels)):
             for name, value, meaning in rows:

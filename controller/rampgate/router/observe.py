@@ -1,43 +1,31 @@
-"""Follows each exchange that is evidence, and records its values in the run's next batch."""
+"""Follows each exchange of a run until it ends, and has it counted and scored."""
 
-import math
-import pickle
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import Struct
 
-from rampgate.evidence.batch import Impression, bin_of
-from rampgate.evidence.builder import BatchBuilder, CohortBuilder
-from rampgate.metrics.errors import error_value
-from rampgate.metrics.exchange import ArmResponse, Exchange, Scores, succeeded
-from rampgate.metrics.latency import slow_value
+from rampgate.evidence.batch import Impression
+from rampgate.metrics.exchange import ArmResponse, Exchange
+from rampgate.router import limits
+from rampgate.router.answer_kinds import AnswerKind
 from rampgate.router.calls import BackendCall
-from rampgate.router.exchange import header
-from rampgate.router.scoring_process import ScoringProcess
-from rampgate.router.ship import BatchQueue
+from rampgate.router.ended_exchange import EndedExchange
+from rampgate.router.endings import SUCCEEDED, CallEnding
+from rampgate.router.exchange import HttpError, header
+from rampgate.router.recorder import ExchangeKey, RunRecorder
 from rampgate.routing import BASELINE
-from rampgate.scoring.scorer import Scorer
-from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Run
+from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 
 _DRAW_INTERVAL = 0.1
-
-
-class ExchangeKey(Struct, gc=False):
-    """Where an exchange's values go. It waits for the scorer, so it holds no body."""
-
-    cohort: str
-    share: float
-    unit: int
-    time: float
-    counted: frozenset[int] = frozenset()
-    """The metrics that have their values already."""
+_DATA = AnswerKind.DATA
 
 
 class ExchangeObserver(Struct, eq=False):
     """Follows one exchange until each of its calls has ended. It belongs to the run, the cohort
     and the share under which it began."""
 
-    recorder: "RunRecorder"
+    recorder: RunRecorder
     cohort: str
     share: float
     unit: int
@@ -46,6 +34,12 @@ class ExchangeObserver(Struct, eq=False):
     live: BackendCall
     arm: int = CONTROL
     """The live call's."""
+    ticket: int = 0
+    """From the trip of its arm."""
+    is_evidence: bool = True
+    """If not, it has been counted already, and is followed only for a trip."""
+    checks_stable: bool = False
+    """A trip waits to hear how it ends."""
     mirrors: tuple[BackendCall, ...] = ()
     """In a pair: the candidate's call, and then any second one of stable's."""
     drawn: bool = False
@@ -65,6 +59,8 @@ class ExchangeObserver(Struct, eq=False):
     def waiting(self, now: float) -> None:
         """Enrol the unit, and count a call as slow as soon as it is, so that a candidate that
         hangs neither skews the sample ratio nor hides until its timeout."""
+        if not self.is_evidence:
+            return
         if not self.enrolled:
             self._enrol()
         for index, threshold in self.recorder.thresholds.items():
@@ -77,10 +73,10 @@ class ExchangeObserver(Struct, eq=False):
         to_first_token = index in self.recorder.body_metrics
         values = {}
         for arm, call in self._calls().items():
-            late = ((call.finished or now) - call.started) * 1000 > threshold
+            late = call.elapsed(now) * 1000 > threshold
             if late and not (to_first_token and call.pieces) and not call.awaits_client():
                 values[arm] = 1.0
-            elif not late and call.finished and self.recorder.succeeded(call):
+            elif not late and call.is_whole and call.status < 400:
                 values[arm] = 0.0
             else:
                 return None
@@ -90,33 +86,71 @@ class ExchangeObserver(Struct, eq=False):
         recorder, live, mirrors = self.recorder, self.live, self.mirrors
         if mirrors and not (live.finished and mirrors[0].finished and mirrors[-1].finished):
             return
-        uneventful = not self.drawn and recorder.is_fast_success(live)
-        if not uneventful or (mirrors and not recorder.is_fast_success(mirrors[0])):
+        uneventful = self.is_evidence and not self.drawn and recorder.is_plain_success(live)
+        if not uneventful or (mirrors and not recorder.is_plain_success(mirrors[0])):
             self._record()
             return
         cohort = recorder.cohort(self.cohort)
         zeros, timed = recorder.zero_metrics, recorder.latencies
         cohort.add_success(self.unit, self.arm, self.time, live.seconds, zeros, timed)
+        recorder.kinds[self.arm].add(live.request.target, _DATA)
         if mirrors:
             cohort.add_success(self.unit, CANDIDATE, self.time, mirrors[0].seconds, zeros, timed)
+            recorder.kinds[CANDIDATE].add(live.request.target, _DATA)
+        elif self.ticket and not recorder.diversion.watching:
+            recorder.diversion.trips[self.arm].succeeded(self.ticket)
+        elif tell_trip := self._trip_listener():
+            tell_trip(SUCCEEDED)
+
+    def refused(self, refusal: HttpError) -> None:
+        """The router has answered the client itself, and made no call."""
+        self.live.failure = str(refusal)
+        self.live.failure_status = refusal.status
+        self._record()
 
     def _record(self) -> None:
-        recorder = self.recorder
-        calls = self._calls()
-        for arm, call in calls.items():
-            recorder.cohort(self.cohort).requests[arm] += call.sent
-        scores = recorder.scores_without_bodies(calls)
-        if recorder.reads_bodies:
+        recorder, calls = self.recorder, self._calls()
+        endings = {arm: recorder.ending_of(arm, call) for arm, call in calls.items()}
+        exchange = EndedExchange(
+            recorder,
+            self._key(),
+            endings,
+            {arm: call.seconds * 1000 for arm, call in calls.items()},
+            frozenset(arm for arm, call in calls.items() if call.abandoned),
+            self.counted,
+            self._trip_listener(),
+        )
+        if self.is_evidence:
             self._enrol()
-            on_scored = partial(recorder.add_scored, self._key(), scores)
-            if not recorder.score(self._exchange(), on_scored):
-                recorder.queue.count_lost(recorder.run_id)
-            return
-        recorder.add_scores(self._key(), scores)
-        failed = not all(call.abandoned or recorder.succeeded(call) for call in calls.values())
+            for arm, call in calls.items():
+                recorder.cohort(self.cohort).requests[arm] += call.sent
+            exchange.count_at_once()
+            if exchange.in_body or recorder.body_metrics:
+                exchange.weight = recorder.scoring.weight_of(self.live.request.id)
+        submitted = self._needs_scoring(exchange) and recorder.score(
+            self._exchange(), exchange.count_scored
+        )
+        # A trip must not wait on a scorer that is stuck, and what is unread is no plain failure.
+        if not (submitted and exchange.in_body) or recorder.scoring.delay > limits.SCORING_DELAY:
+            exchange.tell_trip(endings[self.arm])
+
+    def _needs_scoring(self, exchange: EndedExchange) -> bool:
+        recorder = self.recorder
+        if exchange.weight or self.drawn:
+            return True
+        if exchange.in_body:
+            return bool(self.ticket) and recorder.reads_candidate
+        if recorder.body_metrics or not self.is_evidence:
+            return False
+        failed = any(ended.ending == "failed" for ended in exchange.endings.values())
         capturable = self.cohort != BASELINE and self.arm != UNENROLLED
-        if self.drawn or (failed and capturable and recorder.wants_sample(self.time, True)):
-            recorder.score(self._exchange(), recorder.add_sample)
+        return failed and capturable and recorder.wants_sample(self.time, True)
+
+    def _trip_listener(self) -> Callable[[CallEnding], None] | None:
+        diversion = self.recorder.diversion
+        if self.ticket:
+            return partial(diversion.candidate_ended, self.arm, self.ticket, self.unit)
+        return partial(diversion.stable_ended, self.time, self.unit) if self.checks_stable else None
 
     def record_impression(self, teams: dict[str, int]) -> None:
         impression = Impression(
@@ -137,7 +171,7 @@ class ExchangeObserver(Struct, eq=False):
         return {self.arm: self.live}
 
     def _key(self) -> ExchangeKey:
-        return ExchangeKey(self.cohort, self.share, self.unit, self.time, self.counted)
+        return ExchangeKey(self.cohort, self.share, self.unit, self.time)
 
     def _exchange(self) -> Exchange:
         request = self.live.request
@@ -153,7 +187,7 @@ class ExchangeObserver(Struct, eq=False):
             thresholds=self.recorder.thresholds,
             body_encoding=header(request.headers, "content-encoding"),
             unit_text=self.unit_id,
-            capture=self.cohort != BASELINE,
+            capture=self.cohort != BASELINE and self.is_evidence,
         )
 
 
@@ -161,118 +195,3 @@ def _arm_response(arm: int, call: BackendCall) -> ArmResponse:
     prices = call.target.backend.prices
     per_million = (prices.input, prices.output) if prices else None
     return ArmResponse(arm, call.target.name, call.raw_response(), per_million)
-
-
-class RunRecorder:
-    """What the exchanges of one run share: its metrics, its thresholds and its next batch."""
-
-    def __init__(self, run: Run, queue: BatchQueue, scoring: ScoringProcess) -> None:
-        self.run_id = run.id
-        self.queue = queue
-        self.plan = run.plan
-        self.score = partial(scoring.submit, pickle.dumps(run.plan))
-        scorer = Scorer(run.plan)
-        self.reads_bodies = scorer.reads_bodies
-        self.repeats = scorer.repeats
-        self.wants_sample = scorer.wants_sample
-        self.next_draw = 0.0
-        """Until this time, no further response needs to be kept."""
-        self.body_metrics = [kind.index for kind in scorer.kinds if kind.reads_body]
-        bodiless = [kind for kind in scorer.kinds if not kind.reads_body]
-        self._errors = {kind.index: kind.source.codes for kind in bodiless if kind.metric.errors}
-        self.latencies = [kind.index for kind in bodiless if kind.metric.latency]
-        self._failing = run.plan.failing_statuses
-        good = frozenset(() if self.reads_bodies else range(200, 400))
-        self._good_statuses = good.difference(*self._errors.values())
-        self.update(run)
-        if self.reads_bodies:
-            scoring.start()
-
-    def records(self, run: Run) -> bool:
-        return run.id == self.run_id and run.plan == self.plan
-
-    def update(self, run: Run) -> None:
-        self.measuring = run.measuring
-        self.thresholds = {
-            index: limit.threshold
-            for index, metric in enumerate(self.plan.metrics)
-            if (limit := run.limits.get(metric.name)) and limit.threshold is not None
-        }
-        self._least_threshold = min(self.thresholds.values(), default=math.inf)
-        self.zero_metrics = [*self._errors, *self.thresholds]
-
-    def observe_baseline(self, live: BackendCall, unit: int, unit_id: bytes, time: float) -> None:
-        """Count stable's response once more, among all of stable's traffic."""
-        live.observers += (ExchangeObserver(self, BASELINE, 0.0, unit, unit_id, time, live),)
-        live.keeps_body |= self.reads_bodies
-
-    def cohort(self, name: str) -> CohortBuilder:
-        open_batch = self.queue.open[self.run_id]
-        if open_batch.builder is None:
-            open_batch.builder = BatchBuilder(self.plan)
-        return open_batch.builder[name]
-
-    def succeeded(self, call: BackendCall) -> bool:
-        return succeeded(call.status, call.failure is not None, call.abandoned, self._failing)
-
-    def is_fast_success(self, call: BackendCall) -> bool:
-        """Whether the call is a zero on every metric, as nearly all are."""
-        return (
-            call.status in self._good_statuses
-            and call.seconds * 1000 <= self._least_threshold
-            and not (call.failure or call.abandoned)
-        )
-
-    def scores_without_bodies(self, calls: dict[int, BackendCall]) -> Scores:
-        """On a metric that needs a body, each success counts as unreadable."""
-        scores = Scores()
-        for arm, call in calls.items():
-            values = scores.values[arm] = [None] * len(self.plan.metrics)
-            whole = self.succeeded(call)
-            milliseconds = call.seconds * 1000
-            for index, statuses in self._errors.items():
-                broken = call.failure is not None
-                values[index] = error_value(call.status, broken, call.abandoned, statuses)
-            for index in self.latencies:
-                values[index] = slow_value(milliseconds, self.thresholds.get(index), whole)
-            if whole:
-                scores.bins += [(index, arm, bin_of(milliseconds)) for index in self.latencies]
-                scores.unreadable += [(index, arm) for index in self.body_metrics]
-        return scores
-
-    def add_scored(
-        self, key: ExchangeKey, without_bodies: Scores, scores: Scores | None, size: int
-    ) -> None:
-        """With no scores, the scorer hung on this exchange or died of it."""
-        scores = scores or without_bodies
-        self.add_scores(key, scores)
-        self.queue.open[self.run_id].batch.predictions += scores.predictions
-        self.add_sample(scores, size)
-
-    def add_sample(self, scores: Scores | None, size: int) -> None:
-        if scores and scores.sample:
-            self.queue.open[self.run_id].add_sample(scores.sample)
-        if scores and (scores.sample or scores.predictions):
-            self.queue.grew(self.run_id, size)
-
-    def add_scores(self, key: ExchangeKey, scores: Scores) -> None:
-        cohort = self.cohort(key.cohort)
-        for arm, row in scores.values.items():
-            cohort.enrol(key.unit, arm, key.time)
-            for index in self._errors:
-                if row[index] is None:  # The client left before any response.
-                    cohort.unreadable[index][arm] += 1
-        for index in range(len(self.plan.metrics)):
-            known = {arm: v for arm, row in scores.values.items() if (v := row[index]) is not None}
-            # A pair counts in both arms or in neither, or the arms would see different requests.
-            if len(known) == len(scores.values) and index not in key.counted:
-                self.add_values(key, index, known)
-        for index, arm, name in scores.bins:
-            cohort.histograms[index][arm][name] += 1
-        for index, arm in scores.unreadable:
-            cohort.unreadable[index][arm] += 1
-
-    def add_values(self, key: ExchangeKey, index: int, by_arm: dict[int, float]) -> None:
-        at_fault = self.cohort(key.cohort).add(index, key.unit, key.time, by_arm, key.share)
-        if at_fault is not None and at_fault >= CANDIDATE:
-            self.queue.urgent.set()

@@ -70,6 +70,11 @@ class RoutingTable:
         self.mirrored = [self.shadows[CANDIDATE], self.shadows[CONTROL]] if run else []
         """Who gets a copy of a shadowed request: the candidate, then stable for a noise floor."""
 
+        patches = (
+            [(v.backend.body or None, v.backend.system_prompt) for v in run.arms] if run else []
+        )
+        self.patches_differ = any(patch != patches[0] for patch in patches)
+        """Whether a request that cannot be rewritten would miss what is being compared."""
         self._splits = routing.allocation is not None and routing.allocation.mode == "split"
         live = self.serving.values() if self._splits else [self.stable]
         self.needs_body = any(each.rewrites for each in live) or bool(unit.json_path)

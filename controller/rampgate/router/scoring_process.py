@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from time import monotonic
 from typing import NamedTuple
 
 import msgspec
@@ -29,6 +30,11 @@ log = logging.getLogger(_MODULE)
 _PLAN, _EXCHANGE = b"p", b"s"
 """A frame's first byte. A plan holds for the exchanges that follow it."""
 
+_HALVINGS = 10
+"""How often the sample can be halved."""
+_LONGEST_COST = 0.25
+"""One exchange that takes longer says nothing of the next."""
+
 OnScored = Callable[[Scores | None, int], None]
 """Takes the scores, or None if the exchange hung or killed the scorer, and their size in bytes."""
 
@@ -37,6 +43,7 @@ class _Job(NamedTuple):
     plan: bytes
     frame: bytes
     on_scored: OnScored
+    submitted: float
 
 
 class ScoringProcess:
@@ -48,6 +55,25 @@ class ScoringProcess:
         self._task: asyncio.Task[None] | None = None
         self._pipe: asyncio.StreamWriter | None = None
         self._plan = b""
+        self._cost = 0.0
+        """The seconds that scoring one exchange has been taking."""
+        self._free_since = 0.0
+
+    @property
+    def delay(self) -> float:
+        """For how long the oldest exchange has been waiting."""
+        return monotonic() - self.jobs[0].submitted if self.jobs else 0.0
+
+    def weight_of(self, request_id: bytes) -> int:
+        """How many requests this one stands for in the sample, or 0 if it is not in it. That
+        depends on the id and the backlog, and on nothing that a backend did."""
+        fill = max(
+            len(self.jobs) * self._cost / limits.SCORING_DELAY,
+            len(self.jobs) / limits.SCORING_JOBS,
+            self._size / limits.SCORING_BYTES,
+        )
+        weight = 1 << min(max(int(fill * (_HALVINGS + 2)) - 2, 0), _HALVINGS)
+        return 0 if hash(request_id) % weight else weight
 
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._keep_running())
@@ -61,7 +87,8 @@ class ScoringProcess:
         """False if there is no room for it."""
         if len(self.jobs) >= limits.SCORING_JOBS or self._size > limits.SCORING_BYTES:
             return False
-        job = _Job(plan, frame(_EXCHANGE + msgspec.msgpack.encode(exchange)), on_scored)
+        message = frame(_EXCHANGE + msgspec.msgpack.encode(exchange))
+        job = _Job(plan, message, on_scored, monotonic())
         self.jobs.append(job)
         self._size += len(job.frame)
         self.start()
@@ -97,6 +124,7 @@ class ScoringProcess:
             self._pipe = process.stdin
             self._plan = b""
             self.problem = None
+            self._free_since = monotonic()
             for job in self.jobs:
                 self._write(job)
             while (data := await read_frame(process.stdout)) is not None:
@@ -113,6 +141,10 @@ class ScoringProcess:
     def _finish(self, scores: Scores | None, size: int) -> None:
         job = self.jobs.popleft()
         self._size -= len(job.frame)
+        now = monotonic()
+        cost = min(now - max(job.submitted, self._free_since), _LONGEST_COST)
+        self._cost += (cost - self._cost) / 64
+        self._free_since = now
         job.on_scored(scores, size)
 
 

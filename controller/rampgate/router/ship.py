@@ -42,6 +42,7 @@ class WorkerState(msgspec.Struct):
     run: str = ""
     draining: int = 0
     problems: list[str] = []
+    scoring_delay: float = 0.0
 
 
 class OpenBatch:
@@ -126,6 +127,8 @@ class BatchQueue:
             revision=state.revision,
             draining=state.draining,
             problems=state.problems,
+            counts_endings=True,
+            scoring_delay=state.scoring_delay,
             cohorts=filled.builder.build() if filled.builder else [],
         )
         data = msgspec.msgpack.encode(batch)

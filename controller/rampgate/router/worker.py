@@ -19,6 +19,7 @@ from itertools import count
 from time import monotonic
 
 import uvloop
+from msgspec.structs import replace
 
 from rampgate import logs
 from rampgate.router import limits
@@ -64,9 +65,9 @@ class Worker:
 
     def publish(self, status: Status) -> None:
         if routing := routing_of(status):
-            before = self._state()
+            before = replace(self._state(), scoring_delay=0)
             self._dispatcher.follow(routing)
-            if self._state() != before:
+            if replace(self._state(), scoring_delay=0) != before:
                 self._was_draining = True
                 self._queue.urgent.set()
 
@@ -79,7 +80,7 @@ class Worker:
         self._stop.set()
 
     def stats(self) -> WorkerStats:
-        table = self._dispatcher.table
+        table, recorder = self._dispatcher.table, self._dispatcher.recorder
         return WorkerStats(
             self._counters,
             ready=bool(table and not table.stable.problem and not self._frontend.leaving),
@@ -87,6 +88,8 @@ class Worker:
             calls=len(self._dispatcher.in_flight.calls),
             backlog=self._queue.size,
             delivered_at=self._shipper.delivered_at,
+            tripped=bool(recorder and recorder.diversion.tripped),
+            scoring_delay=self._scoring.delay,
         )
 
     async def serve(self, listener: socket.socket) -> None:
@@ -116,6 +119,8 @@ class Worker:
         await _until(lambda: not connections or monotonic() > self._deadline)
         if connections:
             log.warning("the drain timed out", extra={"connections": len(connections)})
+        for call in calls:
+            call.excused = True
         for connection in list(connections):
             connection.reset()
         await _until(lambda: not calls, _WIND_DOWN)
@@ -154,8 +159,11 @@ class Worker:
             return WorkerState()
         run = table.routing.run
         problems = [problem for problem in (*table.problems, self._scoring.problem) if problem]
+        if recorder := self._dispatcher.recorder:
+            problems += recorder.problems
         draining = self._dispatcher.draining()
-        return WorkerState(table.revision, run.id if run else "", draining, problems)
+        run_id = run.id if run else ""
+        return WorkerState(table.revision, run_id, draining, problems, self._scoring.delay)
 
 
 async def _until(condition: Callable[[], bool], timeout: float = math.inf) -> None:

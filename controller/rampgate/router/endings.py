@@ -1,0 +1,78 @@
+"""How a call ended, as far as that can be told at once: by its status, its kind and its bytes."""
+
+from typing import Literal, NamedTuple
+
+from rampgate.router.answer_kinds import AnswerKind, AnswerKinds, kind_of_answer
+from rampgate.router.body_tests import is_plain_json, may_have_ended
+from rampgate.router.calls import BackendCall
+from rampgate.router.exchange import header
+
+Ending = Literal["succeeded", "failed", "abandoned", "unread"]
+"""The fields of `Endings`."""
+
+_MOST_STALLED = 0.25
+"""The part of a call's time that the router may have stood still, before it takes the blame."""
+
+
+class CallEnding(NamedTuple):
+    ending: Ending
+    in_body: bool = False
+    """It is unread until the scorer has read the body."""
+    status: int = 0
+    """For a failure by its status alone, which a policy need not count as an error."""
+
+    def error_value(self, statuses: frozenset[int]) -> float | None:
+        """Its value on an errors metric that counts these statuses."""
+        if self.status:
+            return float(self.status in statuses)
+        return {"succeeded": 0.0, "failed": 1.0}.get(self.ending)
+
+
+SUCCEEDED = CallEnding("succeeded")
+FAILED = CallEnding("failed")
+ABANDONED = CallEnding("abandoned")
+UNREAD = CallEnding("unread")
+IN_BODY = CallEnding("unread", in_body=True)
+
+
+def ending_of(
+    call: BackendCall, failing: frozenset[int], kinds: AnswerKinds, has_form: bool
+) -> CallEnding:
+    """It adds a whole answer to its version's `kinds`. `failing` are the statuses that some errors
+    metric counts. `has_form` says that the protocol gives every answer a form to be held to."""
+    if call.status >= 400 or call.status in failing:
+        return FAILED if call.failure else CallEnding("failed", status=call.status)
+    if call.failure or call.abandoned:
+        return _cut_short(call)
+    if call.request.websocket or call.request.method == b"HEAD":
+        return SUCCEEDED
+    body = call.body
+    content_type = header(call.response_headers, "content-type").lower()
+    compressed = _is_compressed(call)
+    kind = kind_of_answer(call.status, content_type, body, compressed)
+    kinds.add(call.request.target, kind)
+    usual = kinds.is_like_stable(call.request.target, kind)
+    if usual is False:
+        return FAILED
+    if has_form and call.status < 300:
+        return IN_BODY
+    if usual is None:
+        return UNREAD
+    if kind in (AnswerKind.REDIRECT, AnswerKind.EMPTY, AnswerKind.BINARY):
+        return SUCCEEDED
+    streamed = any(name in content_type for name in ("stream", "ndjson", "jsonl"))
+    return SUCCEEDED if not streamed and call.status != 202 and is_plain_json(body) else IN_BODY
+
+
+def _cut_short(call: BackendCall) -> CallEnding:
+    if call.excused or call.stalled > _MOST_STALLED * (call.seconds + call.stalled):
+        return UNREAD
+    if call.failure:
+        return FAILED
+    if call.pieces and call.status < 300 and (_is_compressed(call) or may_have_ended(call.body)):
+        return IN_BODY
+    return ABANDONED
+
+
+def _is_compressed(call: BackendCall) -> bool:
+    return header(call.response_headers, "content-encoding").lower() not in ("", "identity")
