@@ -171,16 +171,21 @@ def test_a_schema_that_hangs_costs_one_response_and_delays_no_request(router, li
     assert [batch.unreadable for batch in evidence.cohorts() if batch.unreadable] == [{0: {1: 1}}]
 
 
-def test_what_a_stalled_scorer_has_no_room_for_is_lost_and_said_to_be(router, limit):
+def test_a_stalled_scorer_gets_a_sample_and_holds_up_no_status(router, limit):
     limit(SCORING_JOBS=10)
     router.route(guardrails=[SCORE, ERRORS])
     [scorer] = eventually(lambda: children("scoring_process"))
     os.kill(scorer, signal.SIGSTOP)
-    client = router.connect()
-    assert [client.ask(post(router.unit(CANDIDATE))).status for _ in range(100)] == [200] * 100
-    eventually(lambda: router.controller.total("lost") == 90)
-    os.kill(scorer, signal.SIGCONT)
-    eventually(lambda: router.controller.values(CANDIDATE, 1) == (10, 0))
+    try:
+        client, unit = router.connect(), router.unit(CANDIDATE)
+        assert [client.ask(post(unit)).status for _ in range(100)] == [200] * 100
+        router.candidate.always(response(status=500))
+        client.ask(post(unit))
+        eventually(lambda: router.controller.values(CANDIDATE, 1) == (101, 1))
+        eventually(lambda: router.controller.batches[-1].scoring_delay > 0.2)
+    finally:
+        os.kill(scorer, signal.SIGCONT)
+    assert router.evidence().total("lost") == 0
 
 
 def test_streams_are_packed_when_memory_is_short_and_clipped_when_it_is_gone(limit):

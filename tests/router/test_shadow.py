@@ -71,7 +71,7 @@ def test_a_shadow_that_is_still_talking_is_not_called_broken(router, limit):
     def trickle(peer, request):
         peer.send(STREAM)
         for _ in range(30):
-            peer.send(chunk(b"x"))
+            peer.send(chunk(b"data: 1\n\n"))
             time.sleep(0.05)
         return chunk(b"")
 

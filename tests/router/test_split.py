@@ -145,7 +145,7 @@ def test_stable_is_measured_until_the_limits_are_frozen(router):
 
 def test_a_rollback_cuts_nothing_in_flight_and_its_evidence_stays_with_its_run(router):
     go, unit = threading.Event(), router.unit(CANDIDATE)
-    router.candidate.respond = lambda peer, request: go.wait(30) and response(b"late")
+    router.candidate.respond = lambda peer, request: go.wait(30) and response(["late"])
     client = router.connect()
     client.send(post(unit))
     eventually(lambda: router.candidate.requests)
@@ -160,7 +160,7 @@ def test_a_rollback_cuts_nothing_in_flight_and_its_evidence_stays_with_its_run(r
     eventually(lambda: latest() == (revision, 1))
     router.route(run={"id": "run-2"})
     go.set()
-    assert client.read().body == b"late"
+    assert client.read().json == ["late"]
     eventually(lambda: latest()[1] == 0)
     evidence = router.evidence()
     assert evidence.values(CANDIDATE) == (1, 0)

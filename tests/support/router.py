@@ -14,7 +14,7 @@ import msgspec
 import pytest
 import uvloop
 
-from rampgate.evidence.batch import Batch, Receipt
+from rampgate.evidence.batch import Batch, Endings, Receipt
 from rampgate.router.settings import RouterSettings
 from rampgate.router.worker import Worker
 from rampgate.routing import bucket, routing_of, unit_key
@@ -107,6 +107,12 @@ class RecordingController(Server):
 
     def bad_events(self):
         return [event for batch in self.all("cohorts") for event in batch.bad_events]
+
+    def endings(self, arm):
+        total = Endings()
+        for batch in self.cohorts():
+            total.add(batch.endings.get(arm, Endings()))
+        return total
 
     def requests_by_arm(self):
         return sum((Counter(batch.requests) for batch in self.cohorts()), Counter())

@@ -18,8 +18,8 @@ class CohortBuilder:
     """One cohort's part. Its counts are written directly, and its values through `add`."""
 
     __slots__ = (
-        "_abandoned", "_bad_events", "_cohort", "_increments", "_keep_times", "_metrics", "_unenrolled",
-        "_zeros", "endings", "histograms", "requests", "unreadable",
+        "_abandoned", "_bad_events", "_cohort", "_increments", "_keep_times", "_metrics",
+        "_unenrolled", "_zeros", "endings", "histograms", "requests", "unreadable",
     )  # fmt: skip
 
     def __init__(self, cohort: Cohort, metrics: Sequence[Metric], keep_times: bool) -> None:

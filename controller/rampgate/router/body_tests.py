@@ -15,12 +15,13 @@ _LAST_EVENT = 2**16
 
 _MENTIONS_FAILURE = re.compile(
     rb'(?i)"(?:err\w*|detail|exception|traceback)"\s*:\s*(?!\s|null|""|\[\]|0|false)'
-    rb'|"(?:success|ok|done)"\s*:\s*false|"status"\s*:\s*"(?:err|fail)|[}\]]\s*\n[{\[]'
+    rb'|"(?:success|ok|done)"\s*:\s*false|"status"\s*:\s*"(?:err|fail)|_reason"|[}\]]\s*\n[{\[]'
 )
 _BAD_STATE = re.compile(
     r"(?i)err|fail|fatal|exception|cancel|abort|time|unavail|queue|pending|progress|process|start"
     r"|running|^[45]\d\d$"
 )
+_BLANKS = (b'"error"', b"null", b"NaN", b"[]", b"{}", b'""')
 _STREAM_END = re.compile(
     rb"\[DONE\]|message_stop|response\.(?:completed|failed|incomplete|cancelled)|event: ?error"
     rb'|"error"\s*:\s*(?!\s|null)|"finish_reason"\s*:\s*"\w|"done"\s*:\s*true'
@@ -41,6 +42,11 @@ class _Envelope(msgspec.Struct, gc=False):
     detail: Any = None
     exception: Any = None
     traceback: Any = None
+    finish_reason: Any = None
+    stop_reason: Any = None
+    done_reason: Any = None
+    choices: Any = None
+    details: Any = None
     success: Any = True
     ok: Any = True
     done: Any = True
@@ -51,9 +57,10 @@ class _Envelope(msgspec.Struct, gc=False):
     statusCode: Any = None
     type: Any = None
     object: Any = None
+    event: Any = None
 
 
-_ERRORS, _FLAGS, _STATES = slice(0, 11), slice(11, 14), slice(14, None)
+_ERRORS, _FLAGS, _STATES = slice(0, 16), slice(16, 19), slice(19, None)
 _SILENT = _Envelope()
 _decode_object = msgspec.json.Decoder(_Envelope).decode
 _validate = msgspec.json.Decoder(msgspec.Raw).decode
@@ -66,8 +73,14 @@ def is_plain_json(body: bytes) -> bool:
     try:
         envelope = _decode_object(body)
     except (ValueError, RecursionError):
-        return body[:1] == b"[" and is_json(body) and b'"err' not in body
+        return body[:1] == b"[" and is_json(body) and not _MENTIONS_FAILURE.search(body)
     return envelope == _SILENT or not _reports_failure(astuple(envelope))
+
+
+def is_plain_prediction(body: bytes) -> bool:
+    """The same where the prediction inside must not be blank, or itself an error."""
+    start = body[:_VALIDATED]
+    return is_plain_json(body) and not any(blank in start for blank in _BLANKS)
 
 
 def is_json(body: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections import Counter
 from functools import partial
 from itertools import count
 from time import monotonic
@@ -73,6 +74,16 @@ class Dispatcher:
         """Calls in flight that began under an earlier routing."""
         revision = self.table.revision if self.table else None
         return sum(call.target.context.revision != revision for call in self.in_flight.calls)
+
+    def unfinished(self) -> dict[int, int]:
+        """By arm: the run's calls that are evidence, and have not ended."""
+        arms = (
+            observer.arm_of(call)
+            for call in self.in_flight.calls
+            for observer in call.observers
+            if isinstance(observer, ExchangeObserver) and observer.recorder is self.recorder
+        )
+        return dict(Counter(arm for arm in arms if arm is not None))
 
     def dispatch(self, client: Client, request: Request) -> None:
         request.id = next(self.request_ids)

@@ -1,4 +1,4 @@
-"""A run's trips in one worker: it feeds each the endings of calls, and says when one has tripped."""
+"""A run's trips in one worker: it tells each how calls ended, and reports one that trips."""
 
 import logging
 from collections import deque

@@ -1,9 +1,10 @@
 """How a call ended, as far as that can be told at once: by its status, its kind and its bytes."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from rampgate.router.answer_kinds import AnswerKind, AnswerKinds, kind_of_answer
-from rampgate.router.body_tests import is_plain_json, may_have_ended
+from rampgate.router.body_tests import may_have_ended
 from rampgate.router.calls import BackendCall
 from rampgate.router.exchange import header
 
@@ -36,10 +37,13 @@ IN_BODY = CallEnding("unread", in_body=True)
 
 
 def ending_of(
-    call: BackendCall, failing: frozenset[int], kinds: AnswerKinds, has_form: bool
+    call: BackendCall,
+    failing: frozenset[int],
+    kinds: AnswerKinds,
+    is_plain: Callable[[bytes], bool] | None,
 ) -> CallEnding:
     """It adds a whole answer to its version's `kinds`. `failing` are the statuses that some errors
-    metric counts. `has_form` says that the protocol gives every answer a form to be held to."""
+    metric counts. `is_plain` tests a body, and is None where the protocol has every one read."""
     if call.status >= 400 or call.status in failing:
         return FAILED if call.failure else CallEnding("failed", status=call.status)
     if call.failure or call.abandoned:
@@ -54,14 +58,14 @@ def ending_of(
     usual = kinds.is_like_stable(call.request.target, kind)
     if usual is False:
         return FAILED
-    if has_form and call.status < 300:
+    if is_plain is None and call.status < 300:
         return IN_BODY
     if usual is None:
         return UNREAD
-    if kind in (AnswerKind.REDIRECT, AnswerKind.EMPTY, AnswerKind.BINARY):
+    if is_plain is None or kind in (AnswerKind.REDIRECT, AnswerKind.EMPTY, AnswerKind.BINARY):
         return SUCCEEDED
     streamed = any(name in content_type for name in ("stream", "ndjson", "jsonl"))
-    return SUCCEEDED if not streamed and call.status != 202 and is_plain_json(body) else IN_BODY
+    return SUCCEEDED if not streamed and call.status != 202 and is_plain(body) else IN_BODY
 
 
 def _cut_short(call: BackendCall) -> CallEnding:

@@ -52,9 +52,12 @@ class ExchangeObserver(Struct, eq=False):
         recorder = self.recorder
         if recorder.reads_bodies:
             self.live.keeps_body = True
+        elif self.arm < CANDIDATE and recorder.wants_ordinary(self.time):
+            self.drawn = self.live.keeps_body = True
         elif self.arm != UNENROLLED:
             self.drawn = self.live.keeps_body = recorder.wants_sample(self.time, False)
-            recorder.next_draw = 0 if self.drawn else self.time + _DRAW_INTERVAL
+            if not self.drawn and self.arm == CONTROL:
+                recorder.next_draw = self.time + _DRAW_INTERVAL
 
     def waiting(self, now: float) -> None:
         """Enrol the unit, and count a call as slow as soon as it is, so that a candidate that
@@ -136,10 +139,12 @@ class ExchangeObserver(Struct, eq=False):
 
     def _needs_scoring(self, exchange: EndedExchange) -> bool:
         recorder = self.recorder
-        if exchange.weight or self.drawn:
+        if exchange.weight:
             return True
         if exchange.in_body:
             return bool(self.ticket) and recorder.reads_candidate
+        if self.drawn:
+            return True
         if recorder.body_metrics or not self.is_evidence:
             return False
         failed = any(ended.ending == "failed" for ended in exchange.endings.values())
@@ -151,6 +156,12 @@ class ExchangeObserver(Struct, eq=False):
         if self.ticket:
             return partial(diversion.candidate_ended, self.arm, self.ticket, self.unit)
         return partial(diversion.stable_ended, self.time, self.unit) if self.checks_stable else None
+
+    def arm_of(self, call: BackendCall) -> int | None:
+        """None unless the call is evidence of a comparison."""
+        if not self.is_evidence or self.cohort == BASELINE:
+            return None
+        return next((arm for arm, each in self._calls().items() if each is call), None)
 
     def record_impression(self, teams: dict[str, int]) -> None:
         impression = Impression(

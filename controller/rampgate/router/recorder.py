@@ -1,4 +1,4 @@
-"""What the exchanges of one run share: its metrics, its thresholds, its trips and its next batch."""
+"""What the exchanges of one run share: its metrics, thresholds, trips and next batch."""
 
 import math
 import pickle
@@ -12,7 +12,7 @@ from rampgate.evidence.builder import BatchBuilder, CohortBuilder
 from rampgate.metrics.exchange import Scores
 from rampgate.responses.parse import PARSERS
 from rampgate.router.answer_kinds import AnswerKinds
-from rampgate.router.body_tests import is_plain_json
+from rampgate.router.body_tests import is_plain_json, is_plain_prediction
 from rampgate.router.calls import BackendCall
 from rampgate.router.diversion import Diversion
 from rampgate.router.endings import CallEnding, ending_of
@@ -22,6 +22,9 @@ from rampgate.scoring.scorer import Scorer
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Run
 
 _PROBLEM_LASTS = 600.0
+_ORDINARY_ANSWERS = 40
+"""How many of stable's plain answers the scorer reads at the start, and after each one that was
+not plain. Without them it would take stable's rare faults for its habits."""
 
 
 class ExchangeKey(Struct, gc=False):
@@ -67,6 +70,9 @@ class RunRecorder:
         self.latencies = [kind.index for kind in bodiless if kind.metric.latency]
         self._has_form = PARSERS[run.plan.protocol].reports_errors
         self.reads_bodies = self._has_form or bool(self.body_metrics)
+        self._is_plain = is_plain_prediction if run.plan.protocol == "kserve" else is_plain_json
+        self._ordinary_wanted = _ORDINARY_ANSWERS
+        self._next_ordinary = 0.0
         self._failing = run.plan.failing_statuses
         plain = frozenset(() if self.reads_bodies else (200, 201))
         self._plain_statuses = plain.difference(*self.errors.values())
@@ -115,11 +121,24 @@ class RunRecorder:
             and not (call.failure or call.abandoned)
             and call.response is not None
             and call.response.length > 0
-            and is_plain_json(call.body if call.buffer else call.first_piece)
+            and self._is_plain(call.body if call.buffer else call.first_piece)
         )
 
     def ending_of(self, arm: int, call: BackendCall) -> CallEnding:
-        return ending_of(call, self._failing, self.kinds[arm], self._has_form)
+        is_plain = None if self._has_form else self._is_plain
+        ended = ending_of(call, self._failing, self.kinds[arm], is_plain)
+        if ended.in_body and arm < CANDIDATE:
+            self._ordinary_wanted = _ORDINARY_ANSWERS
+            self.next_draw = 0.0
+        return ended
+
+    def wants_ordinary(self, now: float) -> bool:
+        """Whether the scorer is to read this answer of stable's, to learn what is usual."""
+        if now < self._next_ordinary and not self._ordinary_wanted:
+            return False
+        self._next_ordinary = now + 1
+        self._ordinary_wanted = max(self._ordinary_wanted - 1, 0)
+        return len(self.scoring.jobs) < 2 * _ORDINARY_ANSWERS
 
     def add_endings(
         self, key: ExchangeKey, endings: Mapping[int, CallEnding], were_unread: bool = False

@@ -70,9 +70,8 @@ class RoutingTable:
         self.mirrored = [self.shadows[CANDIDATE], self.shadows[CONTROL]] if run else []
         """Who gets a copy of a shadowed request: the candidate, then stable for a noise floor."""
 
-        patches = (
-            [(v.backend.body or None, v.backend.system_prompt) for v in run.arms] if run else []
-        )
+        backends = [version.backend for version in run.arms] if run else []
+        patches = [(backend.body or None, backend.system_prompt) for backend in backends]
         self.patches_differ = any(patch != patches[0] for patch in patches)
         """Whether a request that cannot be rewritten would miss what is being compared."""
         self._splits = routing.allocation is not None and routing.allocation.mode == "split"

@@ -20,6 +20,7 @@ import msgspec
 
 from rampgate import logs
 from rampgate.metrics.exchange import Exchange, Scores
+from rampgate.responses.usual import UsualAnswersByPath
 from rampgate.router import limits
 from rampgate.router.ipc import frame, read_frame, read_frame_from
 from rampgate.scoring.scorer import Scorer
@@ -155,9 +156,13 @@ def _decoded(data: bytes) -> Scores | None:
         return None
 
 
+_usual = UsualAnswersByPath()
+"""It outlasts a run, since a bake sees none of stable's answers."""
+
+
 @lru_cache(4)
 def _scorer(plan: bytes) -> Scorer:
-    return Scorer(pickle.loads(plan))
+    return Scorer(pickle.loads(plan), _usual)
 
 
 def _score(plan: bytes, exchange: memoryview) -> bytes:

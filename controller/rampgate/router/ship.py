@@ -43,6 +43,7 @@ class WorkerState(msgspec.Struct):
     draining: int = 0
     problems: list[str] = []
     scoring_delay: float = 0.0
+    in_flight: dict[int, int] = {}
 
 
 class OpenBatch:
@@ -128,6 +129,7 @@ class BatchQueue:
             draining=state.draining,
             problems=state.problems,
             counts_endings=True,
+            in_flight=state.in_flight if run == state.run else {},
             scoring_delay=state.scoring_delay,
             cohorts=filled.builder.build() if filled.builder else [],
         )

@@ -163,7 +163,9 @@ class Worker:
             problems += recorder.problems
         draining = self._dispatcher.draining()
         run_id = run.id if run else ""
-        return WorkerState(table.revision, run_id, draining, problems, self._scoring.delay)
+        delay = self._scoring.delay
+        unfinished = self._dispatcher.unfinished()
+        return WorkerState(table.revision, run_id, draining, problems, delay, unfinished)
 
 
 async def _until(condition: Callable[[], bool], timeout: float = math.inf) -> None:
