@@ -97,6 +97,14 @@ def test_edits_to_the_file_are_followed_and_a_broken_one_changes_nothing(tmp_pat
         assert len(failing.received) < 60
 
 
+def test_the_answer_and_the_status_name_an_event_that_no_metric_does(tmp_path, models):
+    with Standalone(tmp_path, POLICY | {"guardrails": [BOUGHT]}, rollout(models)) as run:
+        run.until(run=1)
+        assert run.report({"unit": 1, "event": " Bought\n"}) == {"stored": 1, "duplicate": 0}
+        assert run.report({"unit": 1, "event": "<b>buy"})["unknownEvents"] == {"<b>buy": 1}
+        eventually(lambda: any("'<b>buy' (1)" in line for line in run.status()["warnings"]))
+
+
 def test_after_kill_9_the_run_goes_on_with_the_same_arms_and_each_outcome_once(tmp_path, models):
     policy = POLICY | LONG_STAGE | {"guardrails": [BOUGHT]}
     users = range(1000, 1300)

@@ -14,9 +14,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import msgspec
 import psycopg
 import yaml
 
+from rampgate.evidence.batch import Batch
 from tests.support.judge_server import leaning
 from tests.support.models import ModelServer, Reply
 from tests.support.standalone import Standalone
@@ -119,6 +121,16 @@ def steps(name, up, outside):
         "notified",
         lambda: sorted({id for id in outside.notified if any(s in id for s in stored)}),
     )
+
+    # A released router's evidence gets no interval, until it is a small part of the whole.
+    run = msgspec.msgpack.decode(base64.b64decode(fixture(name, "batches.json")[0]["body"]))["run"]
+    upgraded = Batch(
+        "upgraded", 1, dumped_at + RESUMED_AFTER, "", run,
+        closing=True, counts_endings=True, matched=2**40,
+    )  # fmt: skip
+    up.client.post(
+        f"{up.api}/evidence", content=msgspec.msgpack.encode(upgraded)
+    ).raise_for_status()
 
     # Windows count only once the feed shows life. The labels are of stored predictions.
     up.report([{"unit": "nobody", "event": "resolved"}, *fixture(name, "inputs.json")["labels"]])

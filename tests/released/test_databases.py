@@ -1,6 +1,7 @@
 """A run that release 0.1.0 stored goes on as it would have under that release."""
 
 import contextlib
+import json
 
 import pytest
 
@@ -44,6 +45,15 @@ def test_the_run_goes_on_with_its_plan_arms_and_sums_and_takes_released_batches(
     assert not expected
 
 
+@pytest.mark.parametrize("name", ["sqlite-canary"])
+def test_none_of_what_the_release_stored_is_accounted_for(name, database):
+    with contextlib.closing(Store(database)) as store:
+        run = store.statuses.load(KEY).state.run
+        moment = resuming.fixture(name, "inputs.json")["dumpedAt"]
+        coverage = store.evidence.gather(KEY, run, moment).coverage
+    assert coverage.unaccounted == coverage.matched > 0
+
+
 @pytest.mark.parametrize("name", ["sqlite-shadow", "sqlite-canary"])
 def test_a_released_router_accepts_a_stored_status_as_this_code_writes_it(database):
     with contextlib.closing(Store(database)) as store:
@@ -58,8 +68,11 @@ def test_a_released_router_accepts_a_stored_status_as_this_code_writes_it(databa
 
 
 def _await_equal(step, read, expected):
+    """But for the rounding of a figure's last digit."""
+    near = json.loads(json.dumps(expected), parse_float=lambda f: pytest.approx(float(f), abs=2e-8))
+
     def equal():
-        assert read() == expected, step
+        assert read() == near, step
         return True
 
     eventually(equal, timeout=30, interval=0.2)

@@ -127,6 +127,13 @@ def test_a_response_is_unread_until_the_batch_that_has_its_score(store):
     assert stored.gather().cohorts["canary"].endings == {1: Endings(2, unread=1)}
 
 
+def test_requests_are_unaccounted_unless_their_router_counts_endings(store):
+    stored = StoredRun(store)
+    stored.ship(matched=3)
+    stored.ship(matched=5, counts_endings=True)
+    assert stored.gather().coverage.unaccounted == 3
+
+
 def test_the_scoring_delay_is_the_longest_of_the_live_routers(store):
     stored = StoredRun(store)
     stored.ship(0, boot="gone", scoring_delay=90)

@@ -164,6 +164,7 @@ def _for_look(evidence: RunEvidence, step: settling.SettlingStep, now: float) ->
         problems=tuple(sorted(problems)),
         backlog=step.behind,
         scoring_delay=max((heartbeat.scoring_delay for heartbeat in live), default=0.0),
+        unaccounted=progress.matched - progress.accounted,
         unknown_events=progress.unknown_events,
         reported_seconds=progress.reported_seconds,
     )
