@@ -236,3 +236,35 @@ def test_a_candidate_whose_users_are_never_reported_on_gains_nothing_by_it(repor
     service.until(steps=6)
     service.know(feeds={"refunds": OutcomeFeed(service.now + 600, reporting=reporting)})
     assert service.step().reason == reason
+
+
+@pytest.mark.parametrize("errors", [rates(0, 1), abandoning(0, 1)])
+def test_a_service_of_a_few_accounts_does_not_keep_a_dead_candidate(errors):
+    service = SimulatedService(plan_of(), users=8, errors=errors)
+    service.look()
+    assert 3 <= service.arms_of(np.arange(8)).sum() <= 5
+    assert service.until(steps=3).decision == "rollback"
+
+
+def test_a_lone_account_that_the_candidate_fails_alerts():
+    service = SimulatedService(plan_of(), users=8, errors=rates(0, 1))
+    service.look()
+    users = np.arange(8)
+    arms = service.arms_of(users)
+    service.visitors = lambda count: np.resize([*users[arms == 0], users[arms == 1][0]], count)
+    seen = service.until(steps=3)
+    assert (seen.reason, seen.alert) == ("DominantUnit", True)
+
+
+@pytest.mark.parametrize(
+    ("turned_away", "reason"),
+    [((0, 1), "RequestsTurnedAway"), ((1, 1), "RequestsTurnedAway"), ((0.3, 0.3), "Promoted")],
+)
+def test_statuses_that_errors_does_not_count_are_no_answers_either(turned_away, reason):
+    service = SimulatedService(plan_of(canary(50, "2m")), errors=rates(0))
+    service.until(steps=4)
+    for arm, ended in service.evidence.cohorts[CANARY].endings.items():
+        ended.failed = round(turned_away[arm] * ended.succeeded)
+        ended.succeeded -= ended.failed
+    service.now += 60
+    assert service.look().reason == reason

@@ -105,7 +105,7 @@ def _breached(bake: Bake, sums: CohortSums, now: float) -> list[MetricResult]:
     for result in results:
         if result.breach and result.sums:
             harms = sums.abandoned if result.breach.abandoned else result.sums
-            if harms.units_with_bad_event(CANDIDATE) >= _LEAST_HARMED:
+            if result.breach.plain or harms.units_with_bad_event(CANDIDATE) >= _LEAST_HARMED:
                 breached.append(result)
     return breached
 

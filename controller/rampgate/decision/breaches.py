@@ -18,6 +18,7 @@ from rampgate.evidence.cohort_sums import (
     MetricSums,
     Window,
 )
+from rampgate.evidence.fold import HEAVY
 from rampgate.evidence.look_context import LookContext, Stratum
 from rampgate.facts.results import Breach, Comparison, MetricResult
 from rampgate.metrics.base import MetricKind
@@ -38,6 +39,8 @@ _ABANDONED_ALPHA = 0.25
 """What the test of abandoned requests adds to the chance of a false breach, as a part."""
 _LEAST_ABANDONING = 10
 _TIMES_THE_OTHER_ARM = 5
+_PLAIN = 0.9
+_PLAIN_UNITS = 3
 
 _COUNTER_WINDOWS = WINDOW_MINUTES[1:]
 
@@ -62,8 +65,9 @@ def find(
         return test.on_pairs(result.sums, kind.differs_by_nature)
     earlier = result.control if comparison.earlier else None
     breach = test.on_split(result.sums, earlier, comparison.matched)
-    if breach is None and kind.counts_abandoned and comparison.sums:
-        return test.on_abandoned(comparison.sums, comparison.earlier)
+    if breach is None and kind.counts_failures and comparison.sums:
+        cohort = comparison.sums
+        return _plain_failure(result) or test.on_abandoned(cohort, comparison.earlier)
     return breach
 
 
@@ -163,9 +167,12 @@ class _BreachTest:
             # With no control left the exact test has nothing to go by. Each unit then counts once.
             variance = estimate.variance * candidate.abandoned / candidate.units
             sure |= estimate.difference > radius(variance, self.margin, alpha)
-        if not sure:
+        enough = candidate.units >= _PLAIN_UNITS and candidate.abandoned >= HEAVY * _PLAIN_UNITS
+        plain = enough and _is_plain(estimate)
+        if not (sure or plain):
             return None
-        return Breach(estimate, minutes, earlier is not None, abandoned=True, events=exact)
+        alone = earlier is not None
+        return Breach(estimate, minutes, alone, abandoned=True, events=exact, plain=plain)
 
     def on_counters(self) -> Breach | None:
         result = self.result
@@ -271,6 +278,22 @@ class _BreachTest:
 
     def _bad(self, events: float, total: float) -> float:
         return max(total - events, 0) if self.result.metric.higher_is_better else min(events, total)
+
+
+def _plain_failure(result: MetricResult) -> Breach | None:
+    """A service of a few large units has too few for any test. But if nearly all that they ask of
+    the candidate fails, and stable is well, there is no doubt to hold for."""
+    if not (result.estimate and result.sums and _is_plain(result.estimate)):
+        return None
+    failing = [u for u in result.sums.heaviest.get(result.arm, ()) if u.y >= _PLAIN * u.n]
+    not_their_own_doing = [unit for unit in failing if unit.client_errors < unit.y / 2]
+    if len(failing) >= _PLAIN_UNITS or len(not_their_own_doing) >= _PLAIN_UNITS - 1:
+        return Breach(result.estimate, plain=True)
+    return None
+
+
+def _is_plain(estimate: Estimate) -> bool:
+    return estimate.candidate >= _PLAIN and estimate.control <= 1 - _PLAIN
 
 
 class _Abandonment(NamedTuple):

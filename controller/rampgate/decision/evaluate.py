@@ -136,7 +136,7 @@ def interval(plan: PolicySpec, result: MetricResult) -> tuple[float, float] | No
         return None
     reach = interval_reach(plan, result)
     if result.breach and (
-        result.breach.abandoned or (result.breach.events and reach >= result.harm)
+        result.breach.abandoned or (result.breach.by_counts and reach >= result.harm)
     ):
         return None  # It was not this interval that decided, and it would seem to deny the breach.
     low = estimate.difference - reach

@@ -275,6 +275,12 @@ class ControlBroken(MetricBlocker):
     failing: float
 
 
+class RequestsTurnedAway(MetricBlocker):
+    reason = Reason.REQUESTS_TURNED_AWAY
+    candidate: float
+    control: float
+
+
 class CallsUnfinished(MetricBlocker):
     excess: float
 

@@ -56,8 +56,14 @@ class Breach(Struct):
     """The estimate is of the requests that clients abandoned."""
     events: tuple[float, float] | None = None
     """Where the exact test showed it: the candidate's units with a bad event, and all units'."""
+    plain: bool = False
+    """Nearly every request failed, so it took no test."""
     limit: Limit | None = None
     """What it was tested against, if not the result's."""
+
+    @property
+    def by_counts(self) -> bool:
+        return self.plain or self.events is not None
 
 
 @dataclass(slots=True)

@@ -154,6 +154,11 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
             )
         case facts.ControlBroken(_, failing):
             return f"stable itself fails {percent(failing)} of requests, so {name} proves nothing"
+        case facts.RequestsTurnedAway(_, candidate, control):
+            return (
+                f"{percent(candidate)} of the candidate's requests and {percent(control)} of "
+                f"stable's got no answer, with a status that {name} does not count"
+            )
         case facts.CallsUnfinished(_, excess):
             return (
                 f"at least {size(result.metric, excess)} more of the candidate's calls than of "

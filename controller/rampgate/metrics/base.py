@@ -48,8 +48,8 @@ class MetricKind(Generic[AnySource]):
     """Whether load can break it, so that at 100% it is compared with the earlier control."""
     differs_by_nature = False
     """Whether any two models differ on it, so that only proof of the whole margin is a breach."""
-    counts_abandoned = False
-    """Whether an excess of abandoned requests breaches it."""
+    counts_failures = False
+    """Whether plain failure, or an excess of abandoned requests, breaches it too."""
 
     def __init__(self, metric: Metric, index: int) -> None:
         self.metric = metric

@@ -55,12 +55,15 @@ def harmed_alone(result: MetricResult, index: int, evidence: Evidence) -> Blocke
     if not (estimate and limit and result.metric.margin and result.sums):
         return None
     values = result.sums.arm(result.arm).n
-    for unit in result.dominant.get(result.arm, ()):
+    # Among very few units none is set aside, and one may still be most of the arm.
+    few = result.sums.arm(result.arm).units <= _LEAST_OTHERS and result.metric.errors
+    suspects = result.sums.heaviest if few else result.dominant
+    for unit in suspects.get(result.arm, ()):
         # A 4xx is the caller's own doing.
         mean = (unit.y - unit.client_errors if result.metric.errors else unit.y) / unit.n
         on_stable = _mean_on_stable(unit.key, index, evidence)
         harm = result.metric.harm(mean - (estimate.control if on_stable is None else on_stable))
-        if harm * unit.n / values > limit.amount:
+        if harm * unit.n / values > limit.amount and (harm > 0.5 or not few):
             return DominantUnitHarmed(result, unit, unit.n / values)
     return None
 

@@ -10,7 +10,13 @@ from collections.abc import Mapping
 from rampgate.evidence.batch import Endings
 from rampgate.evidence.cohort_sums import CohortSums, MetricSums
 from rampgate.evidence.look_context import LookContext
-from rampgate.facts.blockers import CallsUnfinished, ClientsLeaving, ControlBroken, HiddenByOutage
+from rampgate.facts.blockers import (
+    CallsUnfinished,
+    ClientsLeaving,
+    ControlBroken,
+    HiddenByOutage,
+    RequestsTurnedAway,
+)
 from rampgate.facts.results import Blocker, Comparison, MetricResult
 from rampgate.metrics.base import UNREAD_TOLERANCE, MetricKind
 from rampgate.metrics.exchange import ExchangeReader, ResponseReader
@@ -40,7 +46,7 @@ def error_value(
 class ErrorsMetric(MetricKind[ErrorsSource]):
     reads_body = False
     compares_with_earlier = True
-    counts_abandoned = True
+    counts_failures = True
 
     def value(self, response: ResponseReader, exchange: ExchangeReader) -> float | None:
         if response.pending:
@@ -54,7 +60,9 @@ class ErrorsMetric(MetricKind[ErrorsSource]):
         super().measure(result, context, comparison)
         if cohort := comparison.sums:
             result.endings = cohort.endings
-            result.problem = result.problem or _clients_leaving(result, cohort)
+            result.problem = (
+                result.problem or _clients_leaving(result, cohort) or _turned_away(result, cohort)
+            )
             hanging = _hanging(result, cohort, context.evidence.coverage.in_flight)
             result.uncounted_harm += hanging
             if result.limit and hanging > result.limit.amount:
@@ -90,6 +98,22 @@ def _recent(sums: MetricSums, arm: int) -> Estimate | None:
         if control and control.units >= LEAST_UNITS:
             return compare(control, window.firsts.get(arm) or Sums())
     return None
+
+
+def _turned_away(result: MetricResult, cohort: CohortSums) -> Blocker | None:
+    """A status that the policy does not count is no error, and no answer either."""
+    if not (result.sums and result.enough_units):
+        return None
+    shares = []
+    for arm in (CONTROL, result.arm):
+        ended = cohort.endings.get(arm, Endings())
+        set_aside = sum(unit.n - unit.y for unit in result.dominant.get(arm, ()))
+        uncounted = ended.failed - result.sums.arm(arm).total - set_aside
+        shares.append(max(uncounted, 0) / max(ended.total - set_aside, 1))
+    control, candidate = shares
+    if candidate - control <= _BROKEN and candidate <= 1 - _BROKEN:
+        return None
+    return RequestsTurnedAway(result, candidate, control)
 
 
 def _hanging(result: MetricResult, cohort: CohortSums, in_flight: Mapping[int, int]) -> float:

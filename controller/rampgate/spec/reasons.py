@@ -97,6 +97,8 @@ class Reason(StrEnum):
         "Compare the metric's path with the answers in `rampgate captures`.")
     CLIENTS_LEAVING = ("ClientsLeaving", ALERT, "More clients hang up on the candidate.",
         "Check whether it hangs, and roll back if it does.")
+    REQUESTS_TURNED_AWAY = ("RequestsTurnedAway", ALERT, "Many requests get a status that is no "
+        "answer, and that `errors` does not count.", "Check the candidate's path, model and key.")
     CONTROL_BROKEN = ("ControlBroken", ALERT, "Stable fails too much to be compared with.",
         "Mend stable. If it always fails so much, give `errors` a `baseline`, or fewer `statuses`.")
     MARGIN_TOO_WIDE = ("MarginTooWide", ALERT, "Even a dead model would be within a margin.",
