@@ -61,6 +61,14 @@ async def test_a_bake_in_trouble_is_listed_first(statuses, tmp_path):
     assert "shop/baking" in under_way and re.search(r"30.{1,4} left", under_way)
 
 
+def test_a_bakes_rollback_is_not_put_down_to_the_stage_that_passed(statuses):
+    status = statuses["confirmed"]
+    stages = stage_views.of_run(status, None, ended=True) + stage_views.of_bake(status, 0)
+    assert [stage.detail for stage in stages] == ["passed", "passed", "rolled back"]
+    assert "✓ canary 50%  ✗ bake" in terminal(status)
+    assert "Metrics at the promotion" in terminal(status)
+
+
 def test_a_second_return_is_not_shown_as_the_outage_before_it():
     managed = baked(1, 1)
     managed.look(seconds=61)

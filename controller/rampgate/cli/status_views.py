@@ -88,6 +88,8 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
             yield _progress(status.stage.progress, status.stage.seconds_left)
     if status.metrics:
         yield Text()
+        if title := bake_status.metrics_title(status):
+            yield plain(title, "dim")
         yield _metrics(status.metrics)
         for metric in status.metrics:
             if endings := tables.endings(metric):
@@ -100,13 +102,18 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
 def _stages(status: Status, stage: StageStatus) -> Text:
     style = STYLES.get(status.phase or "", "")
     promoted = status.phase == "Promoted" and status.reason != Reason.FORCED_PROMOTION
-    if (promoted and stage.progress is None) or status.reason == Reason.SHADOW_PASSED:
+    failed_bake = bake_status.rolled_back(status)
+    if failed_bake:
+        mark, style = "✓", "green"
+    elif (promoted and stage.progress is None) or status.reason == Reason.SHADOW_PASSED:
         mark = "✓"
     else:
         mark = "✗" if status.phase in ("RolledBack", "Stopped", "Idle") else "▶"
     parts = [plain(f"✓ {title}", "green") for title in status.stages[: stage.index]]
     parts += [plain(f"{mark} {t}", f"bold {style}") for t in status.stages[stage.index :][:1]]
     parts += [plain(f"· {title}", "dim") for title in status.stages[stage.index + 1 :]]
+    if failed_bake:
+        parts.append(plain("✗ bake", "bold red"))
     return Text("  ").join(parts)
 
 

@@ -40,3 +40,15 @@ def outlook(status: Status, bake: BakeStatus, now: float) -> str:
     left = time_left(bake, now)
     until = f"for about {left} more" if left else "until the controller has seen enough of it"
     return f"Baking {until}: the errors guardrails go on watching {status.serving}."
+
+
+def rolled_back(status: Status) -> bool:
+    """Whether a bake ended the promotion. A breach in the run would show among its metrics."""
+    finished = status.stage is not None and status.stage.index == len(status.stages) - 1
+    unbreached = all(metric.verdict != "breached" for metric in status.metrics)
+    return status.reason == Reason.GUARDRAIL_BREACHED and finished and unbreached
+
+
+def metrics_title(status: Status) -> str | None:
+    """Where the metrics are older than what the status says, and might seem to deny it."""
+    return "Metrics at the promotion" if status.bake or rolled_back(status) else None

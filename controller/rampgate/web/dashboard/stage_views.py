@@ -74,13 +74,15 @@ def of_run(status: Status, run: Run | None, ended: bool) -> list[StageView]:
 
 
 def of_bake(status: Status, now: float) -> list[StageView]:
-    """A bake under way, drawn as one more stage."""
+    """A bake that is under way or rolled back, drawn as one more stage."""
+    purpose = "The errors guardrails go on acting after the promotion"
+    if bake_status.rolled_back(status):
+        return [StageView("bake", "failed", "rolled back", None, purpose)]
     if not (status.bake and status.state and status.state.bake):
         return []
     left = bake_status.time_left(status.bake, now)
     detail = f"about {left} left" if left else "under way"
     progress = min((now - status.state.bake.started_at) / status.state.bake.plan.bake, 1)
-    purpose = "The errors guardrails go on acting after the promotion"
     if status.bake.alert:
         return [StageView("bake", "failed", bake_status.label(status.bake).lower(), None, purpose)]
     return [StageView("bake", "current", detail, progress, purpose)]
@@ -95,7 +97,8 @@ def _current(title: str, status: Status, stage: StageStatus) -> StageView:
 def _last(title: str, status: Status) -> StageView:
     if status.reason == Reason.FORCED_PROMOTION:
         return StageView(title, "ended", "overridden")
-    if status.phase == "Promoted" or status.reason == Reason.SHADOW_PASSED:
+    promoted = status.phase == "Promoted" or bake_status.rolled_back(status)
+    if promoted or status.reason == Reason.SHADOW_PASSED:
         return StageView(title, "passed", "passed")
     if status.phase == "RolledBack":
         return StageView(title, "failed", "rolled back")
