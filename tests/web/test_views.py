@@ -185,5 +185,6 @@ def test_reports_keep_a_null_result_an_override_and_what_came_after(tmp_path):
         text in null for text in ("run 1: Stopped", "v2 was not promoted", "It helps.", plan)
     )
     assert "Nobody overruled" in null and "v3" not in null
-    assert "run 2: Promoted" in forced and re.search(r"Afterwards.*from v3 to v1.*INC-42", forced)
+    assert "run 2: Rolled back" in forced and "At the verdict: Promoted v3" in forced
+    assert re.search(r"Afterwards.*from v3 to v1.*INC-42", forced)
     assert "override by owner: launch day" in forced.split("## Overrides")[1].split("## History")[0]
