@@ -135,6 +135,20 @@ def test_a_secret_is_mounted_before_it_is_needed_and_while_a_rollback_could_need
     assert mounted_in(tenant.get(DEPLOYMENTS, ROUTERS)) == {"v1/key", "v2/key"}
 
 
+def test_a_bake_keeps_the_secret_of_a_version_that_the_spec_has_dropped(tenant):
+    headers = {"x-api-key": {"secret": {"name": "old", "key": "key"}}}
+    candidate = served(tenant, "v2")
+    tenant.apply(LASTING, stable=served(tenant, "v1", headers=headers), candidate=candidate)
+    pods_come_up(tenant)
+    eventually(lambda: tenant.status()["state"]["run"]["enteredAt"])
+    tenant.command(promote={"run": 1, "reason": "test"})
+    tenant.until(phase="Promoted")
+    tenant.apply(LASTING, stable=candidate, router={"replicas": 3})
+    eventually(lambda: tenant.get(DEPLOYMENTS, ROUTERS)["spec"]["replicas"] == 3)
+    assert tenant.status()["bake"]
+    assert mounted_in(tenant.get(DEPLOYMENTS, ROUTERS)) == {"old/key"}
+
+
 def test_stable_keeps_its_old_secret_until_the_routers_have_the_new_one(tenant):
     def apply(secret):
         headers = {"x-api-key": {"secret": {"name": secret, "key": "key"}}}

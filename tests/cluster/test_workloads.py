@@ -68,7 +68,7 @@ def test_a_candidate_that_never_became_ready_is_rolled_back_at_once(tenant, cont
 
 def test_a_rollback_to_a_scaled_down_version_scales_it_up_first(tenant, controller, tmp_path):
     versions = {"stable": deployed(tenant, "v1", 2), "candidate": deployed(tenant, "v2", 2)}
-    tenant.apply(LASTING, scaleDownAfter="0s", **versions)
+    tenant.apply(LASTING | {"bake": "0s"}, scaleDownAfter="0s", **versions)
     with RouterProcess(tenant, controller.url, tmp_path) as router:
         tenant.command(promote={"run": 1, "reason": "test"})
         eventually(lambda: replicas(tenant, "v1") == 0)

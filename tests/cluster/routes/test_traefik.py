@@ -33,6 +33,7 @@ BY_ROUTER = {
     "unit": {"header": "x-user-id"},
     "guardrails": [{"name": "errors", "errors": {}, "margin": "8pp"}],
     "stages": [{"shadow": {"percent": 100}}, *STAGES],
+    "bake": "5s",
     "interval": "300ms",
 }
 
