@@ -40,3 +40,12 @@ async def test_a_router_whose_status_is_lost_serves_a_good_version(
     last = baked(*failing, **VERSIONS).status
     async with RolloutWatch(api, tenant.key(), published.append, last).following():
         assert routing_of(published[-1]).stable.name == good
+
+
+@pytest.mark.parametrize(("failing", "code"), [((), 0), ((1,), 1)])
+def test_wait_does_not_pass_a_promotion_that_has_lost_its_users(tenant, failing, code):
+    tenant.apply(LASTING, **VERSIONS)
+    status = baked(*failing, **VERSIONS).status.replace(observed_generation=1)
+    tenant.patch(ROLLOUTS, "bot", {"status": status.dump()}, "status")
+    done = tenant.cli("wait", "bot", "--timeout", "1s")
+    assert (done.returncode, "No verdict" in done.stderr) == (code, bool(code))

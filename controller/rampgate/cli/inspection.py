@@ -144,7 +144,9 @@ def _watch(
 
 
 def _has_ended(rollout: ObservedRollout) -> bool:
-    under_way = rollout.status.phase in (None, "Progressing", "Holding")
+    status = rollout.status
+    returned = status.bake is not None and status.bake.returned
+    under_way = returned or status.phase in (None, "Progressing", "Holding")
     return rollout.up_to_date and not (under_way or _has_condition(rollout, "Reconciling"))
 
 
