@@ -91,12 +91,15 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
         if title := bake_status.metrics_title(status):
             yield plain(title, "dim")
         yield _metrics(status.metrics)
-        for metric in status.metrics:
-            if endings := tables.endings(metric):
-                yield plain(f"{metric.name}: how requests ended", "dim")
-                yield from (plain(f"  {line}", "dim") for line in endings)
-            if metric.note:
-                yield plain(f"{metric.name}: {metric.note}", "dim")
+        yield from (plain(line, "dim") for metric in status.metrics for line in _notes(metric))
+
+
+def _notes(metric: MetricStatus) -> Iterator[str]:
+    if endings := tables.endings(metric):
+        yield f"{metric.name}: how requests ended"
+        yield from (f"  {line}" for line in endings)
+    if metric.note:
+        yield f"{metric.name}: {metric.note}"
 
 
 def _stages(status: Status, stage: StageStatus) -> Text:
