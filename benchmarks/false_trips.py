@@ -1,6 +1,6 @@
 """How often a worker trips on a candidate that is as good as stable, in a run of 14 days.
 
-    python -m benchmarks.false_trips [--runs 200]
+    python -m benchmarks.false_trips [--runs 25] [--seed 0]
 
 A run has a million requests, a fifth of them in busy periods of 20 a second. Each run that trips is
 counted, though a trip that the next probe ends adds few failures, so the share bounds the false
@@ -72,9 +72,11 @@ def _play(rows, failures: list[bool], random: np.random.Generator) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", type=int, default=200, help="for each row")
-    runs = parser.parse_args().runs
-    random = np.random.default_rng(0)
+    parser.add_argument("--runs", type=int, default=25, help="for each row")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    runs = options.runs
+    random = np.random.default_rng(options.seed)
     print("| Error rate | Share | Runs that tripped |\n|---|---|---|")
     for rate, share in product((0.001, 0.01, 0.1), (0.01, 0.1, 0.5)):
         tripped = sum(trips(random, rate, share) for _ in range(runs))

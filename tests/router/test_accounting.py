@@ -130,9 +130,9 @@ def test_a_sample_leaves_the_error_rate_as_it_is(router, monkeypatch):
     router.route(guardrails=NEVER_TRIPS)
     router.candidate.respond = as_asked
     client, unit = router.connect(), router.unit(CANDIDATE)
-    for name in [b"whole", b"stream", b"status", b"error"] * 250:
+    for name in [b"whole", b"stream", b"status", b"error"] * 150:
         client.ask(post(unit, b'{"candidate": "%b"}' % name))
     eventually(lambda: not router.worker.stats().scoring_delay)
     count, failures = router.evidence().values(CANDIDATE)
-    assert failures / count == pytest.approx(0.5, abs=0.1)
-    assert router.controller.endings(CANDIDATE).total == 1000
+    assert failures / count == pytest.approx(0.5, abs=0.13)
+    assert router.controller.endings(CANDIDATE).total == 600

@@ -165,9 +165,9 @@ def test_a_schema_that_hangs_costs_one_response_and_delays_no_request(router, li
     for body in (b"[]", b"[" * 40 + b"]" * 40, b"[]"):
         router.candidate.always(response(body))
         assert router.post(router.unit(CANDIDATE)).body == body
-    eventually(lambda: router.controller.values(CANDIDATE, 1) == (3, 0))
+    eventually(lambda: router.controller.values(CANDIDATE) == (2, 0))
     evidence = router.evidence()
-    assert evidence.values(CANDIDATE) == (2, 0)
+    assert evidence.values(CANDIDATE, 1) == (3, 0)
     assert [batch.unreadable for batch in evidence.cohorts() if batch.unreadable] == [{0: {1: 1}}]
 
 

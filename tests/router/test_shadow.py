@@ -80,7 +80,7 @@ def test_a_shadow_that_is_still_talking_is_not_called_broken(router, limit):
     router.candidate.respond = trickle
     router.post()
     eventually(lambda: both(router.controller, SLOW) == ((1, 0), (1, 0)))
-    assert both(router.controller) == ((1, 0), (1, 0))
+    eventually(lambda: both(router.controller) == ((1, 0), (1, 0)))
 
 
 @pytest.mark.parametrize(
