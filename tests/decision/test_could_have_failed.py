@@ -268,3 +268,16 @@ def test_statuses_that_errors_does_not_count_are_no_answers_either(turned_away, 
         ended.succeeded -= ended.failed
     service.now += 60
     assert service.look().reason == reason
+
+
+def test_a_candidate_whose_calls_never_end_is_rolled_back_once_that_has_lasted():
+    service = SimulatedService(plan_of(canary(50, "1h")), errors=rates(0))
+    service.look()
+    users = service.visitors(1000)
+    service.serve(users[service.arms_of(users) == 0])
+    service.evidence.cohorts[CANARY].enrolled[1] = 500
+    service.know(coverage=Coverage(in_flight={0: 3, 1: 500}))
+    assert service.step(requests=0, seconds=60).decision == "progress"
+    seen = service.step(requests=0, seconds=300)
+    assert seen.decision == "rollback"
+    assert "of the candidate's calls have never ended" in seen.message

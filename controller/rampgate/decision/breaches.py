@@ -20,6 +20,7 @@ from rampgate.evidence.cohort_sums import (
 )
 from rampgate.evidence.fold import HEAVY
 from rampgate.evidence.look_context import LookContext, Stratum
+from rampgate.facts.blockers import CallsUnfinished
 from rampgate.facts.results import Breach, Comparison, MetricResult
 from rampgate.metrics.base import MetricKind
 from rampgate.spec.state import CONTROL, UNENROLLED, Run, WindowStart
@@ -282,7 +283,11 @@ class _BreachTest:
 
 def _plain_failure(result: MetricResult) -> Breach | None:
     """A service of a few large units has too few for any test. But if nearly all that they ask of
-    the candidate fails, and stable is well, there is no doubt to hold for."""
+    the candidate fails, and stable is well, there is no doubt to hold for. Nor is there if most
+    of its calls never end, as when a stream sends only pings and so never times out."""
+    hanging = result.problem
+    if isinstance(hanging, CallsUnfinished) and hanging.sure and hanging.excess > 0.5:
+        return Breach(None, plain=True, unfinished=hanging.excess)
     if not (result.estimate and result.sums and _is_plain(result.estimate)):
         return None
     failing = [u for u in result.sums.heaviest.get(result.arm, ()) if u.y >= _PLAIN * u.n]

@@ -281,7 +281,8 @@ class RequestsTurnedAway(MetricBlocker):
     control: float
 
 
-class CallsUnfinished(MetricBlocker):
+class CallsUnfinished(_AlertsIfSure):
+    reason = Reason.CALLS_UNFINISHED
     excess: float
 
 

@@ -47,7 +47,7 @@ class Blocker(Struct):
 
 class Breach(Struct):
     estimate: Estimate | None
-    """The comparison that showed it. A query between bounds has none."""
+    """The comparison that showed it, if there was one."""
     minutes: int | None = None
     """The length of the window that showed it, if the whole run did not."""
     against_earlier: bool = False
@@ -58,6 +58,8 @@ class Breach(Struct):
     """Where the exact test showed it: the candidate's units with a bad event, and all units'."""
     plain: bool = False
     """Nearly every request failed, so it took no test."""
+    unfinished: float | None = None
+    """The share of calls that never end, if that is the failure."""
     limit: Limit | None = None
     """What it was tested against, if not the result's."""
 

@@ -159,7 +159,7 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
                 f"{percent(candidate)} of the candidate's requests and {percent(control)} of "
                 f"stable's got no answer, with a status that {name} does not count"
             )
-        case facts.CallsUnfinished(_, excess):
+        case facts.CallsUnfinished(excess=excess):
             return (
                 f"at least {size(result.metric, excess)} more of the candidate's calls than of "
                 "stable's have yet to end, and may time out"
@@ -184,7 +184,7 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
         case facts.DominantUnitHarmed(_, unit, share):
             return (
                 f"{unit_name(unit)} makes {percent(share)} of the candidate's requests, and "
-                f"its {name} stands at {level(result.metric, unit.y / unit.n)}"
+                f"has {name} at {level(result.metric, unit.y / unit.n)}"
             )
         case facts.WorseByUnit(_, by_unit):
             before, after = (level(result.metric, v) for v in (by_unit.control, by_unit.candidate))

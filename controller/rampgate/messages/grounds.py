@@ -100,6 +100,8 @@ def breach(plan: PolicySpec, result: MetricResult) -> str:
         if provider.max is not None and result.value > provider.max:
             return f"{read}, above its max of {provider.max:g}"
         return f"{read}, below its min of {provider.min:g}"
+    if found.unfinished:
+        return f"at least {percent(found.unfinished)} of the candidate's calls have never ended"
     when = f" within a recent {roughly(found.minutes * 60)}" if found.minutes else ""
     against = ", against stable in the earlier stages" if found.against_earlier else ""
     if not (found.abandoned and found.estimate):

@@ -29,6 +29,8 @@ from rampgate.stats.sums import Sums
 
 _BROKEN = 0.2
 """A control that fails more than this share of its requests proves nothing about a candidate."""
+_LONGEST_CALL = 300.0
+"""A stage in which calls have been piling up for longer than this has calls that hang."""
 
 
 def error_value(
@@ -66,7 +68,8 @@ class ErrorsMetric(MetricKind[ErrorsSource]):
             hanging = _hanging(result, cohort, context.evidence.coverage.in_flight)
             result.uncounted_harm += hanging
             if result.limit and hanging > result.limit.amount:
-                result.problem = result.problem or CallsUnfinished(result, hanging)
+                lasts = context.stage_age > _LONGEST_CALL
+                result.problem = result.problem or CallsUnfinished(result, lasts, hanging)
 
     def distrust(
         self, result: MetricResult, sums: MetricSums, context: LookContext

@@ -99,6 +99,8 @@ class Reason(StrEnum):
         "Check whether it hangs, and roll back if it does.")
     REQUESTS_TURNED_AWAY = ("RequestsTurnedAway", ALERT, "Many requests get a status that is no "
         "answer, and that `errors` does not count.", "Check the candidate's path, model and key.")
+    CALLS_UNFINISHED = ("CallsUnfinished", ALERT, "More of the candidate's calls have yet to end.",
+        "If it lasts, look for streams that the candidate keeps open and never ends.")
     CONTROL_BROKEN = ("ControlBroken", ALERT, "Stable fails too much to be compared with.",
         "Mend stable. If it always fails so much, give `errors` a `baseline`, or fewer `statuses`.")
     MARGIN_TOO_WIDE = ("MarginTooWide", ALERT, "Even a dead model would be within a margin.",
