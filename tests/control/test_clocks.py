@@ -104,7 +104,7 @@ async def test_a_warm_up_lasts_its_own_time(skewed, warmup, counted):
     async with skewed({"shadow": {"percent": 100, "warmup": warmup, "duration": "1h"}}) as pair:
         await asyncio.to_thread(pair.ask, "ann")
     sums = pair.evidence().cohorts.get(stage_cohort(0))
-    assert (sums.requests[CANDIDATE] if sums else 0) == counted
+    assert (sums.requests.get(CANDIDATE, 0) if sums else 0) == counted
 
 
 @pytest.mark.parametrize(("left", "model"), [(300, "v2"), (-300, "v1")])

@@ -148,7 +148,7 @@ def test_after_kill_9_the_run_goes_on_with_the_same_arms_and_each_outcome_once(t
         assert (bought["control"]["value"], bought["candidate"]["value"]) == (2, 2)
 
 
-def test_a_candidate_that_hangs_until_its_clients_give_up_is_not_promoted(tmp_path, models):
+def test_a_candidate_that_hangs_until_its_clients_give_up_is_rolled_back(tmp_path, models):
     policy = POLICY | {"stages": [{"canary": {"percent": 50}}]}
     models[1].answer = lambda request: time.sleep(5 * (request.json["user"] % 5 == 0)) or {}
     with Standalone(tmp_path, policy, rollout(models)) as run:
@@ -162,7 +162,8 @@ def test_a_candidate_that_hangs_until_its_clients_give_up_is_not_promoted(tmp_pa
 
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(ask, range(800)))
-        assert "may be hanging" in run.until(phase="Holding", reason="ClientsLeaving")["message"]
+        status = run.until(timeout=20, phase="RolledBack", reason="GuardrailBreached")
+        assert "clients gave up" in status["message"]
 
 
 def test_a_rollback_outlives_a_restart(tmp_path, models):
@@ -216,7 +217,7 @@ class TestAdminAddress:
         good = {"unit": 1, "event": "a", "id": bad}
         answer = run.client.post(f"{run.api}/outcomes", content=f"{json.dumps(good)}\n{bad}")
         assert (answer.status_code, expected in answer.json()["detail"]) == (400, True)
-        assert run.report(good) == {"stored": 1, "duplicate": 0}
+        assert run.report(good) == {"stored": 1, "duplicate": 0, "unknownEvents": {"a": 1}}
 
     def test_a_body_past_the_limit_is_refused(self, run):
         chunks = (b" " * 2**20 for _ in range(33))
