@@ -6,6 +6,7 @@ call ends in `finish`, exactly once, and that is where it is counted.
 
 import asyncio
 import errno
+import math
 import os
 import ssl
 from bisect import bisect_left
@@ -72,7 +73,10 @@ class CallsInFlight:
         self.mirror_bytes = 0
         self._awake = monotonic()
         """When the event loop was last seen to turn."""
-        self._resumed = 0.0
+        self._last_sweep = self._awake
+        """What backends had sent by this time has been read. After even a short suspension, a
+        sweep may come before the answers that arrived during it."""
+        self._resumed = -math.inf
         self._standstills: deque[tuple[float, float]] = deque(maxlen=32)
 
     def stalled_since(self, start: float, now: float) -> float:
@@ -84,9 +88,18 @@ class CallsInFlight:
             return 0.0
         return sum(max(end - max(began, start), 0.0) for began, end in self._standstills)
 
+    def has_just_resumed(self, now: float) -> bool:
+        """Requests that it reads now may have waited out the whole standstill."""
+        self.stalled_since(now, now)
+        return now - self._resumed < limits.STANDSTILL
+
     def running_since(self, start: float, now: float) -> float:
         """The rest of that time, which is all that a backend can be held to."""
         return now - start - self.stalled_since(start, now)
+
+    def silent_since(self, start: float, now: float) -> float:
+        """The part of the running time in which an answer would have been seen."""
+        return self.running_since(start, now) - self.running_since(self._last_sweep, now)
 
     def sweep(self, now: float) -> None:
         """Checking the calls a few times a second costs far less than a timer for each. The
@@ -96,6 +109,7 @@ class CallsInFlight:
         for call in [call for call in self.calls if call.due <= now]:
             call.due = now + min((now - call.started) / 20, _LONGEST_UNCHECKED)
             call.check(now)
+        self._last_sweep = now
 
 
 class BackendCall(Struct, eq=False):
@@ -243,7 +257,7 @@ class BackendCall(Struct, eq=False):
             return
         if not self.quiet_since or self.may_be_silent():
             self.quiet_since = now
-        elif self.in_flight.running_since(self.quiet_since, now) >= self.target.timeout:
+        elif self.in_flight.silent_since(self.quiet_since, now) >= self.target.timeout:
             self.time_out(self.target.timeout)
             return
         for observer in self.observers:
@@ -270,6 +284,7 @@ class BackendCall(Struct, eq=False):
     def abandon(self) -> None:
         """Closing the connection is what tells a model server to stop generating."""
         self.abandoned = True
+        self.excused |= self.in_flight.has_just_resumed(monotonic())
         if self.awaits_client():
             self.started = monotonic()  # The time so far was the client's, not the model's.
         self._disconnect()

@@ -37,13 +37,13 @@ class MirrorCall(BackendCall):
         if self.finished or not (live and live.finished):
             return
         patience = max(limits.MIRROR_PATIENCE, limits.MIRROR_PATIENCE_FACTOR * live.seconds)
-        running_since = self.in_flight.running_since
+        in_flight = self.in_flight
         if live.abandoned and not live.status:
             self.excused = live.excused or live.stalled > 0
             self.abandon()
-        elif running_since(max(self.quiet_since, live.finished), now) >= patience:
+        elif in_flight.silent_since(max(self.quiet_since, live.finished), now) >= patience:
             self.time_out(round(patience))
-        elif running_since(live.finished, now) >= max(patience, self.target.timeout):
+        elif in_flight.running_since(live.finished, now) >= max(patience, self.target.timeout):
             self.abandon()  # Still talking, so it is slow and not broken.
 
     def refuse(self, error: HttpError) -> None:
