@@ -5,6 +5,7 @@ Run as a module, this is that process: exchanges on standard input, and scores o
 
 import asyncio
 import logging
+import math
 import os
 import pickle
 import signal
@@ -35,6 +36,9 @@ _HALVINGS = 10
 """How often the sample can be halved."""
 _LONGEST_COST = 0.25
 """One exchange that takes longer says nothing of the next."""
+_THINNEST = 4
+"""The sample is not thinned below about this part of what the scorer can take. Otherwise one
+answer could outweigh all the others."""
 
 OnScored = Callable[[Scores | None, int], None]
 """Takes the scores, or None if the exchange hung or killed the scorer, and their size in bytes."""
@@ -45,6 +49,8 @@ class _Job(NamedTuple):
     frame: bytes
     on_scored: OnScored
     submitted: float
+    is_extra: bool
+    """It is outside the sample, and is read for a trip or a capture."""
 
 
 class ScoringProcess:
@@ -58,7 +64,16 @@ class ScoringProcess:
         self._plan = b""
         self._cost = 0.0
         """The seconds that scoring one exchange has been taking."""
+        self._last_cost = 0.0
         self._free_since = 0.0
+        self._rate = 0.0
+        """Exchanges a second, in the sample or not."""
+        self._rate_at = 0.0
+        self._left_out = b""
+        """The id of the latest request that the sample left out."""
+        self._extras = 0
+        self._extra_cost = _LONGEST_COST
+        """Kept apart, since a dead candidate's errors are cheap, and its trip needs them all."""
 
     @property
     def delay(self) -> float:
@@ -68,13 +83,22 @@ class ScoringProcess:
     def weight_of(self, request_id: bytes) -> int:
         """How many requests this one stands for in the sample, or 0 if it is not in it. That
         depends on the id and the backlog, and on nothing that a backend did."""
-        fill = max(
-            len(self.jobs) * self._cost / limits.SCORING_DELAY,
-            len(self.jobs) / limits.SCORING_JOBS,
-            self._size / limits.SCORING_BYTES,
-        )
-        weight = 1 << min(max(int(fill * (_HALVINGS + 2)) - 2, 0), _HALVINGS)
-        return 0 if hash(request_id) % weight else weight
+        now = monotonic()
+        self._rate = self._rate * math.exp(self._rate_at - now) + 1
+        self._rate_at = now
+        # The average is slow to learn of costly exchanges, and two in a row are warning enough.
+        cost = max(self._cost, min(self._last_cost, self._time_on_first(now)))
+        for_delay = _halvings((len(self.jobs) - self._extras) * cost / limits.SCORING_DELAY)
+        enough = int(_THINNEST * self._rate * cost).bit_length()
+        fill = max(len(self.jobs) / limits.SCORING_JOBS, self._size / limits.SCORING_BYTES)
+        weight = 1 << max(min(for_delay, enough), _halvings(fill))
+        if hash(request_id) % weight:
+            self._left_out = request_id
+            return 0
+        return weight
+
+    def _time_on_first(self, now: float) -> float:
+        return now - max(self.jobs[0].submitted, self._free_since) if self.jobs else 0.0
 
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._keep_running())
@@ -88,8 +112,12 @@ class ScoringProcess:
         """False if there is no room for it."""
         if len(self.jobs) >= limits.SCORING_JOBS or self._size > limits.SCORING_BYTES:
             return False
+        is_extra = exchange.request.encode() == self._left_out
+        if is_extra and self._extras * self._extra_cost >= limits.SCORING_DELAY / 4:
+            return False
+        self._extras += is_extra
         message = frame(_EXCHANGE + msgspec.msgpack.encode(exchange))
-        job = _Job(plan, message, on_scored, monotonic())
+        job = _Job(plan, message, on_scored, monotonic(), is_extra)
         self.jobs.append(job)
         self._size += len(job.frame)
         self.start()
@@ -140,13 +168,24 @@ class ScoringProcess:
             await process.wait()
 
     def _finish(self, scores: Scores | None, size: int) -> None:
+        now = monotonic()
+        cost = min(self._time_on_first(now), _LONGEST_COST)
         job = self.jobs.popleft()
         self._size -= len(job.frame)
-        now = monotonic()
-        cost = min(now - max(job.submitted, self._free_since), _LONGEST_COST)
-        self._cost += (cost - self._cost) / 64
+        if job.is_extra:
+            self._extras -= 1
+            self._extra_cost += (cost - self._extra_cost) / 4
+        else:
+            # The average remembers 64 exchanges, or half a second of costly ones.
+            self._cost += (cost - self._cost) * max(1 / 64, 2 * min(cost, self._last_cost))
+            self._last_cost = cost
         self._free_since = now
         job.on_scored(scores, size)
+
+
+def _halvings(fill: float) -> int:
+    """None until a limit is a quarter used, and all of them once it is reached."""
+    return min(max(int(fill * (_HALVINGS + 2)) - 2, 0), _HALVINGS)
 
 
 def _decoded(data: bytes) -> Scores | None:
