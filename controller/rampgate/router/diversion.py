@@ -64,7 +64,8 @@ class Diversion:
     def candidate_ended(self, arm: int, ticket: int, unit: int, ended: CallEnding) -> None:
         trip = self.trips[arm]
         if self._is_plain_failure(ended):
-            trip.failed(ticket, unit, self._queue.clock.steady())
+            own_doing = ended.ending == "abandoned" or 400 <= ended.status < 500
+            trip.failed(ticket, unit, self._queue.clock.steady(), own_doing)
         else:
             trip.succeeded(ticket)
         self._follow(arm, trip)

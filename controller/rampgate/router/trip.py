@@ -1,7 +1,7 @@
 """When one worker takes a candidate's users away from it, and when it gives them back. No I/O.
 
-1. The candidate is suspected once the requests of many distinct units have failed in a row. Its
-   requests are diverted to stable from then on.
+1. The candidate is suspected once the requests of many distinct units have failed in a row, or
+   many requests of a few units. Its requests are diverted to stable from then on.
 2. Stable is checked on requests that begin after that. If it fails too, the outage is shared, and
    the candidate has its users again.
 3. If stable does well, three probes go to the candidate. The worker trips if they all fail. So
@@ -23,6 +23,8 @@ to the candidate, and more are needed where it often fails anyway."""
 _MOST_UNCHECKED = 16
 _BY_CHANCE = 1e-10
 """How unlikely those failures must be at the candidate's usual rate."""
+_LARGE_UNITS = 3
+"""How many will do if each fails repeatedly. One fewer will, if it cannot be their own doing."""
 _CONFIRMING_PROBES = 3
 _FEWEST_LATER_PROBES = 3
 _SHORTEST_INTERVAL = 0.1
@@ -48,6 +50,23 @@ class _FailedUnit:
 
 
 @dataclass(slots=True)
+class _Streak:
+    """The failures since the latest success, by unit."""
+
+    first: _FailedUnit
+    failures: Counter[int] = field(default_factory=Counter)
+    own_doing: Counter[int] = field(default_factory=Counter)
+
+    def is_plain(self, needed: int) -> bool:
+        """The unit that fails most may be a script, so the others must have failed enough."""
+        if self.failures.total() - max(self.failures.values()) < needed:
+            return False
+        repeated = [unit for unit, count in self.failures.items() if count > 1]
+        blameless = [unit for unit in repeated if self.own_doing[unit] < self.failures[unit] / 2]
+        return len(repeated) >= _LARGE_UNITS or len(blameless) >= _LARGE_UNITS - 1
+
+
+@dataclass(slots=True)
 class _StableCheck:
     """Stable's requests that began from one time on."""
 
@@ -65,6 +84,10 @@ class _StableCheck:
     @property
     def only_fails(self) -> bool:
         return len(self.failures) >= 3 and not self.successes and self.best_score < 0
+
+    @property
+    def several_keep_failing(self) -> bool:
+        return sum(count > _MOST_OF_ONE_UNIT for count in self.failures.values()) > 1
 
 
 class Trip:
@@ -86,12 +109,18 @@ class Trip:
         self.tripped = False
         self._failed: dict[int, _FailedUnit] = {}
         """The latest units to fail, of requests admitted after the latest that succeeded."""
+        self._streak: _Streak | None = None
         self._last_unchecked = math.inf
+        self._last_probed: int | None = None
         self._last_before_probes = 0
         self._probes_due: list[float] = []
         self._failed_probes = 0
         self._skipped = 0
         self._first = _FailedUnit(0, 0.0, 0, 0)
+
+    @property
+    def _rests_on_few_units(self) -> bool:
+        return self.diverting and len(self._failed) < _FEWEST_UNITS
 
     def admit(self, unit: int, now: float) -> int:
         """A ticket for a request that goes to the candidate, or 0 for one that is diverted."""
@@ -114,12 +143,14 @@ class Trip:
         if not self.diverting:
             self._chance_failures += len(self._failed) - len(later)
         self._failed = later
+        self._streak = None
         self._last_unchecked = math.inf
         if len(later) < (_FEWEST_UNITS if self.diverting else 1):
             self._outage_until = -math.inf
             self._clear()
 
-    def failed(self, ticket: int, unit: int, now: float) -> None:
+    def failed(self, ticket: int, unit: int, now: float, own_doing: bool = False) -> None:
+        """`own_doing` is for a failure that a client can bring about: a 4xx, or giving up."""
         self._in_flight.discard(ticket)
         if now < self._outage_until:
             return
@@ -133,6 +164,7 @@ class Trip:
             if len(self._failed) > BUDGET:
                 del self._failed[next(iter(self._failed))]
         if not self.diverting:
+            self._extend_streak(ticket, unit, now, own_doing)
             if not known:
                 self._weigh_failures(now)
         elif ticket > self._last_before_probes:
@@ -162,16 +194,32 @@ class Trip:
             return
         check.in_flight -= 1
         check.failures[unit] += 1
-        if check.failures[unit] <= _MOST_OF_ONE_UNIT:
+        # A few units could never show stable to be down, if each had only so much say.
+        if check.failures[unit] <= _MOST_OF_ONE_UNIT or (
+            self._rests_on_few_units and check.several_keep_failing
+        ):
             check.score -= 1 if abandoned else _FAILURE_WEIGHT
         if check.best_score <= _STABLE_DOWN or now < self._outage_until:
             self._share_outage(now)
         elif len(check.failures) > 100 * BUDGET:
             self._stable = _StableCheck(now)
 
-    def _weigh_failures(self, now: float) -> None:
+    def _failures_needed(self) -> int:
         usual = (self._chance_failures + 1) / (self._chance_failures + self._successes + 100)
-        needed = min(max(math.ceil(math.log(_BY_CHANCE, usual)), _FEWEST_UNITS), _MOST_UNITS)
+        return min(max(math.ceil(math.log(_BY_CHANCE, usual)), _FEWEST_UNITS), _MOST_UNITS)
+
+    def _extend_streak(self, ticket: int, unit: int, now: float, own_doing: bool) -> None:
+        if self._streak is None:
+            self._streak = _Streak(_FailedUnit(ticket, now, self._admitted, self._successes))
+        streak = self._streak
+        streak.failures[unit] += 1
+        streak.own_doing[unit] += own_doing
+        if self._last_unchecked == math.inf and streak.is_plain(self._failures_needed()):
+            self._first = streak.first
+            self._last_unchecked = streak.first.admitted + _MOST_UNCHECKED
+
+    def _weigh_failures(self, now: float) -> None:
+        needed = self._failures_needed()
         failed = list(self._failed.values())
         for first in range(len(failed) - needed + 1):
             if self._in_a_row(failed[first:]):
@@ -211,7 +259,10 @@ class Trip:
         if unit in self._failed and self._skipped < _MOST_SKIPPED:
             self._skipped += 1
             return False
+        if unit == self._last_probed and self._rests_on_few_units and not self.tripped:
+            return False  # One script must not confirm the trip by itself.
         self._skipped = 0
+        self._last_probed = unit
         del self._probes_due[0]
         if self.tripped and not self._probes_due:
             self._probes_due.append(now + DAY)
