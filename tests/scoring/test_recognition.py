@@ -32,10 +32,11 @@ def message(stop):
     return whole({"content": [{"type": "text", "text": "Hi"}], "stop_reason": stop})
 
 
-def job(status, reason=None):
+def job(status, reason=None, text="Hi"):
+    output = [{"type": "message", "content": [{"type": "output_text", "text": text}]}]
     details = reason and {"reason": reason}
     return whole(
-        {"object": "response", "status": status, "incomplete_details": details, "output": []}
+        {"object": "response", "status": status, "incomplete_details": details, "output": output}
     )
 
 
@@ -112,7 +113,9 @@ def test_a_blank_error_field_is_harmless(error):
 def test_an_anomaly_is_a_failure_unless_stable_gives_it_too(protocol, usual, odd):
     assert Canary(protocol).after(usual).error(odd) == 1
     equal = Canary(protocol)
-    assert [equal.error(odd, arm) for arm in (1, 0, 1)] == ["unreadable", 0, 0]
+    assert equal.error(odd) == "unreadable"
+    assert equal.error(odd, 0) != 1
+    assert [equal.error(odd, arm) for arm in (0, 1)] == [0, 0]
 
 
 def test_stables_occasional_anomaly_excuses_no_candidate_that_always_shows_it():
@@ -156,7 +159,7 @@ def test_stables_streams_show_what_an_end_is(end):
     token = {"type": "token", "token": "a", "eos": False}
     canary = Canary().after(streamed(token, token, end))
     assert canary.error(streamed(token, token)) == 1
-    assert canary.error(streamed(end)) == canary.error(streamed(token, end, {"ping": 1})) == 0
+    assert canary.error(streamed(token, end, {"ping": 1})) == 0
     assert canary.error(streamed(token, end, abandoned=True)) == 0
     assert canary.error(streamed(token, abandoned=True)) is None
 

@@ -27,6 +27,8 @@ class ArmResponse(Struct, array_like=True):
     raw: RawResponse
     prices: tuple[float, float] | None = None
     """Of a million input tokens, and of a million output tokens."""
+    skipped: int = 0
+    """How many of its version's plain answers on this path the router passed unread before it."""
 
 
 class Exchange(Struct, array_like=True):
@@ -49,6 +51,8 @@ class Exchange(Struct, array_like=True):
     """The unit's id as the client gave it, so that it can be redacted."""
     capture: bool = True
     """Whether it may be offered for capture. The scorer limits how many are."""
+    run: str = ""
+    """The run whose stable it is compared with. For a bake, that is the run that promoted."""
 
 
 class Scores(Struct, array_like=True):
@@ -62,6 +66,8 @@ class Scores(Struct, array_like=True):
     sample: RedactedExchange | None = None
     pending: list[int] = []
     """The arms whose response is a job that has yet to succeed or fail."""
+    usual_field: str | None = None
+    """On this path, an answer with a value in this field is of stable's shape."""
 
 
 def succeeded(status: int, broken: bool, abandoned: bool, statuses: frozenset[int]) -> bool:
@@ -100,12 +106,17 @@ class ResponseReader:
         """It stands for a job that has yet to end, so it is neither a success nor a failure."""
         self.unrecognised: str | None = None
         """Why it cannot be told from a failure. Its answer is still read."""
+        self.unlike_stable = False
+        """It is whole, and failed only by being blank or of another shape than stable's."""
+        usual = usual or UsualAnswers()
+        candidate = None if self.arm in (CONTROL, UNENROLLED) else self.backend
+        usual.learn_skipped(response.skipped, candidate)
         if 200 <= raw.status < 300:
-            self._recognise(usual_call, usual or UsualAnswers())
+            self._recognise(usual_call, usual, candidate)
         whole = succeeded(raw.status, self.broken, self.abandoned, statuses)
         self.succeeded = whole and not self.pending
 
-    def _recognise(self, usual_call: bool, usual: UsualAnswers) -> None:
+    def _recognise(self, usual_call: bool, usual: UsualAnswers, candidate: str | None) -> None:
         parsed = self.parsed
         self.foreign = self._parser.reports_errors and parsed.flaw == "garbled" and not usual_call
         if self.foreign:
@@ -117,9 +128,14 @@ class ResponseReader:
         if self.broken or self.abandoned or self.raw.clipped:
             return
         self.pending = parsed.answer is not None and parsed.answer.pending
-        from_stable = self.arm in (CONTROL, UNENROLLED)
-        usual.learn(parsed, from_stable)
-        unusual = [each for each in parsed.anomalies if not usual.is_usual(each, from_stable)]
+        misshapen = None
+        if parsed.answer and not self.pending:
+            misshapen = usual.shape_problem(parsed.answer, candidate)
+        usual.learn(parsed, candidate)
+        unusual = [each for each in parsed.anomalies if not usual.is_usual(each, candidate)]
+        if misshapen and not unusual:
+            self.unlike_stable = usual.knows_stable
+            unusual = [misshapen]
         if not parsed.ended and usual.reaches_end(parsed) is False:
             self._fail("its stream stops before the end that stable's have")
         elif unusual and usual.knows_stable:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rampgate.responses.json_documents import Unreadable, embedded, find, unwrap
+from rampgate.responses.shapes import Shape
 from rampgate.responses.streams import AssembledStream, ServerEvent
 
 
@@ -75,8 +76,18 @@ class Answer:
     """The answer says that it failed, whatever its status."""
     anomalies: tuple[str, ...] = ()
     """What makes it a failure, unless stable's answers usually show the same."""
+    shape: Shape | None = None
+    """None where the protocol says what an answer holds."""
     pending: bool = False
     """It stands for a job that has yet to succeed or fail."""
+
+    @property
+    def is_blank(self) -> bool:
+        """It has no value, or no text, tool call or refusal."""
+        if self.shape is not None:
+            return not self.shape.fields
+        messages = self.messages or ()
+        return bool(messages) and all(m.is_empty and m.refusal is None for m in messages)
 
     def at(self, path: str | None) -> Any:
         """The value at a JSONPath, a list if there are several, or else the prediction. A path

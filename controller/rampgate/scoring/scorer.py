@@ -41,9 +41,11 @@ class Scorer:
 
     def score(self, exchange: Exchange) -> Scores:
         usual_call = self._usual_calls.matches(b"POST", exchange.path.encode(errors="replace"))
-        reader = ExchangeReader(exchange, self.plan, usual_call, self._usual[exchange.path])
+        usual = self._usual.of(exchange.path, exchange.run)
+        reader = ExchangeReader(exchange, self.plan, usual_call, usual)
         scores = Scores({each.arm: [None] * len(self.kinds) for each in exchange.responses})
         scores.pending = [each.arm for each in reader.responses if each.pending]
+        scores.usual_field = usual.usual_field if usual.knows_stable else None
         for kind in self.kinds:
             kind.score(reader, scores)
         for arm in scores.pending:

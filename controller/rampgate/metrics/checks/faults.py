@@ -35,8 +35,9 @@ NEEDS_TEXT = frozenset({"notJson", "violatesSchema", "lacks", "badCitation"})
 
 class CheckMetric(MetricKind[Check]):
     def value(self, response: ResponseReader, exchange: ExchangeReader) -> float | None:
-        """An answer with several choices shows a fault if any of them does."""
-        if not response.succeeded:
+        """An answer with several choices shows a fault if any of them does. One that failed by
+        being unlike stable's still shows its faults, or `empty` would never see one."""
+        if not (response.succeeded or response.unlike_stable):
             return None
         check = self.source
         messages = [m for m in messages_for(check, response.answer_or_text) if _applies(check, m)]
@@ -44,6 +45,8 @@ class CheckMetric(MetricKind[Check]):
             return None
         if any(fault(check, message, lambda: exchange.request) for message in messages):
             return 1.0
+        if response.unlike_stable:
+            return None
         if all(message.is_empty and message.refusal is None for message in messages):
             raise Unreadable("it is empty, and so could not show the fault")
         return 0.0

@@ -6,6 +6,7 @@ from typing import Any
 from rampgate.responses.answer import Answer, ProtocolParser
 from rampgate.responses.json_documents import is_blank, leaves
 from rampgate.responses.protocols import plain
+from rampgate.responses.shapes import BLANK
 
 _PREDICTION_FIELDS = ("predictions", "outputs", "results", "result", "text_output")
 
@@ -16,7 +17,7 @@ def interpret(document: Any) -> Answer:
     answer = plain.interpret(document)
     anomalies = answer.anomalies
     if is_blank(prediction):
-        anomalies += ("its prediction is blank",)
+        answer = replace(answer, shape=BLANK)
     elif prediction is not document and plain.holds_error(prediction):
         anomalies += ("its prediction is an error",)
     return replace(answer, prediction=prediction, anomalies=anomalies)

@@ -11,7 +11,8 @@ from typing import Any
 
 from rampgate.responses.answer import Answer, ProtocolParser, error_text
 from rampgate.responses.endings import PENDING, ending_of, with_endings
-from rampgate.responses.json_documents import embedded, leaves, number
+from rampgate.responses.json_documents import embedded, is_blank, leaves, number
+from rampgate.responses.shapes import BLANK, shape_of
 from rampgate.responses.streams import AssembledStream, EndMarks, ServerEvent
 
 _ERROR_FIELDS = ("error", "error_message", "errorMessage")
@@ -19,9 +20,12 @@ _SUSPECT_FIELDS = (*_ERROR_FIELDS, "errors", "error_code", "errorCode", "excepti
 _KIND_FIELDS = ("type", "object", "event", "status")
 _FAILED_KINDS = ("error", "failed", "failure", "response.failed")
 _SUCCESS_FIELDS = ("success", "ok")
+_CODE_FIELDS = ("code", "status", "status_code", "statusCode")
+_FAILING_CODE = re.compile(r"[45]\d\d")
+_WAITING = (*PENDING, "pending", "processing")
 _ENDING_FIELDS = ("finish_reason", "stop_reason", "done_reason")
 _TELLING_FIELDS = frozenset({"detail", "details", "choices"}).union(
-    _SUSPECT_FIELDS, _KIND_FIELDS, _SUCCESS_FIELDS, _ENDING_FIELDS
+    _SUSPECT_FIELDS, _KIND_FIELDS, _SUCCESS_FIELDS, _CODE_FIELDS, _ENDING_FIELDS
 )
 _NO_ERROR = ("", "none", "null", "false", "ok", "success", "no error")
 _SENTINEL = re.compile(r"\W*(done|end|eos|eof|stop|finished)[\w\]>|]*", re.IGNORECASE)
@@ -77,9 +81,9 @@ def _is_cut_object(document: Any) -> bool:
 
 def interpret(document: Any) -> Answer:
     rows = document if isinstance(document, list) else [document]
-    answer = Answer(document, prediction=_prediction(document))
-    if document is None:
-        return replace(answer, anomalies=("it is empty",))
+    prediction = _prediction(document)
+    shape = BLANK if is_blank(prediction) else shape_of(document, _is_error)
+    answer = Answer(document, prediction=prediction, shape=shape)
     if rows and all(map(_is_error, rows)):
         return replace(answer, error=_error_text(rows[0]))
     if isinstance(document, dict) and document.get("object") == "response":
@@ -159,6 +163,11 @@ def _anomalies(document: dict[str, Any]) -> Iterator[str]:
     for field in _SUCCESS_FIELDS:
         if document.get(field) is False:
             yield f"its `{field}` is false"
+    for field in _CODE_FIELDS:
+        if isinstance(code := document.get(field), int | str) and _FAILING_CODE.fullmatch(str(code)):
+            yield f"its `{field}` is a failing HTTP status"
+    if document.get("status") in _WAITING and document.get("object") != "response":
+        yield "its `status` says that it is not done"
     if document.keys() == {"detail"}:  # FastAPI's form of an error.
         yield "it has only a `detail`"
 
