@@ -43,8 +43,9 @@ def test_the_four_counts_add_up_under_any_mix_of_faults(router, stages, seed):
     arms = [CONTROL] if paired else [CONTROL, CANDIDATE, UNENROLLED]
     names = [name for name in ANSWERS if not (paired and name == "hang")]
     weights = [chance.random() for _ in names]
-    for _ in range(80):
-        arm, (stable, candidate) = chance.choice(arms), chance.choices(names, weights, k=2)
+    lessons = [(CONTROL, [name, name]) for name in ("whole", "stream")]  # Stable's two shapes.
+    mix = [(chance.choice(arms), chance.choices(names, weights, k=2)) for _ in range(78)]
+    for arm, (stable, candidate) in lessons + mix:
         served = candidate if arm == CANDIDATE else stable
         expected[arm, ANSWERS[served][0]] += 1
         expected[CANDIDATE, ANSWERS[candidate][0]] += paired

@@ -185,8 +185,8 @@ def test_drift_over_endless_classes_is_reported():
 
 
 def test_one_label_scores_both_models_or_neither():
-    source, good = {"label": {"jsonPath": "$.p"}}, whole({"p": [1]})
-    scores = score(source, good, whole({}), protocol="json")
+    source, good = {"label": {"jsonPath": "$.p"}}, whole({"p": [1], "q": 1})
+    scores = score(source, good, whole({"q": 1}), protocol="json")
     assert (scores.predictions[0].predicted, scores.unreadable) == ({0: 1, 1: None}, [(0, 1)])
     assert score(source, good, whole({}, 500), protocol="json").predictions == []
 

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
+from rampgate.scoring.scorer import Scorer
 from tests.scoring.test_recognition import Canary, job
 from tests.support.exchanges import chat, chat_stream, plan_of, scene_of, streamed, whole
 from tests.support.shapes import DEAD, RARE, SOUND
-from rampgate.scoring.scorer import Scorer
 
 
 @pytest.mark.parametrize(("protocol", "usual", "dead"), DEAD)

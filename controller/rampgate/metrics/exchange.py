@@ -129,7 +129,7 @@ class ResponseReader:
             return
         self.pending = parsed.answer is not None and parsed.answer.pending
         misshapen = None
-        if parsed.answer and not self.pending:
+        if parsed.answer and not self.pending and (candidate is not None or usual.knows_stable):
             misshapen = usual.shape_problem(parsed.answer, candidate)
         usual.learn(parsed, candidate)
         unusual = [each for each in parsed.anomalies if not usual.is_usual(each, candidate)]

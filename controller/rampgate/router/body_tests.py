@@ -4,6 +4,7 @@ They decide nothing against a response. Each errs towards having it read.
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -21,7 +22,14 @@ _BAD_STATE = re.compile(
     r"(?i)err|fail|fatal|exception|cancel|abort|time|unavail|queue|pending|progress|process|start"
     r"|running|^[45]\d\d$"
 )
-_BLANKS = (b'"error"', b"null", b"NaN", b"[]", b"{}", b'""')
+_BLANKS = (b'"error"', b"null", b"NaN", b"[]", b"{}", b'""', b'" "')
+_VALUE = rb'(?:[-\dtf]|"\s*+(?:[^"\\]|\\[^nrt])(?:[^"\\]|\\.){0,64}+(?!"\s*:))'
+_FIRST_VALUE = re.compile(rb'\s*:\s*+((?:[\[{\s]|"[^"]*+"\s*:)*+)' + _VALUE)
+_UNNAMED = {
+    "[]number": re.compile(rb"\[[\[\s]*+-?\d"),
+    "[]boolean": re.compile(rb"\[[\[\s]*+[tf]"),
+    "[]text": re.compile(rb'\[[\[\s]*+"[^"\s\\]'),
+}
 _STREAM_END = re.compile(
     rb"\[DONE\]|message_stop|response\.(?:completed|failed|incomplete|cancelled)|event: ?error"
     rb'|"error"\s*:\s*(?!\s|null)|"finish_reason"\s*:\s*"\w|"done"\s*:\s*true'
@@ -81,6 +89,29 @@ def is_plain_prediction(body: bytes) -> bool:
     """The same where the prediction inside must not be blank, or itself an error."""
     start = body[:_VALIDATED]
     return is_plain_json(body) and not any(blank in start for blank in _BLANKS)
+
+
+def field_test(field: str) -> Callable[[bytes], bool] | None:
+    """A test that a body has a value in this field of a `Shape`. None if there is no cheap one."""
+    if unnamed := _UNNAMED.get(field):
+        return lambda body: unnamed.match(body) is not None
+    place, named, name = field.partition(".")
+    if not named:
+        return None
+    opening = b"[" if place else b"{"
+    key = b'"%b"' % name.encode(errors="replace")
+
+    def holds_value(body: bytes) -> bool:
+        at = body.find(key)
+        if at < 0 or body[:1] != opening or body.count(b"{", 0, at) != body.count(b"}", 0, at) + 1:
+            return False
+        value = _FIRST_VALUE.match(body, at + len(key))
+        if value is None:
+            return False
+        nests = value.start(1) < value.end(1) and b'"error' in body
+        return not (nests and _MENTIONS_FAILURE.search(body, at, at + _VALIDATED))
+
+    return holds_value
 
 
 def is_json(body: bytes) -> bool:

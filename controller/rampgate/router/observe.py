@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import Struct
 
 from rampgate.evidence.batch import Impression
-from rampgate.metrics.exchange import ArmResponse, Exchange
+from rampgate.metrics.exchange import ArmResponse, Exchange, Scores
 from rampgate.router import limits
 from rampgate.router.answer_kinds import AnswerKind
 from rampgate.router.calls import BackendCall
@@ -89,15 +89,18 @@ class ExchangeObserver(Struct, eq=False):
         recorder, live, mirrors = self.recorder, self.live, self.mirrors
         if mirrors and not (live.finished and mirrors[0].finished and mirrors[-1].finished):
             return
-        uneventful = self.is_evidence and not self.drawn and recorder.is_plain_success(live)
-        if not uneventful or (mirrors and not recorder.is_plain_success(mirrors[0])):
+        plain = recorder.plain[live.request.target]
+        uneventful = self.is_evidence and not self.drawn and recorder.is_plain_success(live, plain)
+        if not uneventful or (mirrors and not recorder.is_plain_success(mirrors[0], plain)):
             self._record()
             return
         cohort = recorder.cohort(self.cohort)
         zeros, timed = recorder.zero_metrics, recorder.latencies
         cohort.add_success(self.unit, self.arm, self.time, live.seconds, zeros, timed)
         recorder.kinds[self.arm].add(live.request.target, _DATA)
+        plain.skipped[self.arm] += 1
         if mirrors:
+            plain.skipped[CANDIDATE] += 1
             cohort.add_success(self.unit, CANDIDATE, self.time, mirrors[0].seconds, zeros, timed)
             recorder.kinds[CANDIDATE].add(live.request.target, _DATA)
         elif self.ticket and not recorder.diversion.watching:
@@ -130,12 +133,28 @@ class ExchangeObserver(Struct, eq=False):
             exchange.count_at_once()
             if exchange.in_body or recorder.body_metrics:
                 exchange.weight = recorder.scoring.weight_of(self.live.request.id)
-        submitted = self._needs_scoring(exchange) and recorder.score(
-            self._exchange(), exchange.count_scored
-        )
+        submitted = self._submit(exchange)
         # A trip must not wait on a scorer that is stuck, and what is unread is no plain failure.
         if not (submitted and exchange.in_body) or recorder.scoring.delay > limits.SCORING_DELAY:
             exchange.tell_trip(endings[self.arm])
+
+    def _submit(self, exchange: EndedExchange) -> bool:
+        """Whether the scorer will read it. An answer that its sample leaves out takes the plain
+        ones before it along, so that the scorer sees each kind in its true share."""
+        recorder = self.recorder
+        plain = recorder.plain[self.live.request.target]
+        needed = self._needs_scoring(exchange)
+        if not (needed or exchange.in_body or recorder.reads_bodies):
+            plain.skipped.update(arm for arm, end in exchange.endings.items() if end == SUCCEEDED)
+            return False
+        skipped = {arm: plain.skipped.pop(arm, 0) for arm in exchange.endings}
+
+        def on_scored(scores: Scores | None, size: int) -> None:
+            if scores:
+                plain.expect(scores.usual_field)
+            exchange.count_scored(scores, size)
+
+        return needed and recorder.score(self._exchange(skipped), on_scored)
 
     def _needs_scoring(self, exchange: EndedExchange) -> bool:
         recorder = self.recorder
@@ -184,7 +203,7 @@ class ExchangeObserver(Struct, eq=False):
     def _key(self) -> ExchangeKey:
         return ExchangeKey(self.cohort, self.share, self.unit, self.time)
 
-    def _exchange(self) -> Exchange:
+    def _exchange(self, skipped: dict[int, int]) -> Exchange:
         request = self.live.request
         return Exchange(
             request.id.decode(),
@@ -193,16 +212,17 @@ class ExchangeObserver(Struct, eq=False):
             self.time,
             request.target.decode(errors="replace"),
             request.body,
-            [_arm_response(arm, call) for arm, call in self._calls().items()],
+            [_arm_response(arm, call, skipped[arm]) for arm, call in self._calls().items()],
             repeat=self.mirrors[1].raw_response() if len(self.mirrors) > 1 else None,
             thresholds=self.recorder.thresholds,
             body_encoding=header(request.headers, "content-encoding"),
             unit_text=self.unit_id,
             capture=self.cohort != BASELINE and self.is_evidence,
+            run=self.recorder.compared_run,
         )
 
 
-def _arm_response(arm: int, call: BackendCall) -> ArmResponse:
+def _arm_response(arm: int, call: BackendCall, skipped: int) -> ArmResponse:
     prices = call.target.backend.prices
     per_million = (prices.input, prices.output) if prices else None
-    return ArmResponse(arm, call.target.name, call.raw_response(), per_million)
+    return ArmResponse(arm, call.target.name, call.raw_response(), per_million, skipped)

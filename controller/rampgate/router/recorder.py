@@ -16,15 +16,15 @@ from rampgate.router.body_tests import is_plain_json, is_plain_prediction
 from rampgate.router.calls import BackendCall
 from rampgate.router.diversion import Diversion
 from rampgate.router.endings import CallEnding, ending_of
+from rampgate.router.plain_answers import PlainAnswers, PlainAnswersByPath
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.ship import BatchQueue
 from rampgate.scoring.scorer import Scorer
-from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Run
+from rampgate.spec.state import BAKE_SUFFIX, CANDIDATE, CONTROL, UNENROLLED, Run
 
 _PROBLEM_LASTS = 600.0
 _ORDINARY_ANSWERS = 40
-"""How many of stable's plain answers the scorer reads at the start, and after each one that was
-not plain. Without them it would take stable's rare faults for its habits."""
+"""How many of stable's answers the scorer reads at the start, even if they are plain."""
 
 
 class ExchangeKey(Struct, gc=False):
@@ -46,6 +46,8 @@ class RunRecorder:
         may_trip: bool,
     ) -> None:
         self.run_id = run.id
+        self.compared_run = run.id.removesuffix(BAKE_SUFFIX)
+        """A bake sees none of stable's answers, so it goes by those of the run that promoted."""
         self.queue = queue
         self.plan = run.plan
         self.scoring = scoring
@@ -70,7 +72,8 @@ class RunRecorder:
         self.latencies = [kind.index for kind in bodiless if kind.metric.latency]
         self._has_form = PARSERS[run.plan.protocol].reports_errors
         self.reads_bodies = self._has_form or bool(self.body_metrics)
-        self._is_plain = is_plain_prediction if run.plan.protocol == "kserve" else is_plain_json
+        kserve = run.plan.protocol == "kserve"
+        self.plain = PlainAnswersByPath(is_plain_prediction if kserve else is_plain_json)
         self._ordinary_wanted = _ORDINARY_ANSWERS
         self._next_ordinary = 0.0
         self._failing = run.plan.failing_statuses
@@ -113,7 +116,7 @@ class RunRecorder:
             open_batch.builder = BatchBuilder(self.plan)
         return open_batch.builder[name]
 
-    def is_plain_success(self, call: BackendCall) -> bool:
+    def is_plain_success(self, call: BackendCall, plain: PlainAnswers) -> bool:
         """Whether the call is a zero on every metric, as nearly all are."""
         return (
             call.status in self._plain_statuses
@@ -121,16 +124,12 @@ class RunRecorder:
             and not (call.failure or call.abandoned)
             and call.response is not None
             and call.response.length > 0
-            and self._is_plain(call.body if call.buffer else call.first_piece)
+            and plain.is_plain(call.body if call.buffer else call.first_piece)
         )
 
     def ending_of(self, arm: int, call: BackendCall) -> CallEnding:
-        is_plain = None if self._has_form else self._is_plain
-        ended = ending_of(call, self._failing, self.kinds[arm], is_plain)
-        if ended.in_body and arm < CANDIDATE:
-            self._ordinary_wanted = _ORDINARY_ANSWERS
-            self.next_draw = 0.0
-        return ended
+        is_plain = None if self._has_form else self.plain[call.request.target].is_plain
+        return ending_of(call, self._failing, self.kinds[arm], is_plain)
 
     def wants_ordinary(self, now: float) -> bool:
         """Whether the scorer is to read this answer of stable's, to learn what is usual."""

@@ -164,7 +164,9 @@ def _anomalies(document: dict[str, Any]) -> Iterator[str]:
         if document.get(field) is False:
             yield f"its `{field}` is false"
     for field in _CODE_FIELDS:
-        if isinstance(code := document.get(field), int | str) and _FAILING_CODE.fullmatch(str(code)):
+        if isinstance(code := document.get(field), int | str) and _FAILING_CODE.fullmatch(
+            str(code)
+        ):
             yield f"its `{field}` is a failing HTTP status"
     if document.get("status") in _WAITING and document.get("object") != "response":
         yield "its `status` says that it is not done"
