@@ -162,7 +162,7 @@ def test_a_schema_that_hangs_costs_one_response_and_delays_no_request(router, li
     twice = {"items": {"$ref": "#"}}
     check = {"violatesSchema": {"schema": {"allOf": [twice, twice]}}}
     router.route(guardrails=[{"name": "shape", "check": check, "margin": "1pp"}, ERRORS])
-    for body in (b"[]", b"[" * 40 + b"]" * 40, b"[]"):
+    for body in (b"[1]", b"[" * 40 + b"1" + b"]" * 40, b"[1]"):
         router.candidate.always(response(body))
         assert router.post(router.unit(CANDIDATE)).body == body
     eventually(lambda: router.controller.values(CANDIDATE) == (2, 0))
@@ -181,7 +181,7 @@ def test_a_stalled_scorer_gets_a_sample_and_holds_up_no_status(router, limit):
         assert [client.ask(post(unit)).status for _ in range(100)] == [200] * 100
         router.candidate.always(response(status=500))
         client.ask(post(unit))
-        eventually(lambda: router.controller.values(CANDIDATE, 1) == (101, 1))
+        eventually(lambda: router.controller.values(CANDIDATE, 1) == (1, 1))
         eventually(lambda: router.controller.batches[-1].scoring_delay > 0.2)
     finally:
         os.kill(scorer, signal.SIGCONT)

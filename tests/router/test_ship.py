@@ -44,6 +44,8 @@ def test_a_batch_is_sent_again_unchanged_until_it_is_acknowledged(router, failur
 def test_a_batch_that_is_refused_counts_as_lost(router, status):
     controller = router.controller
     controller.always(response(status=status))
+    for backend in (router.stable, router.candidate):
+        backend.always(response(status=404))  # It counts at once, with no wait for the scorer.
     for unit in range(10):
         router.post(unit)
     eventually(lambda: router.call(router.worker.stats).counters.lost >= 10)
@@ -58,10 +60,12 @@ def test_what_overflows_while_the_controller_is_down_is_counted(router, limit):
     limit(SEALED_BYTES=3000, BATCH_ROWS=20)
     controller, client = router.controller, router.connect()
     controller.always(response(status=503))
+    for backend in (router.stable, router.candidate):
+        backend.always(response(status=404))  # It counts at once, with no wait for the scorer.
     sent = 0
     while not router.call(router.worker.stats).counters.lost or sent < 500:
         sent += 1
-        assert client.ask(post(sent)).status == 200
+        assert client.ask(post(sent)).status == 404
     assert router.call(router.worker.stats).backlog < 30_000
     controller.respond = controller.store
     evidence = router.evidence()
