@@ -98,7 +98,7 @@ def test_errors_are_bad_events_in_every_arm_and_are_never_fast(router):
 def test_only_the_policys_statuses_are_errors(router):
     router.route(guardrails=[ERRORS | {"errors": {"statuses": ["5xx", 202]}}])
     for status in (200, 202, 404, 503):
-        router.candidate.always(response(status=status))
+        router.candidate.always(response({"score": 1}, status))
         router.post(router.unit(CANDIDATE))
     assert router.evidence().values(CANDIDATE) == (4, 2)
 
@@ -106,7 +106,7 @@ def test_only_the_policys_statuses_are_errors(router):
 def test_a_hung_request_is_enrolled_and_counted_slow_while_it_hangs_and_only_once(router):
     go = threading.Event()
     router.route(threshold=100)
-    router.candidate.respond = lambda peer, request: go.wait(30) and response()
+    router.candidate.respond = lambda peer, request: go.wait(30) and response({"score": 1})
     client = router.connect()
     client.send(post(router.unit(CANDIDATE)))
     eventually(lambda: router.controller.values(CANDIDATE, SLOW) == (1, 1))
