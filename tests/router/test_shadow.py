@@ -46,7 +46,7 @@ def test_shadow_work_is_bounded_in_bytes_and_resumes(router, limit):
     limit(MIRROR_BYTES=2500)
     go = threading.Event()
     router.route(SHADOW)
-    router.candidate.respond = lambda peer, request: go.wait(30) and response()
+    router.candidate.respond = lambda peer, request: go.wait(30) and response({"model": "any"})
     for _ in range(5):
         router.post(body=b"x" * 1000)
     go.set()
@@ -91,8 +91,8 @@ def test_only_discordant_pairs_are_bad_events_and_a_metric_counts_in_both_arms_o
     router, stable, candidate, struck
 ):
     router.route(SHADOW)
-    router.stable.always(response(status=stable))
-    router.candidate.always(response(status=candidate))
+    router.stable.always(response({"model": "any"}, status=stable))
+    router.candidate.always(response({"model": "any"}, status=candidate))
     assert router.post().status == stable
     evidence = router.evidence()
     assert [(s.arm, s.share) for s in evidence.bad_events()] == [(arm, 0.5) for arm in struck]
@@ -152,7 +152,9 @@ def test_two_rankers_lists_are_merged_and_remembered(router, delay):
         assert impression.teams == {"a": CONTROL, "b": CONTROL, "w": CANDIDATE, "x": CANDIDATE}
 
 
-@pytest.mark.parametrize("reply", [None, response(status=500), response({"no": "list"})])
+@pytest.mark.parametrize(
+    "reply", [None, response({"model": "any"}, status=500), response({"no": "list"})]
+)
 def test_a_ranker_that_is_late_or_fails_leaves_stables_list(router, reply):
     interleave(router, "50ms")
     router.candidate.always(reply)
