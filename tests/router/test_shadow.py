@@ -77,6 +77,7 @@ def test_a_shadow_that_is_still_talking_is_not_called_broken(router, limit):
 
     limit(MIRROR_PATIENCE=0.8)
     router.route(SHADOW)
+    router.stable.always(STREAM + chunk(b"data: 1\n\n") + chunk(b""))
     router.candidate.respond = trickle
     router.post()
     eventually(lambda: both(router.controller, SLOW) == ((1, 0), (1, 0)))
