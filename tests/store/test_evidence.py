@@ -103,6 +103,7 @@ MALFORMED = {
     },
     "negative 4xx": {"cohorts": [CohortBatch("canary", [Increment(1, 1, T, [1, 1], -1)])]},
     "delay is NaN": {"scoring_delay": math.nan},
+    "negative calls in flight": {"in_flight": {1: -1}},
     "NUL in an id": {"samples": [sample("a\0")]},
     "no such judge": {"samples": [sample("a", judges=[0])]},
     "no such label": {"predictions": [Prediction("r", "canary", 1, T, 0, {1: 1})]},
@@ -140,6 +141,15 @@ def test_the_scoring_delay_is_the_longest_of_the_live_routers(store):
     stored.ship(10, boot="busy", scoring_delay=30)
     stored.ship(10)
     assert [stored.gather(at).coverage.scoring_delay for at in (10, 20)] == [90, 30]
+
+
+def test_the_calls_in_flight_are_those_of_the_live_routers(store):
+    stored = StoredRun(store)
+    stored.ship(0, boot="gone", in_flight={1: 90})
+    stored.ship(10, boot="busy", in_flight={0: 2, 1: 30})
+    stored.ship(10, in_flight={1: 5})
+    in_flight = [stored.gather(at).coverage.in_flight for at in (10, 20)]
+    assert in_flight == [{0: 2, 1: 125}, {0: 2, 1: 35}]
 
 
 def test_the_stored_sums_are_those_that_folding_in_memory_gives(store):

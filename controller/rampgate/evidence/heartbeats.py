@@ -1,6 +1,7 @@
 """What is known of each router process: where its batches have got to, and what it may hold."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,8 @@ class Heartbeat(Struct):
     behind: float = 0.0
     """The seconds of traffic that it has been unable to deliver, as far as is known."""
     scoring_delay: float = 0.0
+    in_flight: dict[int, int] = {}
+    """The calls that it had open, by arm."""
 
     @property
     def held(self) -> float:
@@ -75,7 +78,7 @@ def after_batch(
     heartbeat = Heartbeat(
         batch.sequence, batch.time, batch.revision, batch.draining, problems,
         requests=float(batch.matched), seconds=SHIP_INTERVAL, batches=1.0, behind=behind,
-        scoring_delay=batch.scoring_delay,
+        scoring_delay=batch.scoring_delay, in_flight=batch.in_flight,
     )  # fmt: skip
     if before and before.serving == batch.run:
         last = before.heartbeat
@@ -102,6 +105,15 @@ def lost_in_silence(routers: Sequence[RouterRecord], run: Run, now: float) -> fl
     """The requests that routers may have held when they fell silent."""
     silent = (router for router in routers if router.serving == run.id and not router.is_live(now))
     return sum((router.heartbeat.held for router in silent), 0.0)
+
+
+def calls_in_flight(routers: Sequence[RouterRecord], run: Run, now: float) -> dict[int, int]:
+    """The run's calls that live routers have open, by arm."""
+    calls: Counter[int] = Counter()
+    for router in routers:
+        if router.serving == run.id and router.is_live(now):
+            calls.update(router.heartbeat.in_flight)
+    return dict(calls)
 
 
 def was_held_up(before: RouterRecord | None, batch: Batch, delay: float) -> bool:

@@ -31,7 +31,7 @@ def check_envelope(batch: Batch, correction: float) -> None:
     _check_ids((batch.boot, batch.run, batch.revision))
     _need(math.isfinite(batch.time + correction), "has a time that is no number")
     _check_counts((batch.sequence, batch.draining, batch.matched, batch.anonymous))
-    _check_counts((batch.lost, batch.shed))
+    _check_counts((batch.lost, batch.shed, *batch.in_flight.values()))
     _need(0 <= batch.scoring_delay < math.inf, "has a scoring delay that is out of range")
 
 

@@ -165,6 +165,7 @@ def _for_look(evidence: RunEvidence, step: settling.SettlingStep, now: float) ->
         backlog=step.behind,
         scoring_delay=max((heartbeat.scoring_delay for heartbeat in live), default=0.0),
         unaccounted=progress.matched - progress.accounted,
+        in_flight=heartbeats.calls_in_flight(routers, evidence.run, now),
         unknown_events=progress.unknown_events,
         reported_seconds=progress.reported_seconds,
     )
