@@ -60,6 +60,12 @@ def test_a_shared_outage_alerts_goes_back_and_rejects_nothing(promoted, previous
     assert serve(promoted).phase == "RolledBack"
 
 
+def test_a_bake_goes_on_while_most_of_its_calls_have_not_ended(promoted):
+    serve(promoted, units=100)
+    assert promoted.look(seconds=1800, in_flight={1: 1700}).state.bake
+    assert not promoted.look(in_flight={1: 20}).state.bake
+
+
 def test_a_few_unlucky_users_are_no_breach(promoted):
     serve(promoted, failing=1, units=4)
     assert promoted.servers == {"v2"}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from rampgate.evidence.builder import BatchBuilder
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import fold
-from rampgate.evidence.look_context import Evidence
+from rampgate.evidence.look_context import Coverage, Evidence
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.scaling import replicas_to_set
 from rampgate.lifecycle.snapshot import Pods, Snapshot
@@ -70,11 +70,12 @@ class ManagedRollout:
         fields = (rollout, policy, self.problem, workloads, self.unready)
         return Snapshot(key, self.status, self.generation, "", *fields)
 
-    def look(self, seconds=1):
+    def look(self, seconds=1, **coverage):
         self.now += seconds
         update = steps.prepare(self.snapshot(), self.now, f"entropy {next(self._numbers)}")
         if run := update.state.measured_run:
-            steps.take_look(update, run, Evidence(cohorts=self.sums.get(run.id, {})))
+            evidence = Evidence(cohorts=self.sums.get(run.id, {}), coverage=Coverage(**coverage))
+            steps.take_look(update, run, evidence)
         # Through JSON, as after a restart.
         self.status = Status.model_validate(steps.finish(update).dump())
         self.history += [e for e in self.status.state.journal if e not in self.history]

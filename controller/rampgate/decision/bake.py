@@ -92,7 +92,12 @@ def watch(bake: Bake, evidence: Evidence, now: float, previous_can_serve: bool) 
 
 
 def is_over(bake: Bake, evidence: Evidence, now: float) -> bool:
-    """Time in which no router was heard does not count, or a bake could pass unseen."""
+    """Time in which no router was heard does not count, or a bake could pass unseen. Nor is it
+    over while most of the promoted version's calls have yet to end."""
+    sums = evidence.cohorts.get(bake_cohort(bake.attempt))
+    ended = sums.endings.get(CANDIDATE, Endings()) if sums else Endings()
+    if evidence.coverage.in_flight.get(CANDIDATE, 0) > ended.total:
+        return False
     heard = evidence.coverage.reported_seconds
     age = now - bake.started_at
     return bake.breach is None and min(age, age if heard is None else heard) >= bake.plan.bake
