@@ -179,15 +179,15 @@ FRAMING = [
     Fault("resets midway", midway("reset")),
     Fault("bad chunk", bad_chunk),
     Fault("length too long", wrong_length(2)),
-    Fault("length too short", wrong_length(0.4), ("known end",)),
+    Fault("length too short", wrong_length(0.4)),
     Fault("closes with no length", closes_with_no_length, ("whole",)),
     Fault("closes a stream with no length", closes_with_no_length, ("last event",)),
     Fault("half a body", ends_early, ("whole",)),
     Fault("half a stream", ends_early, ("last event",)),
     Fault("half an event", ends_within_an_event, ("stream",)),
-    Fault("gzip cut short", compressed(lambda packed: packed[: len(packed) // 2]), ("known end",)),
+    Fault("gzip cut short", compressed(lambda packed: packed[: len(packed) // 2])),
     Fault("gzip corrupt", compressed(lambda packed: packed[:10] + b"\xff" * 40)),
-    Fault("gzip in name only", compressed(gzip.decompress), ("stream",)),
+    Fault("gzip in name only", compressed(gzip.decompress)),
 ]
 _PREDICTIONS = ("drift", "disagreement")
 CONTENT = [
@@ -205,7 +205,7 @@ CONTENT = [
     Fault("empty body", body()),
     Fault("only comments", body(b": ping\n\n", b": ping\n\n"), ("stream",)),
     Fault("null", always(b"null")),
-    Fault("empty object", always(b"{}"), ("usage",)),
+    Fault("empty object", always(b"{}")),
     Fault("null prediction", says(score=None), ("kserve", "whole")),
     Fault("NaN prediction", says(score=math.nan), ("kserve", "whole")),
     Fault("aborted", says(ending="aborted"), ("ending",)),

@@ -171,7 +171,7 @@ def messages(answer):
 
 def messages_stream(answer):
     [message] = messages(answer)
-    usage = {"input_tokens": 10, "output_tokens": answer.tokens and 1}
+    usage = {"input_tokens": 10, "output_tokens": 1}
     begun = message | {"content": [], "stop_reason": None, "usage": usage}
     deltas = ({"type": "text_delta", "text": half} for half in _halves(answer.text))
     ending = {"delta": {"stop_reason": message["stop_reason"]}, "usage": message["usage"]}

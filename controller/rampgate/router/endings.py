@@ -52,7 +52,7 @@ def ending_of(
         return SUCCEEDED
     body = call.body
     content_type = header(call.response_headers, "content-type").lower()
-    compressed = _is_compressed(call)
+    compressed = is_compressed(call)
     kind = kind_of_answer(call.status, content_type, body, compressed)
     kinds.add(call.request.target, kind)
     usual = kinds.is_like_stable(call.request.target, kind)
@@ -65,7 +65,8 @@ def ending_of(
     if is_plain is None or kind in (AnswerKind.REDIRECT, AnswerKind.EMPTY, AnswerKind.BINARY):
         return SUCCEEDED
     streamed = any(name in content_type for name in ("stream", "ndjson", "jsonl"))
-    return SUCCEEDED if not streamed and call.status != 202 and is_plain(body) else IN_BODY
+    needs_reading = streamed or compressed or call.status == 202 or not is_plain(body)
+    return IN_BODY if needs_reading else SUCCEEDED
 
 
 def _cut_short(call: BackendCall) -> CallEnding:
@@ -73,10 +74,10 @@ def _cut_short(call: BackendCall) -> CallEnding:
         return UNREAD
     if call.failure:
         return FAILED
-    if call.pieces and call.status < 300 and (_is_compressed(call) or may_have_ended(call.body)):
+    if call.pieces and call.status < 300 and (is_compressed(call) or may_have_ended(call.body)):
         return IN_BODY
     return ABANDONED
 
 
-def _is_compressed(call: BackendCall) -> bool:
+def is_compressed(call: BackendCall) -> bool:
     return header(call.response_headers, "content-encoding").lower() not in ("", "identity")

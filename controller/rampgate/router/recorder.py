@@ -15,7 +15,7 @@ from rampgate.router.answer_kinds import AnswerKinds
 from rampgate.router.body_tests import is_plain_json, is_plain_prediction
 from rampgate.router.calls import BackendCall
 from rampgate.router.diversion import Diversion
-from rampgate.router.endings import CallEnding, ending_of
+from rampgate.router.endings import CallEnding, ending_of, is_compressed
 from rampgate.router.plain_answers import PlainAnswers, PlainAnswersByPath
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.ship import BatchQueue
@@ -125,6 +125,7 @@ class RunRecorder:
             and call.response is not None
             and call.response.length > 0
             and plain.is_plain(call.body if call.buffer else call.first_piece)
+            and not is_compressed(call)
         )
 
     def ending_of(self, arm: int, call: BackendCall) -> CallEnding:

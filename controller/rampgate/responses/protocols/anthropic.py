@@ -25,6 +25,8 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
         kind = "error" if data.get("error") else data.get("type") or event.name.decode()
         if kind == "message_start":
             message |= data["message"]
+            # The output is counted at the end. The count here only holds its place.
+            message["usage"] = (message["usage"] or {}) | {"output_tokens": None}
         elif kind == "content_block_start":
             blocks[data["index"]] = block = data["content_block"]
             if block.get("text") or block.get("name"):

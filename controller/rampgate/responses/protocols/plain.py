@@ -51,7 +51,8 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
     first = _marks(names[0], documents[0]) if documents[1:] else None
     stream.marks = EndMarks(first, frozenset().union(*closing))
     flags = [each["done"] for each in documents if _is_ollamas(each)]
-    cut_short = isinstance(documents[0], dict) and _is_cut_object(documents[-1])
+    of_objects = isinstance(documents[0], dict) or len(documents) == 1
+    cut_short = of_objects and _is_cut_object(documents[-1])
     stream.finished = not (cut_short or (flags and flags[-1] is False))
     stream.open_ended = not (flags and flags[-1] is True) and documents[-1] != "[DONE]"
 
