@@ -94,6 +94,7 @@ async def test_outcomes_fall_in_their_windows_and_guardrails_windows_keep_time(s
     async with skewed(HALF) as pair:
         models = await asyncio.to_thread(list, map(serve_and_sell, range(30)))
         await until(lambda: pair.evidence().coverage.matched == 30)
+        await until(lambda: pair.evidence().cohorts[CANARY].metrics[1].arm(CANDIDATE).n)
         canary = pair.evidence(later=60).cohorts[CANARY]
         assert canary.metrics[0].arm(CANDIDATE).total == pytest.approx(models.count("v2"))
         assert canary.metrics[1].minute == pytest.approx(time.time() / 60, abs=2)

@@ -150,7 +150,10 @@ def test_after_kill_9_the_run_goes_on_with_the_same_arms_and_each_outcome_once(t
 
 def test_a_candidate_that_hangs_until_its_clients_give_up_is_rolled_back(tmp_path, models):
     policy = POLICY | {"stages": [{"canary": {"percent": 50}}]}
-    models[1].answer = lambda request: time.sleep(5 * (request.json["user"] % 5 == 0)) or {}
+    usual = models[1].answer
+    models[1].answer = lambda request: (
+        time.sleep(5 * (request.json["user"] % 5 == 0)) or usual(request)
+    )
     with Standalone(tmp_path, policy, rollout(models)) as run:
         eventually(lambda: run.status()["stage"]["percent"])
 

@@ -192,4 +192,5 @@ def test_a_router_ships_no_values_for_metrics_that_it_cannot_score(tmp_path):
     counts = {
         tuple(values[::2]) for tally in tallies for _, _, _, values, *_ in tally["increments"]
     }
+    counts.discard((0, 0, 0, 0))  # A request whose answer was still waiting for the scorer.
     assert counts == {(0, 0, 0, 1)}  # The primary, the two that are unknown, and errors.

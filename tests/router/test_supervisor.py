@@ -17,7 +17,7 @@ from rampgate.spec.state import CANDIDATE
 from rampgate.spec.status import Commands, Rollback, Status
 from tests.support.processes import Process, eventually, free_port
 from tests.support.router import KEY, RecordingController, children, status_of, units_in, version
-from tests.support.sockets import Server
+from tests.support.sockets import Server, response
 
 ANY = ("127.0.0.1", 0)
 
@@ -25,6 +25,7 @@ ANY = ("127.0.0.1", 0)
 @pytest.fixture
 def servers():
     controller, backend = RecordingController(), Server()
+    backend.always(response({"score": 1}))
     status = status_of(version("v1", backend.url), version("v2", backend.url))
     yield controller, status, {"x-user-id": next(units_in(status, CANDIDATE))}
     controller.close()

@@ -41,10 +41,11 @@ def suspend_under_traffic(address, status, backend, seconds, impatient):
         return client
 
     with ExitStack() as stack:
+        backend.always(response({"score": 1}))
         assert send(units[0]).read().status == 200
         copies = 2 if status.state.run.plan.stages[0].shadow else 1
         eventually(lambda: len(backend.requests) == copies)
-        backend.respond = lambda peer, request: stopped.wait(30) and response()
+        backend.respond = lambda peer, request: stopped.wait(30) and response({"score": 1})
         patient = [send(unit) for unit in units[:CLIENTS]]
         leaving = [send(unit) for unit in units[CLIENTS : 2 * CLIENTS] if impatient]
         calls = copies * (1 + len(patient) + len(leaving))

@@ -186,7 +186,8 @@ def test_a_client_that_never_reads_is_dropped(router, limit):
     router.candidate.respond = flood
     router.connect().send(post(router.unit(CANDIDATE)))
     eventually(lambda: ended, timeout=20)
-    assert router.evidence().values(CANDIDATE) == (1, 0)
+    endings = router.evidence().endings(CANDIDATE)
+    assert (endings.abandoned, endings.total) == (1, 1)
 
 
 def test_a_head_that_trickles_in_times_out(router, limit):
@@ -233,7 +234,8 @@ def test_a_websocket_is_tunnelled_and_not_mirrored(router):
 
 def test_a_drain_finishes_what_is_in_flight_and_takes_nothing_new(router):
     go = threading.Event()
-    router.candidate.respond = lambda peer, request: go.wait(30) and response(b"late")
+    late = b'{"model": "late"}'
+    router.candidate.respond = lambda peer, request: go.wait(30) and response(late)
     busy, idle = router.connect(), router.connect()
     idle.ask(post(None))
     busy.send(post(router.unit(CANDIDATE)))
@@ -244,7 +246,7 @@ def test_a_drain_finishes_what_is_in_flight_and_takes_nothing_new(router):
         router.connect()
     go.set()
     got = busy.read()
-    assert (got.body, got.headers["connection"]) == (b"late", "close")
+    assert (got.body, got.headers["connection"]) == (late, "close")
     evidence = router.evidence()
     assert evidence.values(CANDIDATE) == (1, 0)
     assert [batch.closing for batch in evidence.batches][-2:] == [False, True]
