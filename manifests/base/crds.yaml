@@ -108,6 +108,46 @@ spec:
                     maxProperties: 64
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
+                  tls:
+                    type: object
+                    properties:
+                      ca:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: 'The authorities to trust in place of the system''s: PEM text, or
+                          a `secret` or `env`.'
+                      cert:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: The client certificate that routers present, with its chain, in the
+                          same forms.
+                      key:
+                        type: object
+                        properties:
+                          secret:
+                            type: object
+                            required:
+                            - name
+                            - key
+                            properties:
+                              name:
+                                type: string
+                                description: A Secret in the rollout's namespace.
+                                minLength: 1
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              key:
+                                type: string
+                                description: The key within it.
+                                maxLength: 253
+                                pattern: ^\.?[A-Za-z0-9_-][A-Za-z0-9._-]*$
+                            description: Read the value from a Secret.
+                          env:
+                            type: string
+                            maxLength: 256
+                            pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                            description: Read the value from the router's environment.
+                        description: That certificate's private key, from a `secret` or `env`.
+                    description: A private authority and a client certificate. With it a `service` is
+                      called over https.
                   path:
                     x-kubernetes-preserve-unknown-fields: true
                     description: 'A prefix rewrite, `{/from: /to}`. A single path goes before each request''s
@@ -116,6 +156,14 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     description: A JSON merge patch for the request's body, such as another `model`.
+                  remove:
+                    type: array
+                    maxItems: 64
+                    items:
+                      type: string
+                      maxLength: 256
+                    description: Request fields to take out before `body` applies, such as `max_tokens`
+                      or `text.format`.
                   systemPrompt:
                     type: string
                     maxLength: 131072
@@ -225,6 +273,46 @@ spec:
                     maxProperties: 64
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
+                  tls:
+                    type: object
+                    properties:
+                      ca:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: 'The authorities to trust in place of the system''s: PEM text, or
+                          a `secret` or `env`.'
+                      cert:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: The client certificate that routers present, with its chain, in the
+                          same forms.
+                      key:
+                        type: object
+                        properties:
+                          secret:
+                            type: object
+                            required:
+                            - name
+                            - key
+                            properties:
+                              name:
+                                type: string
+                                description: A Secret in the rollout's namespace.
+                                minLength: 1
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              key:
+                                type: string
+                                description: The key within it.
+                                maxLength: 253
+                                pattern: ^\.?[A-Za-z0-9_-][A-Za-z0-9._-]*$
+                            description: Read the value from a Secret.
+                          env:
+                            type: string
+                            maxLength: 256
+                            pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                            description: Read the value from the router's environment.
+                        description: That certificate's private key, from a `secret` or `env`.
+                    description: A private authority and a client certificate. With it a `service` is
+                      called over https.
                   path:
                     x-kubernetes-preserve-unknown-fields: true
                     description: 'A prefix rewrite, `{/from: /to}`. A single path goes before each request''s
@@ -233,6 +321,14 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     description: A JSON merge patch for the request's body, such as another `model`.
+                  remove:
+                    type: array
+                    maxItems: 64
+                    items:
+                      type: string
+                      maxLength: 256
+                    description: Request fields to take out before `body` applies, such as `max_tokens`
+                      or `text.format`.
                   systemPrompt:
                     type: string
                     maxLength: 131072
@@ -346,6 +442,46 @@ spec:
                       maxProperties: 64
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
+                    tls:
+                      type: object
+                      properties:
+                        ca:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: 'The authorities to trust in place of the system''s: PEM text,
+                            or a `secret` or `env`.'
+                        cert:
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: The client certificate that routers present, with its chain, in
+                            the same forms.
+                        key:
+                          type: object
+                          properties:
+                            secret:
+                              type: object
+                              required:
+                              - name
+                              - key
+                              properties:
+                                name:
+                                  type: string
+                                  description: A Secret in the rollout's namespace.
+                                  minLength: 1
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                key:
+                                  type: string
+                                  description: The key within it.
+                                  maxLength: 253
+                                  pattern: ^\.?[A-Za-z0-9_-][A-Za-z0-9._-]*$
+                              description: Read the value from a Secret.
+                            env:
+                              type: string
+                              maxLength: 256
+                              pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                              description: Read the value from the router's environment.
+                          description: That certificate's private key, from a `secret` or `env`.
+                      description: A private authority and a client certificate. With it a `service` is
+                        called over https.
                     path:
                       x-kubernetes-preserve-unknown-fields: true
                       description: 'A prefix rewrite, `{/from: /to}`. A single path goes before each request''s
@@ -354,6 +490,14 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                       description: A JSON merge patch for the request's body, such as another `model`.
+                    remove:
+                      type: array
+                      maxItems: 64
+                      items:
+                        type: string
+                        maxLength: 256
+                      description: Request fields to take out before `body` applies, such as `max_tokens`
+                        or `text.format`.
                     systemPrompt:
                       type: string
                       maxLength: 131072
@@ -463,6 +607,46 @@ spec:
                     maxProperties: 64
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
+                  tls:
+                    type: object
+                    properties:
+                      ca:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: 'The authorities to trust in place of the system''s: PEM text, or
+                          a `secret` or `env`.'
+                      cert:
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: The client certificate that routers present, with its chain, in the
+                          same forms.
+                      key:
+                        type: object
+                        properties:
+                          secret:
+                            type: object
+                            required:
+                            - name
+                            - key
+                            properties:
+                              name:
+                                type: string
+                                description: A Secret in the rollout's namespace.
+                                minLength: 1
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              key:
+                                type: string
+                                description: The key within it.
+                                maxLength: 253
+                                pattern: ^\.?[A-Za-z0-9_-][A-Za-z0-9._-]*$
+                            description: Read the value from a Secret.
+                          env:
+                            type: string
+                            maxLength: 256
+                            pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                            description: Read the value from the router's environment.
+                        description: That certificate's private key, from a `secret` or `env`.
+                    description: A private authority and a client certificate. With it a `service` is
+                      called over https.
                   path:
                     x-kubernetes-preserve-unknown-fields: true
                     description: 'A prefix rewrite, `{/from: /to}`. A single path goes before each request''s
@@ -471,6 +655,14 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     description: A JSON merge patch for the request's body, such as another `model`.
+                  remove:
+                    type: array
+                    maxItems: 64
+                    items:
+                      type: string
+                      maxLength: 256
+                    description: Request fields to take out before `body` applies, such as `max_tokens`
+                      or `text.format`.
                   systemPrompt:
                     type: string
                     maxLength: 131072
@@ -1166,6 +1358,16 @@ spec:
                       type: string
                       maxLength: 2048
                       pattern: ^/[!-~]*$
+                  models:
+                    type: array
+                    minItems: 1
+                    maxItems: 64
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    description: Only requests for these models take part, or are rewritten; `*` stands
+                      for any text.
                 description: The requests that take part. The rest go to stable, never mirrored or counted.
               method:
                 type: string

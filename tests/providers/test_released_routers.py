@@ -20,7 +20,27 @@ STORED = {path.stem: json.loads(path.read_text())["status"] for path in GOLDEN.g
 
 COUNTS = {"events": "sum:a{b:{{name}}}.as_count()", "total": "sum:c{b:{{name}}}.as_count()"}
 BY_UNIT = {"name": "a", "errors": {}, "margin": "1pp", "per": "unit"}
+TLS = {"ca": {"secret": {"name": "ca", "key": "ca.crt"}}}
+BACKEND = {"name": "v9", "url": "https://v9.test"}
+BACKEND_FIELDS = {"tls": TLS, "remove": ["max_tokens", "text.format"]}
+VERSIONS = ("serving", "passthrough", "run.control", "run.candidate")
+VERSION_LISTS = ("earlier", "dismissed", "run.challengers")
+
+
+def version(**fields):
+    return {"backend": BACKEND | fields, "identity": "9"}
+
+
 EXAMPLES = {
+    **{
+        f"{place}.backend.{name}": {
+            place: version(**{name: value}) if place in VERSIONS else [version(**{name: value})]
+        }
+        for place in VERSIONS + VERSION_LISTS
+        for name, value in BACKEND_FIELDS.items()
+    },
+    "match.models": {"match": {"models": ["small"]}},
+    "run.plan.match.models": {"run.plan.match": {"models": ["small"]}},
     "run.plan.bake": {"run.plan.bake": "1h"},
     "run.plan.primary.per": {"run.plan.primary": BY_UNIT},
     "run.plan.guardrails.per": {"run.plan.guardrails": [BY_UNIT]},

@@ -66,7 +66,7 @@ def _request(backend: Backend) -> tuple[object, ...]:
     if isinstance(backend.path, str):
         prefix += backend.path.rstrip("/")
     headers = {name.lower(): value for name, value in backend.headers.items()}
-    return prefix, rewrites, backend.body or {}, backend.system_prompt, headers
+    return prefix, rewrites, backend.patch, headers
 
 
 def _twins_of_stable(rollout: RolloutSpec) -> Iterator[str]:
@@ -85,8 +85,10 @@ def router_work(backend: Backend) -> list[str]:
     fields = {
         "url": backend.url,
         "headers": backend.headers,
+        "tls": backend.tls,
         "path": backend.path,
         "body": backend.body,
+        "remove": backend.remove,
         "systemPrompt": backend.system_prompt is not None,
     }
     return [name for name, value in fields.items() if value]

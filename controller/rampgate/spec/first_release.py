@@ -4,6 +4,9 @@ Its routers go on running during an upgrade. They ignore an unknown field of a `
 in a plan, a backend, a unit or a match makes them drop the whole state, and with it a rollback.
 So those are stored in that release's vocabulary alone, which is listed here and never grows. A
 field of the record that this would change is stored a second time, whole, under `additions`.
+
+What such a router cannot see must do no harm. It gets `remove` as nulls in `body`. Where it would
+call a candidate wrongly, the candidate needs a header that no router can read, so stable serves.
 """
 
 import re
@@ -12,6 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rampgate.spec.backend import Backend
 from rampgate.spec.base import digest
 from rampgate.spec.metrics import Metric, Primary
 from rampgate.spec.policy import PolicySpec
@@ -89,6 +93,7 @@ _STAND_IN_PRIMARY = {
     "better": "higher",
     "effect": "1pp",
 }
+_UNREADABLE_HEADER = {"x-router-upgrade": {"env": "RAMPGATE_UPGRADE_THIS_ROUTER"}}
 _WINDOW_START = re.compile(r"stage/(.+)/(\d+)/start")
 
 
@@ -104,7 +109,19 @@ def additions_apart(record: BaseModel, dumped: dict[str, Any]) -> dict[str, Any]
             dumped[name] = _released_form(getattr(record, name), dumped[name])
         else:
             del dumped[name]
+    if type(record).__name__ == "Run":
+        _withhold_candidates(record, dumped)
     return dumped | {"additions": additions} if additions else dumped
+
+
+def _withhold_candidates(run: Any, dumped: dict[str, Any]) -> None:
+    """Without `tls` a sound candidate would be rolled back, and without `match.models` it would
+    get the calls for other models."""
+    forms = (dumped["candidate"], *dumped.get("challengers", ()))
+    for version, form in zip(run.arms[1:], forms, strict=True):
+        if version.backend.tls or run.plan.match.models:
+            form.setdefault("additions", {"backend": form["backend"]})
+            form["backend"] = form["backend"] | {"headers": _UNREADABLE_HEADER}
 
 
 def additions_restored(stored: dict[str, Any]) -> dict[str, Any]:
@@ -157,7 +174,21 @@ def _released_form(value: object, dumped: Any) -> Any:
     }
     if isinstance(value, PolicySpec):
         _stop_requiring_stand_ins(value, form["stages"])
+    if isinstance(value, Backend) and value.remove:
+        form["body"] = _with_nulls(value.body or {}, value.remove)
     return form
+
+
+def _with_nulls(body: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
+    patch = deepcopy(body)
+    for field in fields:
+        *parents, name = field.split(".")
+        place: Any = patch
+        for parent in parents:
+            place = place.setdefault(parent, {}) if isinstance(place, dict) else None
+        if isinstance(place, dict):
+            place.setdefault(name, None)
+    return patch
 
 
 def _needs_stand_in(metric: Metric) -> bool:

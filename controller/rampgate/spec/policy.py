@@ -24,6 +24,7 @@ from rampgate.spec.stages import VERDICT_PERCENT, Stage, check_order
 
 ProtocolName = Literal["json", "openai", "anthropic", "kserve"]
 Method = Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "QUERY"]
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
 SHORTEST_INTERVAL = 0.1
 
 
@@ -49,6 +50,8 @@ class Match(Model):
     """The methods that take part."""
     paths: tuple[UrlPath, ...] = Field((), max_length=64)
     """The paths that take part; `*` stands for any text. Default: the protocol's own."""
+    models: Annotated[tuple[ModelName, ...], Field(min_length=1, max_length=64)] | None = None
+    """Only requests for these models take part, or are rewritten; `*` stands for any text."""
 
 
 class CaptureSettings(Model):
