@@ -177,7 +177,7 @@ spec:
                     x-kubernetes-int-or-string: true
                     pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                     x-kubernetes-validations:
-                    - rule: type(self) == string || self == 0
+                    - rule: type(self) in [string] || int(self) == 0
                       message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                   prices:
                     type: object
@@ -342,7 +342,7 @@ spec:
                     x-kubernetes-int-or-string: true
                     pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                     x-kubernetes-validations:
-                    - rule: type(self) == string || self == 0
+                    - rule: type(self) in [string] || int(self) == 0
                       message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                   prices:
                     type: object
@@ -512,7 +512,7 @@ spec:
                       x-kubernetes-int-or-string: true
                       pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                       x-kubernetes-validations:
-                      - rule: type(self) == string || self == 0
+                      - rule: type(self) in [string] || int(self) == 0
                         message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                     prices:
                       type: object
@@ -676,7 +676,7 @@ spec:
                     x-kubernetes-int-or-string: true
                     pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                     x-kubernetes-validations:
-                    - rule: type(self) == string || self == 0
+                    - rule: type(self) in [string] || int(self) == 0
                       message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                   prices:
                     type: object
@@ -846,7 +846,7 @@ spec:
                 x-kubernetes-int-or-string: true
                 pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                 x-kubernetes-validations:
-                - rule: type(self) == string || self == 0
+                - rule: type(self) in [string] || int(self) == 0
                   message: needs a unit, as in 500ms, 90s, 1h30m or 7d
               notify:
                 type: array
@@ -1464,7 +1464,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                         x-kubernetes-validations:
-                        - rule: type(self) == string || self == 0
+                        - rule: type(self) in [string] || int(self) == 0
                           message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                       aggregate:
                         type: string
@@ -1515,7 +1515,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                         x-kubernetes-validations:
-                        - rule: type(self) == string || self == 0
+                        - rule: type(self) in [string] || int(self) == 0
                           message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                     description: The prediction against ground truth that is reported later.
                   response:
@@ -1779,7 +1779,7 @@ spec:
                     x-kubernetes-int-or-string: true
                     pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                     x-kubernetes-validations:
-                    - rule: type(self) == string || self == 0
+                    - rule: type(self) in [string] || int(self) == 0
                       message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                   covariate:
                     type: string
@@ -1888,7 +1888,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         aggregate:
                           type: string
@@ -1939,7 +1939,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                       description: The prediction against ground truth that is reported later.
                     response:
@@ -2236,7 +2236,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         require:
                           type: array
@@ -2456,7 +2456,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         require:
                           type: array
@@ -2479,7 +2479,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                       description: Mirror live requests to the candidate. No user sees its answers.
                     interleave:
@@ -2494,7 +2494,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         require:
                           type: array
@@ -2531,7 +2531,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         wait:
                           description: How long after stable's answer the candidate's may come.
@@ -2539,7 +2539,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                       description: Merge two rankers' lists, and count whose items are chosen.
                     bandit:
@@ -2553,7 +2553,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         require:
                           type: array
@@ -2582,7 +2582,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         require:
                           type: array
@@ -2609,7 +2609,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         require:
                           type: array
@@ -2630,7 +2630,7 @@ spec:
                           x-kubernetes-int-or-string: true
                           pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                           x-kubernetes-validations:
-                          - rule: type(self) == string || self == 0
+                          - rule: type(self) in [string] || int(self) == 0
                             message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                         require:
                           type: array
@@ -2659,7 +2659,7 @@ spec:
                 x-kubernetes-int-or-string: true
                 pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                 x-kubernetes-validations:
-                - rule: type(self) == string || self == 0
+                - rule: type(self) in [string] || int(self) == 0
                   message: needs a unit, as in 500ms, 90s, 1h30m or 7d
               deadline:
                 description: When an undecided run stops.
@@ -2667,7 +2667,7 @@ spec:
                 x-kubernetes-int-or-string: true
                 pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                 x-kubernetes-validations:
-                - rule: type(self) == string || self == 0
+                - rule: type(self) in [string] || int(self) == 0
                   message: needs a unit, as in 500ms, 90s, 1h30m or 7d
               bake:
                 description: How long after a promotion the errors guardrails go on acting. 0s turns that
@@ -2676,7 +2676,7 @@ spec:
                 x-kubernetes-int-or-string: true
                 pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                 x-kubernetes-validations:
-                - rule: type(self) == string || self == 0
+                - rule: type(self) in [string] || int(self) == 0
                   message: needs a unit, as in 500ms, 90s, 1h30m or 7d
               capture:
                 type: object
@@ -2693,7 +2693,7 @@ spec:
                     x-kubernetes-int-or-string: true
                     pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                     x-kubernetes-validations:
-                    - rule: type(self) == string || self == 0
+                    - rule: type(self) in [string] || int(self) == 0
                       message: needs a unit, as in 500ms, 90s, 1h30m or 7d
                   redact:
                     type: array

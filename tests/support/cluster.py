@@ -26,8 +26,9 @@ ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts")
 
 
 class ControlPlane:
-    def __init__(self, folder):
+    def __init__(self, folder, version=None):
         self.folder = folder
+        self.version = version
         self.port, self._etcd_url = free_port(), f"http://127.0.0.1:{free_port()}"
         self._etcd = self._server = None
         self._authority = trustme.CA()
@@ -66,7 +67,7 @@ class ControlPlane:
     def start(self):
         """Start the API server. After `stop`, it comes back with the same address and objects."""
         self._server = Process(
-            program("kube-apiserver"),
+            program("kube-apiserver", self.version),
             f"--etcd-servers={self._etcd_url}",
             f"--secure-port={self.port}",
             "--bind-address=127.0.0.1",
@@ -106,7 +107,7 @@ class ControlPlane:
     def run(self, *arguments, kubeconfig=None, stdin=None):
         """Run kubectl, whatever comes of it."""
         config = [f"--kubeconfig={kubeconfig or self.kubeconfig}", f"--cache-dir={self.folder}"]
-        command = [program("kubectl"), *config, *map(str, arguments)]
+        command = [program("kubectl", self.version), *config, *map(str, arguments)]
         return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=200)
 
     def kubectl(self, *arguments, **options):

@@ -12,10 +12,13 @@ from rattler import VirtualPackage, install, solve
 # Not under a home folder: PostgreSQL runs as `nobody` when the tests run as root.
 TOOLS = Path(os.environ.get("RAMPGATE_TOOLS", f"{tempfile.gettempdir()}/rampgate-{os.getuid()}"))
 
+OLDEST_KUBERNETES = "1.30"
+NEWEST_KUBERNETES = "1.34"
+
 PACKAGES = {
     "etcd": "etcd",
-    "kube-apiserver": "kubernetes-server 1.34.*",
-    "kubectl": "kubernetes-client 1.34.*",
+    "kube-apiserver": f"kubernetes-server {NEWEST_KUBERNETES}.*",
+    "kubectl": f"kubernetes-client {NEWEST_KUBERNETES}.*",
     "postgres": "postgresql",
     "initdb": "postgresql",
     "pg_ctl": "postgresql",
@@ -24,9 +27,13 @@ PACKAGES = {
 }
 
 
-def program(name):
+def program(name, version=None):
+    """`version`, such as 1.30, asks for another than the usual one."""
     package = PACKAGES[name]
     prefix = TOOLS / package.split()[0]
+    if version and not package.endswith(f" {version}.*"):
+        package = f"{prefix.name} {version}.*"
+        prefix = TOOLS / f"{prefix.name}-{version}"
     TOOLS.mkdir(parents=True, exist_ok=True)
     with open(f"{prefix}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -45,3 +52,5 @@ async def _install(package, prefix):
 if __name__ == "__main__":
     for name in PACKAGES:
         program(name)
+    for name in ("kube-apiserver", "kubectl"):
+        program(name, OLDEST_KUBERNETES)

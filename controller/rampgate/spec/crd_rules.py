@@ -32,7 +32,11 @@ DURATION = {
     "x-kubernetes-int-or-string": True,
     "pattern": r"^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$",
     "x-kubernetes-validations": [
-        _rule("type(self) == string || self == 0", "needs a unit, as in 500ms, 90s, 1h30m or 7d")
+        # Before Kubernetes 1.34, `==` on such a field is priced as on a string of megabytes.
+        _rule(
+            "type(self) in [string] || int(self) == 0",
+            "needs a unit, as in 500ms, 90s, 1h30m or 7d",
+        )
     ],
 }
 _COUNTERS = " || ".join(f"has(self.{name}) && !has(self.{name}.query)" for name in PROVIDER_FIELDS)
