@@ -9,6 +9,7 @@ from itertools import islice
 import pytest
 
 from rampgate.router import limits
+from rampgate.router.trip import BUDGET
 from rampgate.spec.state import CANDIDATE, CONTROL
 from tests.support.processes import eventually
 from tests.support.router import ERRORS, units_in
@@ -73,5 +74,9 @@ def test_a_candidate_that_dies_inside_a_200_trips_while_the_scorer_is_overloaded
     eventually(lambda: router.controller.endings(CANDIDATE).succeeded)
     send(300)
     router.candidate.always(BAD)
+    while not router.controller.endings(CANDIDATE).failed:
+        send(1)
+    before = len(router.candidate.requests)
     eventually(lambda: send(50) or router.worker.stats().tripped)
     assert router.worker.stats().counters.trips == 1
+    assert len(router.candidate.requests) - before <= BUDGET

@@ -11,13 +11,14 @@ from rampgate.router import limits
 from rampgate.router.answer_kinds import AnswerKind
 from rampgate.router.calls import BackendCall
 from rampgate.router.ended_exchange import EndedExchange
-from rampgate.router.endings import SUCCEEDED, CallEnding
+from rampgate.router.endings import SUCCEEDED, UNREAD, CallEnding
 from rampgate.router.exchange import HttpError, header
 from rampgate.router.recorder import ExchangeKey, RunRecorder
 from rampgate.routing import BASELINE
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED
 
 _DRAW_INTERVAL = 0.1
+_ABOUT_THE_CALLER = (401, 403, 429)
 _DATA = AnswerKind.DATA
 
 
@@ -117,6 +118,8 @@ class ExchangeObserver(Struct, eq=False):
     def _record(self) -> None:
         recorder, calls = self.recorder, self._calls()
         endings = {arm: recorder.ending_of(arm, call) for arm, call in calls.items()}
+        if self._is_refused_as_anonymous():
+            endings[self.arm] = UNREAD
         exchange = EndedExchange(
             recorder,
             self._key(),
@@ -135,8 +138,14 @@ class ExchangeObserver(Struct, eq=False):
                 exchange.weight = recorder.scoring.weight_of(self.live.request.id)
         submitted = self._submit(exchange)
         # A trip must not wait on a scorer that is stuck, and what is unread is no plain failure.
-        if not (submitted and exchange.in_body) or recorder.scoring.delay > limits.SCORING_DELAY:
+        stuck = recorder.scoring.delay > limits.SCORING_DELAY and not recorder.reads_candidate
+        if not (submitted and exchange.in_body) or stuck:
             exchange.tell_trip(endings[self.arm])
+
+    def _is_refused_as_anonymous(self) -> bool:
+        """Any version would refuse it, and the run measured none like it."""
+        anonymous = self.recorder.counts_anonymous and self.unit_id == self.live.request.id
+        return anonymous and self.live.status in _ABOUT_THE_CALLER
 
     def _submit(self, exchange: EndedExchange) -> bool:
         """Whether the scorer will read it. An answer that its sample leaves out takes the plain
@@ -154,7 +163,8 @@ class ExchangeObserver(Struct, eq=False):
                 plain.expect(scores.usual_field)
             exchange.count_scored(scores, size)
 
-        return needed and recorder.score(self._exchange(skipped), on_scored)
+        urgent = bool(self.ticket) and recorder.reads_candidate
+        return needed and recorder.score(self._exchange(skipped), on_scored, urgent)
 
     def _needs_scoring(self, exchange: EndedExchange) -> bool:
         recorder = self.recorder

@@ -48,6 +48,9 @@ class RunRecorder:
         self.run_id = run.id
         self.compared_run = run.id.removesuffix(BAKE_SUFFIX)
         """A bake sees none of stable's answers, so it goes by those of the run that promoted."""
+        self.counts_anonymous = run.id != self.compared_run and run.plan.unit.request is None
+        """In a bake the promoted version serves requests with no unit id, which it never met in
+        its run. Each is then a unit of its own."""
         self.queue = queue
         self.plan = run.plan
         self.scoring = scoring
@@ -138,7 +141,7 @@ class RunRecorder:
             return False
         self._next_ordinary = now + 1
         self._ordinary_wanted = max(self._ordinary_wanted - 1, 0)
-        return len(self.scoring.jobs) < 2 * _ORDINARY_ANSWERS
+        return self.scoring.jobs < 2 * _ORDINARY_ANSWERS
 
     def add_endings(
         self, key: ExchangeKey, endings: Mapping[int, CallEnding], were_unread: bool = False

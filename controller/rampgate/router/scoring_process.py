@@ -24,6 +24,7 @@ from rampgate.metrics.exchange import Exchange, Scores
 from rampgate.responses.usual import UsualAnswersByPath
 from rampgate.router import limits
 from rampgate.router.ipc import frame, read_frame, read_frame_from
+from rampgate.router.trip import BUDGET
 from rampgate.scoring.scorer import Scorer
 
 _MODULE = "rampgate.router.scoring_process"
@@ -40,6 +41,11 @@ _THINNEST = 4
 """The sample is not thinned below about this part of what the scorer can take. Otherwise one
 answer could outweigh all the others."""
 
+_WRITTEN_AHEAD = 0.02
+_MOST_WRITTEN = 256
+"""The seconds of work, and the exchanges, that the scorer is given ahead. The rest wait here, where
+one that a trip needs can pass them."""
+
 OnScored = Callable[[Scores | None, int], None]
 """Takes the scores, or None if the exchange hung or killed the scorer, and their size in bytes."""
 
@@ -55,8 +61,12 @@ class _Job(NamedTuple):
 
 class ScoringProcess:
     def __init__(self) -> None:
-        self.jobs: deque[_Job] = deque()
+        self._written: deque[_Job] = deque()
         """The first is the one being scored."""
+        self._urgent: deque[_Job] = deque()
+        self._queued: deque[_Job] = deque()
+        self.jobs = 0
+        """How many those three hold."""
         self.problem: str | None = None
         self._size = 0
         self._task: asyncio.Task[None] | None = None
@@ -78,7 +88,8 @@ class ScoringProcess:
     @property
     def delay(self) -> float:
         """For how long the oldest exchange has been waiting."""
-        return monotonic() - self.jobs[0].submitted if self.jobs else 0.0
+        firsts = [jobs[0].submitted for jobs in (self._written, self._urgent, self._queued) if jobs]
+        return monotonic() - min(firsts) if firsts else 0.0
 
     def weight_of(self, request_id: bytes) -> int:
         """How many requests this one stands for in the sample, or 0 if it is not in it. That
@@ -88,9 +99,9 @@ class ScoringProcess:
         self._rate_at = now
         # The average is slow to learn of costly exchanges, and two in a row are warning enough.
         cost = max(self._cost, min(self._last_cost, self._time_on_first(now)))
-        for_delay = _halvings((len(self.jobs) - self._extras) * cost / limits.SCORING_DELAY)
+        for_delay = _halvings((self.jobs - self._extras) * cost / limits.SCORING_DELAY)
         enough = int(_THINNEST * self._rate * cost).bit_length()
-        fill = max(len(self.jobs) / limits.SCORING_JOBS, self._size / limits.SCORING_BYTES)
+        fill = max(self.jobs / limits.SCORING_JOBS, self._size / limits.SCORING_BYTES)
         weight = 1 << max(min(for_delay, enough), _halvings(fill))
         if hash(request_id) % weight:
             self._left_out = request_id
@@ -98,7 +109,9 @@ class ScoringProcess:
         return weight
 
     def _time_on_first(self, now: float) -> float:
-        return now - max(self.jobs[0].submitted, self._free_since) if self.jobs else 0.0
+        if not self._written:
+            return self.delay
+        return now - max(self._written[0].submitted, self._free_since)
 
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._keep_running())
@@ -108,24 +121,35 @@ class ScoringProcess:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    def submit(self, plan: bytes, exchange: Exchange, on_scored: OnScored) -> bool:
-        """False if there is no room for it."""
-        if len(self.jobs) >= limits.SCORING_JOBS or self._size > limits.SCORING_BYTES:
+    def submit(
+        self, plan: bytes, exchange: Exchange, on_scored: OnScored, urgent: bool = False
+    ) -> bool:
+        """False if there is no room for it. An urgent one goes before those that are queued."""
+        if self.jobs >= limits.SCORING_JOBS or self._size > limits.SCORING_BYTES:
             return False
         is_extra = exchange.request.encode() == self._left_out
-        if is_extra and self._extras * self._extra_cost >= limits.SCORING_DELAY / 4:
+        passes = urgent and len(self._urgent) < BUDGET
+        if is_extra and not passes and self._extras * self._extra_cost >= limits.SCORING_DELAY / 4:
             return False
         self._extras += is_extra
         message = frame(_EXCHANGE + msgspec.msgpack.encode(exchange))
         job = _Job(plan, message, on_scored, monotonic(), is_extra)
-        self.jobs.append(job)
+        (self._urgent if passes else self._queued).append(job)
+        self.jobs += 1
         self._size += len(job.frame)
         self.start()
-        self._write(job)
+        self._feed()
         return True
 
-    def _write(self, job: _Job) -> None:
-        if self._pipe and not self._pipe.is_closing():
+    def _feed(self) -> None:
+        cost = max(self._cost, self._last_cost, _WRITTEN_AHEAD / _MOST_WRITTEN)
+        ahead = max(_WRITTEN_AHEAD / cost, 2)
+        while self._pipe and not self._pipe.is_closing() and len(self._written) < ahead:
+            jobs = self._urgent or self._queued
+            if not jobs:
+                return
+            job = jobs.popleft()
+            self._written.append(job)
             if job.plan is not self._plan:
                 self._plan = job.plan
                 self._pipe.write(frame(_PLAN + job.plan))
@@ -154,15 +178,17 @@ class ScoringProcess:
             self._plan = b""
             self.problem = None
             self._free_since = monotonic()
-            for job in self.jobs:
-                self._write(job)
+            self._feed()
             while (data := await read_frame(process.stdout)) is not None:
                 self._finish(_decoded(data), len(data))
+                self._feed()
             log.warning("the scorer hung or died; the answer that it had counts as unreadable")
-            if self.jobs:
+            if self._written:
                 self._finish(None, 0)
         finally:
             self._pipe = None
+            self._queued.extendleft(reversed(self._written))
+            self._written.clear()
             if process.returncode is None:
                 process.kill()
             await process.wait()
@@ -170,7 +196,8 @@ class ScoringProcess:
     def _finish(self, scores: Scores | None, size: int) -> None:
         now = monotonic()
         cost = min(self._time_on_first(now), _LONGEST_COST)
-        job = self.jobs.popleft()
+        job = self._written.popleft()
+        self.jobs -= 1
         self._size -= len(job.frame)
         if job.is_extra:
             self._extras -= 1
