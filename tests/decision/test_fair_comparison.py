@@ -84,6 +84,21 @@ def test_a_script_that_gets_only_4xx_is_set_aside_and_named():
     assert f"One caller, unit {service.heavy:016x}, makes" in seen.warnings[0]
 
 
+@pytest.mark.parametrize(("client_errors", "failing_units"), [(False, 2), (True, 3)])
+def test_one_units_4xx_is_no_evidence_for_the_exact_test(client_errors, failing_units):
+    """It may be a script that has yet to send enough to be seen to dominate."""
+    service = SimulatedService(plan_of(canary(1, "1h"), canary(50)), errors=rates(0, 1))
+    service.client_errors = client_errors
+    service.reach(0, requests=0)
+    arms = service.arms_of(np.arange(5000))
+    service.serve(np.flatnonzero(arms != 1))
+    rolled_back = []
+    for unit in np.flatnonzero(arms == 1)[:failing_units]:
+        service.serve(np.array([unit]))
+        rolled_back.append(service.look().decision == "rollback")
+    assert rolled_back == [False] * (failing_units - 1) + [True]
+
+
 def test_a_large_customer_whom_only_the_candidate_fails_holds_the_run():
     seen = WithHeavyCaller(plan_of(), 1, heavy=rates(0, 1), others=rates(0)).until(steps=20)
     assert (seen.decision, seen.reason, seen.alert) == ("hold", "DominantUnit", True)

@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 
+from rampgate.evidence.batch import CohortBatch
+from rampgate.evidence.cohort_sums import CohortSums
+from rampgate.evidence.fold import fold
 from rampgate.evidence.look_context import PreflightProgress
 from rampgate.routing import CANARY, allocation_of
 from rampgate.spec.state import UNENROLLED
@@ -216,3 +219,27 @@ def test_a_shadow_stage_that_requires_a_fixed_primary_waits_only_for_its_units()
     service = SimulatedService(plan, helpful=rates(0.4, 0.6), errors=rates(0))
     assert "needed in each arm are in for helpful" in service.until(steps=3).message
     assert service.until(steps=40).decision == "promote"
+
+
+def leave_out(service, **counts):
+    sums = service.evidence.cohorts.setdefault("stage-0", CohortSums.empty(service.plan))
+    fold(sums, CohortBatch("stage-0", left_out=counts), {})
+
+
+def test_a_shadow_whose_requests_are_all_left_out_holds_and_says_why():
+    service = SimulatedService(plan_of(shadow(), canary(50)), errors=rates(0))
+    service.reach(0, requests=0)
+    leave_out(service, acts=150)
+    seen = service.until(requests=0, steps=5)
+    assert seen.decision == "hold"
+    assert "all 150 sampled requests write, act or name stored state" in seen.message
+
+
+def test_status_says_how_many_requests_were_left_out():
+    service = SimulatedService(plan_of(shadow(), canary(50)), errors=rates(0))
+    service.reach(0, requests=0)
+    leave_out(service, acts=150, namesState=1)
+    assert (
+        "The comparison leaves out 150 requests, because a copy would write or act, and 1 request, "
+        "because only one model holds the stored state that is named."
+    ) in service.reach(1).warnings

@@ -75,6 +75,7 @@ def windows_of(windows, with_firsts=True):
 def assert_same(ours, live):
     assert ours.enrolled == {CONTROL: 0, CANDIDATE: 0} | live.enrolled
     assert ours.endings == live.endings
+    assert ours.client_errors == live.client_errors
     assert counted(ours.abandoned.bad_events) == counted(live.abandoned.bad_events)
     for part in ("windows", "closed"):
         ours_left, live_left = (getattr(each.abandoned, part) for each in (ours, live))

@@ -65,6 +65,8 @@ def find(
     if comparison.mirrored:
         return test.on_pairs(result.sums, kind.differs_by_nature)
     earlier = result.control if comparison.earlier else None
+    if kind.counts_failures and comparison.sums:
+        test.may_have_script = result.arm in comparison.sums.client_errors
     breach = test.on_split(result.sums, earlier, comparison.matched)
     if breach is None and kind.counts_failures and comparison.sums:
         cohort = comparison.sums
@@ -104,6 +106,9 @@ class _BreachTest:
     result: MetricResult
     margin: float
     alpha: float
+    may_have_script: bool = False
+    """Some of the arm's failures had a 4xx status. One broken script can bring those about, long
+    before it has sent enough to be seen to dominate."""
 
     def on_split(self, sums: MetricSums, earlier: Sums | None, matched: bool) -> Breach | None:
         """`earlier` is the control of an earlier stage, where stable serves nobody."""
@@ -256,6 +261,7 @@ class _BreachTest:
             unit.y < unit.n if metric.higher_is_better else unit.y > 0
             for unit in self.result.dominant.get(arm, ())
         )
+        set_aside = max(set_aside, self.may_have_script)
         events: list[Events] = []
         for share, by_arm in sorted(bad_events.items()):
             own = by_arm.get(arm, 0)

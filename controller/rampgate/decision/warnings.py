@@ -1,14 +1,17 @@
 """Warnings: what a person should know about a run, though it changes no decision."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rampgate.evidence.look_context import Coverage, LookContext
+from rampgate.evidence.batch import ACTS, NAMES_STATE
+from rampgate.evidence.look_context import Evidence, LookContext
 from rampgate.facts.remarks import (
     AnonymousRequests,
     BreachOnlyWarns,
     OutcomesUnmatched,
     PartlyUnread,
     Remark,
+    RequestsLeftOut,
     RouterProblem,
     UnitDominates,
     UnknownEvents,
@@ -24,13 +27,19 @@ _MANY_ANONYMOUS = 0.1
 _MANY_UNREAD = 0.01
 
 
-def about_traffic(coverage: Coverage) -> Iterator[Remark]:
+def about_traffic(evidence: Evidence) -> Iterator[Remark]:
+    coverage = evidence.coverage
     enough = coverage.matched >= LEAST_UNITS / 5
     if enough and coverage.anonymous > _MANY_ANONYMOUS * coverage.matched:
         yield AnonymousRequests(coverage.anonymous / coverage.matched)
     yield from map(RouterProblem, coverage.problems)
     if coverage.unknown_events:
         yield UnknownEvents(coverage.unknown_events)
+    left_out: Counter[str] = Counter()
+    for cohort in evidence.cohorts.values():
+        left_out.update(cohort.left_out)
+    if left_out:
+        yield RequestsLeftOut(left_out[ACTS], left_out[NAMES_STATE])
 
 
 def about_metrics(context: LookContext, results: Sequence[MetricResult]) -> Iterator[Remark]:

@@ -18,6 +18,11 @@ CORRECTION_HEADER = "x-rampgate-clock"
 """The seconds to add to a batch's times. It is not in the batch, which may have been sealed
 before its router first heard the time."""
 
+ACTS = "acts"
+"""A request was not mirrored, because it is known to write or to act."""
+NAMES_STATE = "namesState"
+"""A request names stored state, which the other model may not hold."""
+
 _WIRE_NAMES = {"cohorts": "tallies", "bad_events": "strikes"}
 """The fields that go by another name on the wire."""
 BIN_WIDTH = math.log(1.01)
@@ -110,6 +115,8 @@ class CohortBatch(Struct, rename=_WIRE_NAMES):
     """By arm."""
     abandoned: list[BadEvent] = []
     """Each unit's first abandoned request. Their `metric` is 0, and means nothing."""
+    left_out: dict[str, int] = {}
+    """Requests that cannot be compared, by cause: `ACTS` or `NAMES_STATE`."""
 
 
 class Prediction(Struct, array_like=True):

@@ -19,7 +19,7 @@ class CohortBuilder:
 
     __slots__ = (
         "_abandoned", "_bad_events", "_cohort", "_increments", "_keep_times", "_metrics",
-        "_unenrolled", "_zeros", "endings", "histograms", "requests", "unreadable",
+        "_unenrolled", "_zeros", "endings", "histograms", "left_out", "requests", "unreadable",
     )  # fmt: skip
 
     def __init__(self, cohort: Cohort, metrics: Sequence[Metric], keep_times: bool) -> None:
@@ -33,6 +33,7 @@ class CohortBuilder:
         # Whole numbers take one byte on the wire, and floats nine.
         self._zeros: list[float] = [0] * (2 * len(metrics))
         self.requests: dict[int, int] = defaultdict(int)
+        self.left_out: dict[str, int] = defaultdict(int)
         self.endings: dict[int, Endings] = defaultdict(Endings)
         self.unreadable: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         self.histograms: dict[int, dict[int, dict[int | str, int]]] = defaultdict(
@@ -123,6 +124,7 @@ class CohortBuilder:
             self.unreadable,
             self.endings,
             list(self._abandoned.values()),
+            self.left_out,
         )
 
     def _arm_at_fault(self, metric: Metric, values: Mapping[int, float]) -> int | None:

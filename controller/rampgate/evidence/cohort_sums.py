@@ -22,9 +22,9 @@ EVERY_SPAN = len(AGES) + 1
 """How many numbers a unit keeps for the effect by age. Requests only ever add to its latest span,
 but an outcome may be revised in any."""
 
-WINDOW_MINUTES = (1, 8, 13, 104, 832)
+WINDOW_MINUTES = (1, 8, 13, 21, 104, 832)
 """A failure is soon a large part of a short window, and a mild one shows in a long one. Those of
-8 and 13 minutes seldom restart together, so what one cuts in two is whole in the other."""
+8, 13 and 21 minutes seldom restart together, so what one cuts in two is whole in another."""
 MAX_CLASSES = 1000
 OTHER_CLASSES = "\0other"
 
@@ -173,6 +173,10 @@ class CohortSums(Struct, omit_defaults=True, rename=_STORED_NAMES):
     """By arm."""
     abandoned: MetricSums = field(default_factory=lambda: MetricSums(windowed=True))
     """Abandoned requests as bad events, with their windows."""
+    client_errors: dict[int, int] = {}
+    """By arm: the failures that had a 4xx status."""
+    left_out: dict[str, int] = {}
+    """Requests that cannot be compared, by cause."""
 
     @classmethod
     def empty(cls, plan: PolicySpec) -> Self:

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from rampgate.evidence.batch import BadEvent, CohortBatch, Endings, Increment
+from rampgate.evidence.batch import ACTS, NAMES_STATE, BadEvent, CohortBatch, Endings, Increment
 from rampgate.evidence.cohort_sums import (
     AGES,
     EVERY_SPAN,
@@ -102,7 +102,8 @@ def _fold_increments(
     client_errors = np.array([i.client_errors for i in increments], dtype=np.uint32)
     for arm in sorted(set(arms.tolist())):
         own = arms == arm
-        if client_errors.any():
+        if count := int(client_errors[own].sum()):
+            cohort.client_errors[arm] = cohort.client_errors.get(arm, 0) + count
             sides = records.sides(rows[own], arm)
             np.add.at(records.client_errors, (rows[own], sides), client_errors[own])
         _fold_arm(cohort, records, arm, rows[own], times[own], values[own])
@@ -290,6 +291,8 @@ def _fold_endings(cohort: CohortSums, records: UnitRecords, added: CohortBatch) 
 def _fold_counts(cohort: CohortSums, added: CohortBatch) -> None:
     for arm, count in added.requests.items():
         cohort.requests[arm] = cohort.requests.get(arm, 0) + count
+    for cause in added.left_out.keys() & {ACTS, NAMES_STATE}:
+        cohort.left_out[cause] = cohort.left_out.get(cause, 0) + added.left_out[cause]
     pairs = zip(added.unenrolled[::2], added.unenrolled[1::2], strict=True)
     for metric_sums, (n, y) in zip(cohort.metrics, pairs, strict=False):
         if abs(n) + abs(y) < LARGEST_VALUE:

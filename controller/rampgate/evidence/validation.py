@@ -72,6 +72,7 @@ def _check_cohort(part: CohortBatch, run: Run) -> None:
     _check_counts(
         n for by_arm in (part.requests, *part.unreadable.values()) for n in by_arm.values()
     )
+    _check_counts(part.left_out.values())
     for ended in part.endings.values():
         # A response leaves `unread` in the batch that has its score.
         _check_counts((ended.succeeded, ended.failed, ended.abandoned, abs(ended.unread)))

@@ -108,6 +108,10 @@ class TooFewMirrored(Blocker):
     pass
 
 
+class NothingToMirror(Blocker):
+    left_out: int
+
+
 class TooFewVotes(Blocker):
     votes: int
 

@@ -35,6 +35,11 @@ class RequestsShed(Remark):
     count: int
 
 
+class RequestsLeftOut(Remark):
+    acting: int
+    naming_state: int
+
+
 class ArmTakenOut(Remark):
     name: str
 

@@ -107,6 +107,11 @@ def clause(plan: PolicySpec, blocker: Blocker) -> str:
             )
         case facts.TooFewMirrored():
             return f"fewer than {LEAST_UNITS} requests have been mirrored"
+        case facts.NothingToMirror(left_out):
+            return (
+                f"all {left_out:,} sampled requests write, act or name stored state, so none can "
+                "be mirrored; take this stage out of the policy"
+            )
         case facts.TooFewVotes(votes):
             return f"{votes} of the {LEAST_UNITS} votes needed are in"
         case facts.TooFewOnLeadingArm(have, needed):

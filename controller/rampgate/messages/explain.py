@@ -61,7 +61,7 @@ def explain(look: Look) -> Explanation:
     results = look.review.results or evaluate(context, Comparison(None))
     results = with_shadow_results(reviewed, context, results)
     found = [
-        *warnings.about_traffic(context.evidence.coverage),
+        *warnings.about_traffic(context.evidence),
         *warnings.about_metrics(context, results),
         forecast.hopeless(reviewed, context, results),
         *look.review.warnings,

@@ -42,6 +42,13 @@ def describe(plan: PolicySpec, remark: facts.Remark) -> str:
                 f"{counted(count, 'request')} went unmirrored, because the candidate was too "
                 "slow or their bodies too large, so the shadow evidence leaves them out."
             )
+        case facts.RequestsLeftOut(acting, naming_state):
+            causes = {
+                "a copy would write or act": acting,
+                "only one model holds the stored state that is named": naming_state,
+            }
+            parts = (f"{counted(n, 'request')}, because {why}" for why, n in causes.items() if n)
+            return f"The comparison leaves out {', and '.join(parts)}."
         case facts.ArmTakenOut(name):
             return f"{name} broke a guardrail, and was taken out of the bandit."
         case facts.PreflightRemarks(phrases):

@@ -105,14 +105,13 @@ def _recent(sums: MetricSums, arm: int) -> Estimate | None:
 
 def _turned_away(result: MetricResult, cohort: CohortSums) -> Blocker | None:
     """A status that the policy does not count is no error, and no answer either."""
-    if not (result.sums and result.enough_units):
+    if not (result.sums and result.enough_units and cohort.endings):
         return None
     shares = []
     for arm in (CONTROL, result.arm):
         ended = cohort.endings.get(arm, Endings())
         set_aside = sum(unit.n - unit.y for unit in result.dominant.get(arm, ()))
-        counted = max(result.sums.arm(arm).total, 0)  # A simulated sum can fall below zero.
-        uncounted = ended.failed - counted - set_aside
+        uncounted = ended.failed - result.sums.arm(arm).total - set_aside
         shares.append(max(uncounted, 0) / max(ended.total - set_aside, 1))
     control, candidate = shares
     if candidate - control <= _BROKEN and candidate <= 1 - _BROKEN:

@@ -95,10 +95,20 @@ class SampledCohort:
         if self.visits.y.any() and not self.shadow:
             ticks = np.concatenate([metric.ticks for metric in metrics])
             abandoned = abandoned_by_look(self.visits, ticks, looks)
-        for metric_sums in zip(*each, strict=True):
+        client_errors = self._client_errors(at_fault, looks)
+        for metric_sums, by_arm in zip(zip(*each, strict=True), client_errors, strict=True):
+            sums.client_errors = by_arm
             sums.endings = next(endings)
             sums.abandoned = next(abandoned)
             yield metric_sums
+
+    def _client_errors(self, at_fault: int | None, looks: Floats) -> list[dict[int, int]]:
+        index = self._service.errors_index
+        if at_fault is None or index is None:
+            return [{}] * len(looks)
+        rows = self._values[index][self._values[index].unit == at_fault]
+        totals = np.append(0, np.cumsum(rows.y))[rows.seen(looks)].tolist()
+        return [{rows.arm.item(0): int(total)} if total else {} for total in totals]
 
     def endings(self) -> tuple[SampledRows, Floats]:
         """Each arm's visits, and how many requests of each failed."""

@@ -4,7 +4,7 @@ from rampgate.decision import gates
 from rampgate.decision.evaluate import evaluate, set_aside
 from rampgate.decision.stages.base import Review, StageKind
 from rampgate.evidence.look_context import LookContext
-from rampgate.facts.blockers import NoLimit, TooFewMirrored, TooFewPairs
+from rampgate.facts.blockers import NoLimit, NothingToMirror, TooFewMirrored, TooFewPairs
 from rampgate.facts.grounds import ShadowClean
 from rampgate.facts.remarks import RequestsShed
 from rampgate.facts.results import Blocker, Comparison, MetricResult
@@ -34,6 +34,9 @@ class ShadowKind(StageKind):
         # For a plan none of whose metrics a shadow stage waits for.
         if not (blockers or any(result.enough for result in results)) and mirrored < LEAST_UNITS:
             blockers.append(TooFewMirrored())
+        left_out = sum(sums.left_out.values()) if sums else 0
+        if left_out >= LEAST_UNITS and not mirrored:
+            blockers = [NothingToMirror(left_out)]
         review = Review(results, blockers, passed=_clean(results))
         if plan.primary and (not canary_follows or plan.primary.name in require):
             review.ending = gates.futility(plan, results)
