@@ -258,7 +258,12 @@ def test_a_lone_account_that_the_candidate_fails_alerts():
 
 @pytest.mark.parametrize(
     ("turned_away", "reason"),
-    [((0, 1), "RequestsTurnedAway"), ((1, 1), "RequestsTurnedAway"), ((0.3, 0.3), "Promoted")],
+    [
+        ((0, 1), "GuardrailBreached"),
+        ((0, 0.5), "RequestsTurnedAway"),
+        ((1, 1), "RequestsTurnedAway"),
+        ((0.3, 0.3), "Promoted"),
+    ],
 )
 def test_statuses_that_errors_does_not_count_are_no_answers_either(turned_away, reason):
     service = SimulatedService(plan_of(canary(50, "2m")), errors=rates(0))

@@ -78,6 +78,6 @@ def test_ordinary_answers_are_not_scored(router, monkeypatch):
     router.route(guardrails=NEVER_TRIPS, capture={"samples": 0})
     ask(router, CONTROL, [{"score": 1}] * 22, "/users/1/score")
     scored = []
-    monkeypatch.setattr(ScoringProcess, "_write", lambda self, job: scored.append(job))
+    monkeypatch.setattr(ScoringProcess, "_feed", lambda self: scored.append(self.jobs))
     ask(router, CANDIDATE, [{"new": None, "score": 0}] * 50, "/users/2/score?fast")
     assert (scored, router.evidence().endings(CANDIDATE)) == ([], Endings(succeeded=50))

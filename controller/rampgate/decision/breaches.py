@@ -20,7 +20,7 @@ from rampgate.evidence.cohort_sums import (
 )
 from rampgate.evidence.fold import HEAVY
 from rampgate.evidence.look_context import LookContext, Stratum
-from rampgate.facts.blockers import CallsUnfinished
+from rampgate.facts.blockers import CallsUnfinished, RequestsTurnedAway
 from rampgate.facts.results import Breach, Comparison, MetricResult
 from rampgate.metrics.base import MetricKind
 from rampgate.spec.state import CONTROL, UNENROLLED, Run, WindowStart
@@ -70,7 +70,8 @@ def find(
     breach = test.on_split(result.sums, earlier, comparison.matched)
     if breach is None and kind.counts_failures and comparison.sums:
         cohort = comparison.sums
-        return _plain_failure(result) or test.on_abandoned(cohort, comparison.earlier)
+        plain = _plain_failure(result) or (None if earlier else _all_turned_away(result))
+        return plain or test.on_abandoned(cohort, comparison.earlier)
     return breach
 
 
@@ -303,8 +304,16 @@ def _plain_failure(result: MetricResult) -> Breach | None:
     return None
 
 
-def _is_plain(estimate: Estimate) -> bool:
-    return estimate.candidate >= _PLAIN and estimate.control <= 1 - _PLAIN
+def _all_turned_away(result: MetricResult) -> Breach | None:
+    """A policy that counts only 5xx has not asked for a candidate that answers 404 to everyone."""
+    found = result.problem
+    if isinstance(found, RequestsTurnedAway) and _is_plain(found):
+        return Breach(None, plain=True, turned_away=found.candidate)
+    return None
+
+
+def _is_plain(failing: Estimate | RequestsTurnedAway) -> bool:
+    return failing.candidate >= _PLAIN and failing.control <= 1 - _PLAIN
 
 
 class _Abandonment(NamedTuple):

@@ -60,6 +60,8 @@ class Breach(Struct):
     """Nearly every request failed, so it took no test."""
     unfinished: float | None = None
     """The share of calls that never end, if that is the failure."""
+    turned_away: float | None = None
+    """The share of requests that get a status which the metric does not count, if that is."""
     limit: Limit | None = None
     """What it was tested against, if not the result's."""
 

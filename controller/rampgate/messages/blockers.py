@@ -158,7 +158,10 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
                 f"and {percent(control)} of stable's{_how_to_read(result.metric)}"
             )
         case facts.ControlBroken(_, failing):
-            return f"stable itself fails {percent(failing)} of requests, so {name} proves nothing"
+            return (
+                f"stable itself fails {percent(failing)} of requests, so {name} proves nothing; "
+                "if that is usual, declare it as the `baseline` or list fewer `statuses`"
+            )
         case facts.RequestsTurnedAway(_, candidate, control):
             return (
                 f"{percent(candidate)} of the candidate's requests and {percent(control)} of "

@@ -102,6 +102,11 @@ def breach(plan: PolicySpec, result: MetricResult) -> str:
         return f"{read}, below its min of {provider.min:g}"
     if found.unfinished:
         return f"at least {percent(found.unfinished)} of the candidate's calls have never ended"
+    if found.turned_away:
+        return (
+            f"the candidate turned away {percent(found.turned_away)} of its requests, with a "
+            f"status that {result.metric.name} does not count"
+        )
     when = f" within a recent {roughly(found.minutes * 60)}" if found.minutes else ""
     against = ", against stable in the earlier stages" if found.against_earlier else ""
     if not (found.abandoned and found.estimate):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rampgate.responses.json_documents import embedded
 
+EVENT_STARTS = (b"data:", b"event:")
 _JSON_LINES_TYPES = ("ndjson", "jsonl", "json-lines", "stream+json")
 
 
@@ -46,9 +47,14 @@ class AssembledStream:
 def is_event_stream(content_type: str, body: bytes) -> bool:
     """By the body, since servers mislabel streams, and send whole errors labelled as streams."""
     start = body[:64].removeprefix(codecs.BOM_UTF8).lstrip()
-    if start.startswith((b"data:", b"event:")):
+    if start.startswith(EVENT_STARTS):
         return True
     return "text/event-stream" in content_type.lower() and not start.startswith((b"{", b"["))
+
+
+def names_stream(content_type: str) -> bool:
+    """Of either form. The type is in lower case."""
+    return any(name in content_type for name in ("stream", *_JSON_LINES_TYPES))
 
 
 def is_json_lines(content_type: str, body: bytes, one_is_enough: bool) -> bool:

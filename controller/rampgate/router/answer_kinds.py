@@ -8,6 +8,7 @@ import math
 from enum import IntEnum
 
 from rampgate.responses.json_documents import Unreadable, parse_json
+from rampgate.responses.streams import EVENT_STARTS
 
 _ENOUGH = 20
 """How many of stable's answers show that it does not give a kind."""
@@ -17,7 +18,6 @@ _PATHS = 256
 _LONGEST_PATH = 256
 _STANDARD_ERRORS = 5
 _LONGEST_SCALAR = 2**20
-_STREAM_STARTS = (b"data:", b"event:")
 
 
 class AnswerKind(IntEnum):
@@ -37,7 +37,7 @@ def kind_of_answer(status: int, content_type: str, body: bytes, compressed: bool
     start = body[:1024].lstrip(b"\xef\xbb\xbf \t\r\n")
     if not start and len(body) <= 1024:
         return AnswerKind.EMPTY
-    if not compressed and start.startswith((b"{", b"[", *_STREAM_STARTS)):
+    if not compressed and start.startswith((b"{", b"[", *EVENT_STARTS)):
         return AnswerKind.DATA
     if "html" in content_type or (not compressed and start.startswith(b"<")):
         return AnswerKind.PAGE
@@ -88,7 +88,7 @@ class AnswerKinds:
         self._overall.add(kind)
         if not (kind or self._by_path):
             return
-        path = _path(target)
+        path = without_query(target)
         followed = path in self._stable._by_path if self._stable else len(self._by_path) < _PATHS
         if kind and followed and path not in self._by_path:
             self._by_path[path] = KindCounts(self._memory)
@@ -99,7 +99,7 @@ class AnswerKinds:
         """For an answer that has been added. None while too little is known of stable."""
         if self._stable is None or kind is AnswerKind.DATA:
             return True
-        path = _path(target)
+        path = without_query(target)
         ours, theirs = self._overall, self._stable._overall
         if path in self._by_path and self._stable._by_path[path].counts[kind]:
             ours, theirs = self._by_path[path], self._stable._by_path[path]
@@ -108,8 +108,8 @@ class AnswerKinds:
         return not _far_more_often(kind, ours, theirs)
 
 
-def _path(target: bytes) -> bytes:
-    return target.partition(b"?")[0][:_LONGEST_PATH]
+def without_query(target: bytes) -> bytes:
+    return target[:_LONGEST_PATH].partition(b"?")[0]
 
 
 def _far_more_often(kind: AnswerKind, ours: KindCounts, theirs: KindCounts) -> bool:

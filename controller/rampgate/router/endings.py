@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from rampgate.responses.streams import names_stream
 from rampgate.router.answer_kinds import AnswerKind, AnswerKinds, kind_of_answer
 from rampgate.router.body_tests import may_have_ended
 from rampgate.router.calls import BackendCall
@@ -64,7 +65,7 @@ def ending_of(
         return UNREAD
     if is_plain is None or kind in (AnswerKind.REDIRECT, AnswerKind.EMPTY, AnswerKind.BINARY):
         return SUCCEEDED
-    streamed = any(name in content_type for name in ("stream", "ndjson", "jsonl"))
+    streamed = names_stream(content_type)
     needs_reading = streamed or compressed or call.status == 202 or not is_plain(body)
     return IN_BODY if needs_reading else SUCCEEDED
 

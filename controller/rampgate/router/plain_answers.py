@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from rampgate.responses.usual import MOST_PATHS, path_of
+from rampgate.router.answer_kinds import without_query
 from rampgate.router.body_tests import field_test
 
 _MOST_TARGETS = 4096
-_LONGEST_TARGET = 256
 
 
 class PlainAnswers:
@@ -45,7 +45,7 @@ class PlainAnswersByPath:
         self._targets: dict[bytes, PlainAnswers] = {}
 
     def __getitem__(self, target: bytes) -> PlainAnswers:
-        return self._targets.get(target) or self._find(target[:_LONGEST_TARGET].partition(b"?")[0])
+        return self._targets.get(target) or self._find(without_query(target))
 
     def _find(self, target: bytes) -> PlainAnswers:
         if target in self._targets:
