@@ -17,7 +17,15 @@ from rampgate.router import limits
 from rampgate.router.backends import BackendTarget
 from rampgate.router.calls import BackendCall, ConnectionPool
 from rampgate.router.counters import WorkerCounters
-from rampgate.router.exchange import UNSTATED, ByteBudget, Request, Response, Upload, header
+from rampgate.router.exchange import (
+    UNSTATED,
+    ByteBudget,
+    Request,
+    Response,
+    Upload,
+    header,
+    is_compressed,
+)
 
 
 class Client(Protocol):
@@ -154,4 +162,4 @@ class LiveCall(BackendCall):
 
 def _is_uncompressed_stream(response: Response) -> bool:
     streamed = header(response.headers, "content-type").lower().startswith("text/event-stream")
-    return streamed and header(response.headers, "content-encoding") in ("", "identity")
+    return streamed and not is_compressed(response.headers)

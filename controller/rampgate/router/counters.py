@@ -37,6 +37,7 @@ class WorkerCounters(Struct):
     failed_deliveries: int = 0
     trips: int = 0
     diverted: int = 0
+    dropped_log_lines: int = 0
 
     def add(self, other: "WorkerCounters") -> None:
         for role, calls in other.calls.items():
@@ -48,6 +49,7 @@ class WorkerCounters(Struct):
         self.failed_deliveries += other.failed_deliveries
         self.trips += other.trips
         self.diverted += other.diverted
+        self.dropped_log_lines += other.dropped_log_lines
 
 
 class WorkerStats(Struct):

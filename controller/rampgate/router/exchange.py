@@ -76,6 +76,10 @@ def header(headers: bytes, name: str) -> str:
     return found[1].decode("latin-1").strip() if found else ""
 
 
+def is_compressed(headers: bytes) -> bool:
+    return header(headers, "content-encoding").lower() not in ("", "identity")
+
+
 def without_headers(headers: bytes, names: frozenset[bytes]) -> bytes:
     lines = headers.split(b"\r\n")
     return b"\r\n".join(line for line in lines if line.partition(b":")[0].lower() not in names)

@@ -1,6 +1,7 @@
-"""Messages between a router's own processes: a length, then that many bytes."""
+"""How a router's own processes start, and their messages: a length, then that many bytes."""
 
 import asyncio
+import sys
 from enum import Enum, auto
 from typing import BinaryIO
 
@@ -12,6 +13,13 @@ class WorkerCommand(Enum):
 
     LEAVE = auto()
     STOP = auto()
+
+
+def module_command(module: str, *arguments: object) -> list[str]:
+    """Runs a module with SIGINT ignored from its first instruction. Ctrl-C reaches every process
+    of a terminal's job, and only the supervisor is to act on it."""
+    python = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *python]
 
 
 def frame(data: bytes) -> bytes:

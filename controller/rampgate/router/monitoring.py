@@ -43,6 +43,7 @@ class _RouterCollector(Collector):
             ("failed_deliveries", counters.failed_deliveries, "Failed tries to deliver evidence."),
             ("trips", counters.trips, "Times that a worker took a failing candidate's users away."),
             ("diverted_requests", counters.diverted, "The candidate's requests that stable got."),
+            ("dropped_log_lines", counters.dropped_log_lines, "Lines that found the log blocked."),
         )
         levels = (
             ("ready", stats.ready, "1 while the router has a routing and is not stopping."),

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from rampgate.spec.resources import Key
 
+DRAIN = 300
+"""Seconds. A long answer streams for minutes."""
+
 
 class RouterSettings(Struct, frozen=True, kw_only=True):
     key: Key
@@ -23,7 +26,7 @@ class RouterSettings(Struct, frozen=True, kw_only=True):
     """The file that keeps the last routing across a restart."""
     secrets: Path | None = None
     """A Secret header's value is the file NAME/KEY in this folder."""
-    drain: float = 30.0
+    drain: float = DRAIN
     """Seconds that requests in flight get to finish when the router stops."""
     linger: float = 0.0
     """Seconds before that in which it is unready but serves, while balancers forget it."""

@@ -6,7 +6,6 @@ import logging
 import os
 import pickle
 import socket
-import sys
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -14,10 +13,11 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
+from rampgate import logs
 from rampgate.errors import UserError
-from rampgate.router import limits
+from rampgate.listeners import listen
 from rampgate.router.counters import WorkerStats
-from rampgate.router.ipc import WorkerCommand, frame, read_frame
+from rampgate.router.ipc import WorkerCommand, frame, module_command, read_frame
 from rampgate.router.monitoring import serve_metrics
 from rampgate.router.settings import RouterSettings
 from rampgate.spec.resources import Key
@@ -30,6 +30,8 @@ _LONGEST_SILENCE = 60.0
 """A worker sends stats several times a second. One that is silent for this long is hung."""
 _SHIPPING_GRACE = 15.0
 """What a worker may take, after its drain, to hand in its evidence."""
+_EXIT_GRACE = 2.0
+"""For a worker that has closed its channel to write its last log lines."""
 
 
 class Supervisor:
@@ -71,10 +73,10 @@ class Supervisor:
         if settings.cache and self._status is None:
             self._status = load_cached_status(settings.cache, settings.key)
         try:
-            self._listener = self._resources.enter_context(_listen(settings.listen))
+            self._listener = self._resources.enter_context(listen(settings.listen))
             self.address = self._listener.getsockname()[:2]
             if settings.metrics:
-                listener = self._resources.enter_context(_listen(settings.metrics))
+                listener = self._resources.enter_context(listen(settings.metrics))
                 self.metrics_address = listener.getsockname()[:2]
                 server = await serve_metrics(listener, settings.key, self._total)
                 self._resources.callback(server.close)
@@ -148,13 +150,15 @@ class Supervisor:
             with theirs:
                 inherited = (self._listener.fileno(), theirs.fileno())
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "rampgate.router.worker"),
-                    *map(str, inherited),
+                    *module_command("rampgate.router.worker", *inherited),
                     stdin=asyncio.subprocess.DEVNULL,
                     pass_fds=inherited,
                 )
             try:
                 await self._read_stats(number, reader)
+                self._stats.get(number, WorkerStats()).ready = False
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(process.wait(), _EXIT_GRACE)
             finally:
                 with suppress(ProcessLookupError):
                     process.kill()
@@ -174,22 +178,10 @@ class Supervisor:
 
     def _total(self) -> WorkerStats:
         total = WorkerStats(ready=self.ready)
+        total.counters.dropped_log_lines = logs.dropped_lines()
         for stats in (self._of_ended_workers, *self._stats.values()):
             total.add(stats)
         return total
-
-
-def _listen(address: tuple[str, int]) -> socket.socket:
-    host, port = address
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server(
-            address, family=family, backlog=limits.ACCEPT_QUEUE, dualstack_ipv6=host == "::"
-        )
-    except (OSError, ValueError, OverflowError) as error:
-        code = getattr(error, "errno", None) or 0
-        cause = os.strerror(code).lower() if code > 0 else error
-        raise UserError(f"cannot listen on {host}:{port}: {cause}; give another address") from None
 
 
 class _CachedStatus(BaseModel, defer_build=True):

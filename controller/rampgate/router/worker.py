@@ -81,6 +81,7 @@ class Worker:
 
     def stats(self) -> WorkerStats:
         table, recorder = self._dispatcher.table, self._dispatcher.recorder
+        self._counters.dropped_log_lines = logs.dropped_lines()
         return WorkerStats(
             self._counters,
             ready=bool(table and not table.stable.problem and not self._frontend.leaving),
@@ -224,7 +225,6 @@ def _send_stats(writer: asyncio.StreamWriter, worker: Worker) -> None:
 
 
 def main(listener: int, channel: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor, which drains.
     logs.configure()
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):

@@ -5,13 +5,15 @@ routers away before their clients had been handed over.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from rampgate import egress
 from rampgate.cluster.rbac import AUDIENCE
 from rampgate.kube import calls
 from rampgate.kube.apply import Desired
 from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, ROLLOUT_LABEL, Kind, Object
-from rampgate.spec.backend import Backend, HeaderSource
+from rampgate.router.settings import DRAIN
+from rampgate.spec.backend import Backend
 from rampgate.spec.base import GROUP
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RouterSpec
@@ -35,8 +37,8 @@ ROUTER_KINDS = (ACCOUNTS, ROLES, BINDINGS, BUDGETS, AUTOSCALERS, DEPLOYMENTS)
 
 _METRICS_PORT = 9090
 LINGER = 5  # Seconds for kube-proxy to forget a stopping pod.
-_DRAIN = 300  # Seconds after that for its streams to end.
 _RESOURCES = {"requests": {"cpu": "250m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
+_EGRESS_SECRET = "rampgate-egress"
 _HOME = "/var/run/rampgate"
 
 
@@ -49,6 +51,8 @@ class RouterPodSettings:
     """The admin API's URL, as pods reach it."""
     pull_policy: str | None = None
     pull_secrets: tuple[str, ...] = ()
+    egress: Mapping[str, str] = field(default_factory=dict)
+    """The variables that name an egress proxy, where a namespace has no Secret for that."""
 
 
 def routers_key(key: Key) -> Key:
@@ -66,8 +70,7 @@ def selector_of(key: Key) -> dict[str, str]:
 
 def secrets_of(backends: Iterable[Backend | None]) -> frozenset[str]:
     """As NAME/KEY, which is also each one's path in the pod."""
-    values = (value for backend in backends if backend for value in backend.headers.values())
-    secrets = (value.secret for value in values if isinstance(value, HeaderSource))
+    secrets = (source.secret for backend in backends if backend for source in backend.sources)
     return frozenset(f"{secret.name}/{secret.key}" for secret in secrets if secret)
 
 
@@ -162,7 +165,7 @@ def _pod(
     return {
         "serviceAccountName": routers_key(key).name,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": LINGER + _DRAIN + 20,
+        "terminationGracePeriodSeconds": LINGER + DRAIN + 20,
         "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "topologySpreadConstraints": [spread],
@@ -181,7 +184,10 @@ def _container(key: Key, resources: Object, settings: RouterPodSettings) -> Obje
         "name": "router",
         "image": settings.image,
         "args": _arguments(key, settings),
-        "env": [{"name": "CORES", "valueFrom": {"resourceFieldRef": {"resource": cores}}}],
+        "env": [
+            {"name": "CORES", "valueFrom": {"resourceFieldRef": {"resource": cores}}},
+            *_egress_variables(settings),
+        ],
         "ports": [
             {"name": "http", "containerPort": ROUTER_PORT},
             {"name": "metrics", "containerPort": _METRICS_PORT},
@@ -203,12 +209,21 @@ def _container(key: Key, resources: Object, settings: RouterPodSettings) -> Obje
     return container | ({"imagePullPolicy": settings.pull_policy} if settings.pull_policy else {})
 
 
+def _egress_variables(settings: RouterPodSettings) -> list[Object]:
+    """The Secret's keys become the variables in lower case, which outrank the controller's."""
+    variables: list[Object] = [{"name": n, "value": value} for n, value in settings.egress.items()]
+    for name in egress.VARIABLES:
+        source = {"name": _EGRESS_SECRET, "key": name, "optional": True}
+        variables.append({"name": name.lower(), "valueFrom": {"secretKeyRef": source}})
+    return variables
+
+
 def _arguments(key: Key, settings: RouterPodSettings) -> list[str]:
     return [
         "router",
         key.name,
-        f"--listen=0.0.0.0:{ROUTER_PORT}",
-        f"--metrics=0.0.0.0:{_METRICS_PORT}",
+        f"--listen=[::]:{ROUTER_PORT}",
+        f"--metrics=[::]:{_METRICS_PORT}",
         f"--controller={settings.controller}",
         "--workers=$(CORES)",
         "--cache=/tmp/routing.json",
@@ -216,7 +231,7 @@ def _arguments(key: Key, settings: RouterPodSettings) -> list[str]:
         f"--secrets={_HOME}/secrets",
         f"--parting-status={_HOME}/parting-status",
         f"--linger={LINGER}",
-        f"--drain={_DRAIN}",
+        f"--drain={DRAIN}",
     ]
 
 
@@ -232,8 +247,8 @@ def _files(secrets: Mapping[str, bool]) -> list[Object]:
         {"downwardAPI": {"items": [{"path": "parting-status", "fieldRef": annotation}]}},
     ]
     for path in sorted(secrets):
-        name, _, field = path.partition("/")
-        items = [{"key": field, "path": f"secrets/{path}"}]
+        name, _, key = path.partition("/")
+        items = [{"key": key, "path": f"secrets/{path}"}]
         sources.append({"secret": {"name": name, "optional": not secrets[path], "items": items}})
     return sources
 

@@ -103,6 +103,8 @@ def parse_request(head: bytes) -> Http1Request:
 
 def json_post(path: str, body: bytes) -> Request:
     """A request of the router's own, held to the same rules as a client's."""
+    if not path.isprintable():
+        raise HttpError(400, "the path holds a line break or a control character")
     head = f"POST {path} HTTP/1.1\r\nHost: -\r\nContent-Type: application/json\r\n\r\n"
     request = parse_request(head.encode())
     request.body = body
