@@ -85,7 +85,7 @@ def router(
     ] = 0,
     drain: Annotated[
         float, typer.Option(min=0, help="Seconds after that for requests to finish.")
-    ] = 30,
+    ] = 300,
     parting_status: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Carry one ModelRollout's traffic."""

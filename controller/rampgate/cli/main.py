@@ -1,4 +1,4 @@
-"""The entry point.
+"""The tree of commands.
 
 Every start imports every group of commands, and `rampgate rollback` must start at once. So a
 command imports what is slow only when it runs.
@@ -29,7 +29,8 @@ for module in (serve, planning, cluster, inspection, run_control, analysis, answ
 def main() -> None:
     gc.freeze()  # What the imports made is never garbage, and searching it slows a rollback.
     try:
-        app(_command_first(sys.argv[1:]))
+        # Calling `app` itself would put Typer's handler of crashes in the place of ours.
+        typer.main.get_command(app)(_command_first(sys.argv[1:]))
     except UserError as error:
         errors.print(plain("Error: ", "bold red"), plain(error), sep="")
         sys.exit(2)

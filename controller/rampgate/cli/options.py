@@ -49,7 +49,10 @@ def _with_options_expanded(function: CommandFunction) -> CommandFunction:
     def command(**values: Any) -> None:
         for name, option_set in option_sets.items():
             values[name] = option_set(*(values.pop(field.name) for field in fields(option_set)))
-        function(**values)
+        try:
+            function(**values)
+        except (EOFError, BrokenPipeError) as error:  # Typer would exit 1, which is a verdict.
+            raise RuntimeError("a file or a connection ended early") from error
 
     # As keywords, options with and without a default may come in any order.
     keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
+import httpx
 import msgspec
 from msgspec import Struct, field
 
 from rampgate.providers.base import CounterQueries, MetricsProvider, QueryFailed
 from rampgate.providers.counts import StoredCounts
-from rampgate.spec.config import DatadogConfig
+from rampgate.spec.config import DatadogConfig, url_below
 from rampgate.spec.providers import DATADOG_TERM, is_tag_list
 from rampgate.spec.quantities import roughly
 from rampgate.spec.state import CANDIDATE, CONTROL
@@ -299,8 +300,8 @@ class Datadog(MetricsProvider[DatadogConfig, BucketCounts]):
             "dd-api-key": self._credential(self.config.api_key, "API key"),
             "dd-application-key": self._credential(self.config.application_key, "application key"),
         }
-        url = self.config.address + path
-        response, body = await self._send("GET", url, params=params, headers=keys)
+        url = httpx.URL(url_below(self.config.address, path)).copy_merge_params(params)
+        response, body = await self._send("GET", str(url), headers=keys)
         code = response.status_code
         if path == _QUERY or code == 429:  # Other endpoints have limits of their own.
             self._rate_limit.update(response.headers, refused=code == 429)

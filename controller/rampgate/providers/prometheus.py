@@ -8,6 +8,7 @@ arm counts while the other is unseen.
 import contextlib
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from msgspec import Struct, field
 
 from rampgate.providers.base import CounterQueries, MetricsProvider, QueryFailed
 from rampgate.providers.counts import StoredCounts
-from rampgate.spec.config import PrometheusConfig
+from rampgate.spec.config import PrometheusConfig, url_below
 from rampgate.spec.providers import family_of
 from rampgate.spec.quantities import roughly
 from rampgate.spec.state import CANDIDATE, CONTROL
@@ -36,6 +37,8 @@ _FORGET_AFTER = 3600.0
 _RESET_SHARE = 0.9
 """If series that held this much of the total have fallen, all were reset. Some exporters expire
 a rare series by itself."""
+_NOTE = re.compile(r"PromQL info:|\d+ more info annotations omitted")
+"""Advice about a sound answer, which Thanos and Prometheus 2 send among the warnings."""
 
 Values = dict[bytes, float]
 """By a hash of the series' labels."""
@@ -231,7 +234,7 @@ class Prometheus(MetricsProvider[PrometheusConfig, ScrapeCounts]):
             headers[config.tenant_header] = config.tenant.replace("{{namespace}}", namespace)
         if config.token:
             headers["authorization"] = f"Bearer {self._credential(config.token, 'token')}"
-        url = f"{config.url}/api/v1/query"
+        url = url_below(config.url, "/api/v1/query")
         response, body = await self._send("POST", url, data=form, headers=headers)
         code = response.status_code
         if code != 200 and not (code in (400, 422, 503) and body.startswith(b"{")):
@@ -240,8 +243,9 @@ class Prometheus(MetricsProvider[PrometheusConfig, ScrapeCounts]):
             answer = json.loads(body)
             if answer["status"] != "success":
                 raise self._failure(f"refused the query ({str(answer['error'])[:300]})")
-            if warnings := answer.get("warnings"):  # How Thanos marks a partial answer.
-                raise self._failure(f"doubts its own answer ({str(warnings[0])[:300]})")
+            for warning in answer.get("warnings") or ():  # How Thanos marks a partial answer.
+                if not _NOTE.match(warning):
+                    raise self._failure(f"doubts its own answer ({warning[:300]})")
             return answer["data"]["resultType"], list(answer["data"]["result"] or ())
 
     @contextlib.contextmanager

@@ -5,8 +5,9 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from rampgate.errors import UserError
 from rampgate.spec.backend import Prices, Url
@@ -16,6 +17,26 @@ from rampgate.spec.quantities import Duration
 from rampgate.spec.yaml_files import read_documents
 
 NamespacePattern = Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9*-]+$")]
+
+
+def _endpoint_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.username is not None:
+        raise ValueError("holds credentials; read them from a file or env instead")
+    plain = re.fullmatch("[!-~]+", url) and "#" not in url and parts.port != 0
+    if parts.scheme not in ("http", "https") or not parts.hostname or not plain:
+        raise ValueError("must be an address like https://host/path")
+    return url
+
+
+EndpointUrl = Annotated[str, Field(max_length=2048), AfterValidator(_endpoint_url)]
+"""Kept as it is written, with any query and closing slash."""
+
+
+def url_below(base: str, path: str) -> str:
+    """`path` under a base URL, whose query stays."""
+    address, mark, query = base.partition("?")
+    return address.rstrip("/") + path + mark + query
 
 
 class Endpoint(Model):
@@ -46,7 +67,7 @@ class KeySource(Choice):
 
 
 class JudgeConfig(Endpoint):
-    url: Url
+    url: EndpointUrl
     """The base of an OpenAI-compatible API, such as https://api.openai.com/v1."""
     model: str = Field(min_length=1, max_length=256)
     """The model to ask. Another model starts its calibration afresh."""
@@ -88,12 +109,12 @@ class SlackConfig(Model):
 class PagerDutyConfig(Model):
     routing_key: KeySource
     """Where the Events API v2 integration key is."""
-    url: Url = "https://events.pagerduty.com/v2/enqueue"
+    url: EndpointUrl = "https://events.pagerduty.com/v2/enqueue"
     """Accounts in the EU use events.eu.pagerduty.com."""
 
 
 class WebhookConfig(Model):
-    url: Url
+    url: EndpointUrl
     """Where the events are posted."""
     secret: KeySource
     """Where the signing secret is: `whsec_` and base64, or any other text."""
@@ -148,7 +169,7 @@ class ProviderConfig(Endpoint):
 
 
 class PrometheusConfig(ProviderConfig):
-    url: Url
+    url: EndpointUrl
     """The address before /api/v1, such as http://prometheus.monitoring:9090."""
     token: KeySource | None = None
     """Sent as a bearer token."""
@@ -159,7 +180,7 @@ class PrometheusConfig(ProviderConfig):
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
-        if "/api/v1" in self.url:
+        if "/api/v1" in urlsplit(self.url).path:
             raise FieldError("url", "must end before /api/v1; remove that")
         return self
 
@@ -167,7 +188,7 @@ class PrometheusConfig(ProviderConfig):
 class DatadogConfig(ProviderConfig):
     site: str = Field("datadoghq.com", max_length=64)
     """Where the organisation is, as the Agent's DD_SITE has it."""
-    url: Url | None = None
+    url: EndpointUrl | None = None
     """The address before /api/v1 of a proxy, to call in place of the site's API."""
     api_key: KeySource
     application_key: KeySource
@@ -181,7 +202,7 @@ class DatadogConfig(ProviderConfig):
     def _usable(self) -> Self:
         if not re.fullmatch(r"([a-z]+[0-9]+\.)?(datadoghq\.(com|eu)|ddog-gov\.com)", self.site):
             raise FieldError("site", "must be one like datadoghq.eu or us5.datadoghq.com")
-        if "/api/v1" in self.address:
+        if "/api/v1" in urlsplit(self.address).path:
             raise FieldError("url", "must end before /api/v1; remove that")
         return self
 

@@ -20,7 +20,6 @@ from rampgate.kube.apply import Desired, apply_desired
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import DEPLOYMENTS, ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label
 from rampgate.kube.informer import Informer, cancel
-from rampgate.spec.backend import HeaderSource
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec, RouterSpec
 from rampgate.spec.status import Status
@@ -90,10 +89,10 @@ class RouterManager:
                 "and have no dot and at most 63 characters"
             )
         for path, backend in rollout.backend_paths().items():
-            for name, value in backend.headers.items():
-                if isinstance(value, HeaderSource) and value.env:
+            for value in backend.sources:
+                if value.env:
                     return (
-                        f"spec.{path}.headers.{name}: router pods have no variable {value.env}; "
+                        f"spec.{path}: router pods have no variable {value.env}; "
                         "write {secret: {name: NAME, key: KEY}}"
                     )
         return None
