@@ -1,43 +1,59 @@
 """The asyncio client, for the controller and the routers."""
 
+import asyncio
+import itertools
 import json
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Self
+from typing import Self
 
 import aiohttp
-from kubernetes.aio.client import Configuration
-from kubernetes.aio.client.rest import RESTClientObject
+import aiohttp_socks
 
-from rampgate.errors import Unreachable
-from rampgate.kube.calls import ApiCall, Object, failure
-from rampgate.kube.client import Credentials
+from rampgate.errors import Unreachable, UserError
+from rampgate.kube.calls import ApiCall, Object, asked_pause, failure
+from rampgate.kube.client import Credentials, Identity
 
-_SHARED_SETTINGS = ("ssl_ca_cert", "cert_file", "key_file", "verify_ssl", "tls_server_name")
+_LONGEST_EVENT = 4 << 20
+"""Bytes in a line of a watch. etcd takes no object over 1.5 MiB."""
+_FAILURES = (
+    aiohttp.ClientError,
+    aiohttp_socks.ProxyError,
+    aiohttp_socks.ProxyConnectionError,
+    aiohttp_socks.ProxyTimeoutError,
+    EOFError,
+    OSError,
+    ValueError,
+)
 
 
 class AsyncKubeClient:
-    """Every method raises Refused or Unreachable."""
+    """Every method raises ApiRefused or Unreachable. Its callers try again by themselves, so it
+    does only when the API server asks for that, and the call's time allows."""
 
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
-        configuration = Configuration()
-        for name in _SHARED_SETTINGS:
-            setattr(configuration, name, getattr(credentials.configuration, name))
-        if not credentials.configuration._proxy_from_env:  # aiohttp reads the environment itself.
-            configuration.proxy = credentials.configuration.proxy
-        configuration.disable_strict_ssl_verification = True  # Many cluster CAs predate it.
-        self._client = RESTClientObject(configuration)
+        self._session: aiohttp.ClientSession | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._client.close()
+        if self._session:
+            await self._session.close()
 
     async def send(self, call: ApiCall, timeout: float = 10) -> Object:
-        async with self._response(call, timeout) as response:
-            return call.answer(response.status, await response.read())
+        deadline = time.monotonic() + timeout
+        for retries in itertools.count():
+            async with self._response(call, deadline - time.monotonic()) as response:
+                data = await response.read()
+                pause = asked_pause(response.status, response.headers.get("Retry-After"), retries)
+                if pause is None or time.monotonic() + pause + 1 > deadline:
+                    answer = call.answer(response.status, data)
+                    break
+            await asyncio.sleep(pause)
+        return answer
 
     async def stream(self, call: ApiCall, timeout: float) -> AsyncIterator[Object]:
         """A watch's events. The timeout covers all of it, since a dead link sends no sign."""
@@ -48,15 +64,44 @@ class AsyncKubeClient:
                 yield json.loads(line)
 
     @asynccontextmanager
-    async def _response(self, call: ApiCall, timeout: float) -> AsyncIterator[Any]:
-        server = self.credentials.server
+    async def _response(
+        self, call: ApiCall, timeout: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
-            headers = self.credentials.headers() | {"Content-Type": call.content_type}
-            answer = await self._client.request(
-                call.method, server + call.path, headers, call.body, _request_timeout=timeout
-            )
-            async with answer.response as response:
+            identity = self.credentials.current or await self._renewed(timeout)
+            async with self._opened().request(
+                call.method,
+                self.credentials.server + call.path,
+                headers=[*identity.headers, ("Content-Type", call.content_type)],
+                data=call.content,
+                ssl=identity.tls,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(max(timeout, 0.001)),
+            ) as response:
+                if response.status == 401:
+                    self.credentials.note_refusal()
                 yield response
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            cause = str(error) or "no answer in time"
-            raise Unreachable(f"cannot reach the Kubernetes API at {server}: {cause}") from None
+        except aiohttp.ClientHttpProxyError as error:  # Its text holds the proxy's password.
+            raise self.credentials.unreachable(OSError(f"it answered {error.status}")) from None
+        except _FAILURES as error:
+            raise self.credentials.unreachable(error) from None
+
+    async def _renewed(self, timeout: float) -> Identity:
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(self.credentials.identity), timeout)
+        except UserError as error:  # A server outlasts a plugin's bad moment.
+            raise Unreachable(str(error)) from None
+
+    def _opened(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            proxy = self.credentials.proxy
+            connector = None
+            if proxy and proxy.startswith("socks"):  # As in kubectl, the proxy looks names up.
+                url = proxy.replace("socks5h:", "socks5:", 1)
+                connector = aiohttp_socks.ProxyConnector.from_url(url, rdns=True)
+            self._session = aiohttp.ClientSession(
+                connector=connector,
+                proxy=None if connector else proxy,
+                read_bufsize=_LONGEST_EVENT // 2,
+            )
+        return self._session

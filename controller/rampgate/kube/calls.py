@@ -1,6 +1,6 @@
 """Calls to the API server as plain values, for the blocking and the asyncio client alike.
 
-Objects stay JSON. The generated model classes cost a second to import, and drop the fields that
+Objects stay JSON. Generated model classes would cost a second to import, and drop the fields that
 they do not know.
 """
 
@@ -17,6 +17,8 @@ Object = dict[str, Any]
 MANAGER = "rampgate"
 ROLLOUT_LABEL = f"{GROUP}/rollout"
 """On the objects that are made for a rollout, and on each Service that leads to its routers."""
+_MOST_RETRIES = 10
+_LONGEST_PAUSE = 60.0
 
 
 class ApiRefused(UserError):
@@ -36,6 +38,10 @@ class ApiCall:
     missing_ok: bool = False
     """A 404 is an empty answer, not a refusal."""
 
+    @property
+    def content(self) -> bytes | None:
+        return None if self.body is None else json.dumps(self.body).encode()
+
     def answer(self, code: int, data: bytes) -> Object:
         if code < 300:
             found: Object = json.loads(data)
@@ -43,6 +49,14 @@ class ApiCall:
         if code == 404 and self.missing_ok:
             return {}
         raise failure(code, data)
+
+
+def asked_pause(code: int, retry_after: str | None, retries: int) -> float | None:
+    """The seconds after which the API server asks to be tried again, as often as kubectl obeys."""
+    asked = (code == 429 or code >= 500) and retry_after and retry_after.isdecimal()
+    if not (retry_after and asked) or retries >= _MOST_RETRIES:
+        return None
+    return min(float(retry_after), _LONGEST_PAUSE)
 
 
 def failure(code: int, data: bytes) -> UserError:

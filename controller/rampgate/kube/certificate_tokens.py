@@ -1,6 +1,6 @@
-"""A bearer token for people whose kubeconfig holds a client certificate.
+"""A bearer token for people whose kubeconfig holds a client certificate, or acts `as` another user.
 
-A certificate cannot be passed on, but the API server writes its caller's name and groups into
+Neither can be passed on, but the API server writes its caller's name and groups into
 every CertificateSigningRequest, where nobody can change them. So a command makes up a secret,
 files a request named after the secret's hash, and shows the secret to the controller, which reads
 from the request who filed it. No signer has this name, so no certificate is ever issued.
@@ -77,8 +77,10 @@ class TokenSource:
         try:
             self._api.send(SIGNING_REQUESTS.create(request))
         except ApiRefused as error:
+            if error.code == 409:  # An earlier try of this call landed.
+                return token
             raise UserError(
-                f"{error}; a kubeconfig with a client certificate needs the ClusterRole "
+                f"{error}; a kubeconfig with a client certificate or `as` needs the ClusterRole "
                 "rampgate-ticket to prove its name to the controller"
             ) from None
         return token

@@ -4,18 +4,19 @@ The caller's token travels in it, so nothing that a tenant can write may say whe
 controller's namespace is read from its ClusterRoleBinding, which only an administrator can change.
 """
 
+import base64
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import httpcore
 import httpx
-from httpcore._backends.sync import SyncStream
-from kubernetes.client.exceptions import ApiException
-from kubernetes.stream.ws_client import portforward_call
+from websockets.frames import DATA_OPCODES, Frame
+from websockets.protocol import Protocol, Side, State
 
 from rampgate.errors import Unreachable, UserError
-from rampgate.kube.calls import PODS, ApiRefused, Kind, Object, dig, key_of
+from rampgate.kube.calls import PODS, ApiCall, ApiRefused, Kind, Object, dig, failure, key_of
 from rampgate.kube.certificate_tokens import TokenSource
 from rampgate.kube.client import KubeClient
 from rampgate.spec.resources import Key
@@ -23,14 +24,14 @@ from rampgate.spec.resources import Key
 _BINDINGS = Kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings")
 _BINDING = Key("", "rampgate-controller")
 _CONTROLLERS = "app.kubernetes.io/name=rampgate,app.kubernetes.io/component=controller"
+_DATA = b"\0"
 
 
 @contextlib.contextmanager
 def admin_client(api: KubeClient) -> Iterator[httpx.Client]:
     backend = _PortForward(api)
     backend.find_pod()  # So that a missing controller or right is told before any request.
-    transport = httpx.HTTPTransport()
-    transport._pool = httpcore.ConnectionPool(network_backend=backend, keepalive_expiry=2)
+    transport = _Transport(backend)
     tokens = TokenSource(api)
 
     def sign(request: httpx.Request) -> httpx.Request:
@@ -40,6 +41,31 @@ def admin_client(api: KubeClient) -> Iterator[httpx.Client]:
     client = httpx.Client(base_url="http://localhost", transport=transport, auth=sign, timeout=60)
     with contextlib.closing(tokens), client:
         yield client
+
+
+class _Transport(httpx.BaseTransport):
+    """httpx's own takes no network backend."""
+
+    def __init__(self, backend: httpcore.NetworkBackend) -> None:
+        self._pool = httpcore.ConnectionPool(network_backend=backend, keepalive_expiry=2)
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        try:
+            answer = self._pool.request(
+                request.method,
+                str(request.url),
+                headers=request.headers.raw,
+                content=request.read(),
+                extensions=request.extensions,
+            )
+        except (httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException) as error:
+            raise httpx.TransportError(str(error)) from None
+        return httpx.Response(
+            answer.status, headers=answer.headers, stream=httpx.ByteStream(answer.content)
+        )
+
+    def close(self) -> None:
+        self._pool.close()
 
 
 class _PortForward(httpcore.NetworkBackend):
@@ -74,18 +100,80 @@ class _PortForward(httpcore.NetworkBackend):
 
     def connect_tcp(self, *_: Any, **__: Any) -> httpcore.NetworkStream:
         pod = self.find_pod()
-        credentials = self._api.credentials
         ports = (port for each in pod["spec"]["containers"] for port in each.get("ports", ()))
         number = next((port["containerPort"] for port in ports if port.get("name") == "admin"), 0)
-        url = credentials.server + PODS.path(*key_of(pod), "portforward", ports=number)
-        headers = credentials.headers() | {"sec-websocket-protocol": "v4.channel.k8s.io"}
-        try:
-            forward = portforward_call(credentials.configuration, "GET", url, headers=headers)
-        except ApiException as error:
-            cause = str(error.reason).partition(" -+-")[0]
-            if "403" in cause:
-                raise UserError(
-                    f"you may not port-forward to the controller; {self._remedy}"
-                ) from None
-            raise Unreachable(f"cannot port-forward to {key_of(pod)}: {cause}") from None
-        return SyncStream(forward.socket(number))
+        call = ApiCall("GET", PODS.path(*key_of(pod), "portforward", ports=number))
+        handshake = {
+            "Connection": "Upgrade",
+            "Upgrade": "websocket",
+            "Sec-WebSocket-Version": "13",
+            "Sec-WebSocket-Key": base64.b64encode(os.urandom(16)).decode(),
+            "Sec-WebSocket-Protocol": "v4.channel.k8s.io",
+        }
+        response = self._api.request(call, handshake)
+        if response.status_code == 403:
+            raise UserError(f"you may not port-forward to the controller; {self._remedy}")
+        if response.status_code != 101:
+            cause = failure(response.status_code, response.content)
+            raise Unreachable(f"cannot port-forward to {key_of(pod)}: {cause}")
+        return _ForwardedPort(response)
+
+
+class _ForwardedPort(httpcore.NetworkStream):
+    """A pod's port, over a WebSocket. A message's first byte is its channel, 0 for data and 1 for
+    errors, and each channel opens with two bytes that name the port."""
+
+    def __init__(self, upgraded: httpx.Response) -> None:
+        self._upgraded = upgraded
+        self._stream: httpcore.NetworkStream = upgraded.extensions["network_stream"]
+        self._websocket = Protocol(Side.CLIENT, state=State.OPEN, max_size=None)
+        self._message = b""
+        self._opened: set[bytes] = set()
+        self._received = bytearray()
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        while not self._received and self._websocket.state is State.OPEN:
+            if not (data := self._stream.read(max_bytes, timeout)):
+                break
+            self._websocket.receive_data(data)
+            for frame in self._websocket.events_received():
+                if isinstance(frame, Frame) and frame.opcode in DATA_OPCODES:
+                    self._take(frame)
+            with contextlib.suppress(httpcore.WriteError):  # The kubelet may be gone already.
+                self._flush(timeout)
+        data = bytes(self._received[:max_bytes])
+        del self._received[:max_bytes]
+        return data
+
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        if self._websocket.state is not State.OPEN:
+            raise httpcore.WriteError("the port-forward has ended")
+        if buffer:
+            self._websocket.send_binary(_DATA + buffer)
+            self._flush(timeout)
+
+    def close(self) -> None:
+        self._upgraded.close()
+
+    def get_extra_info(self, info: str) -> Any:
+        """The pool drops an idle connection that is readable, which is one that has ended."""
+        if info != "is_readable":
+            return None
+        return self._websocket.state is not State.OPEN or self._stream.get_extra_info(info)
+
+    def _take(self, frame: Frame) -> None:
+        self._message += frame.data
+        if not frame.fin:
+            return
+        channel, data = self._message[:1], self._message[1:]
+        self._message = b""
+        if channel not in self._opened:
+            self._opened.add(channel)
+            data = data[2:]
+        if channel == _DATA:
+            self._received += data
+        elif data and not self._received:
+            raise httpcore.ReadError(data.decode(errors="replace"))
+
+    def _flush(self, timeout: float | None) -> None:
+        self._stream.write(b"".join(self._websocket.data_to_send()), timeout)
