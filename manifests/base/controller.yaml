@@ -22,7 +22,7 @@ spec:
       containers:
       - name: controller
         image: rampgate:0.1.0
-        args: [controller, "--admin=0.0.0.0:8081", --config=/etc/rampgate/config.yaml]
+        args: [controller, "--admin=[::]:8081", --config=/etc/rampgate/config.yaml]
         envFrom: # The credentials that the configuration names.
         - secretRef: {name: rampgate-secrets, optional: true}
         env:

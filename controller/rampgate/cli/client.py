@@ -104,19 +104,34 @@ def call(admin: "httpx.Client", method: str, path: str, **options: Any) -> "http
 
 class _StandaloneClient(RolloutClient):
     def __init__(self, url: str, namespace: str) -> None:
+        import ssl
+
         import httpx
 
         self.namespace = namespace
         token = os.environ.get("RAMPGATE_TOKEN", "").strip()
         try:
-            self._admin = httpx.Client(
-                base_url=url if "://" in url else f"http://{url}",
-                headers={"authorization": f"Bearer {token}"} if token else {},
-                timeout=30,
-                verify=url.startswith("https"),  # Loading certificates takes a rollback's time.
-            )
-        except httpx.InvalidURL as error:
+            address = httpx.URL(url if "://" in url else f"http://{url}")
+            proxy = httpx.Proxy(found) if (found := proxy_for(str(address))) else None
+        except (httpx.InvalidURL, ValueError) as error:
             raise UserError(f"--server: {error}") from None
+        if address.scheme not in ("http", "https") or not address.host:
+            raise UserError("--server: must be an address like http://127.0.0.1:8081")
+        if not (token.isascii() and token.isprintable()):  # httpx would quote it in its refusal.
+            raise UserError("RAMPGATE_TOKEN holds a character that a header cannot")
+        # Loading the authorities takes a rollback's time, so plain HTTP trusts none.
+        trust = address.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+        def with_query(request: httpx.Request) -> None:
+            request.url = request.url.copy_merge_params(address.params)
+
+        self._admin = httpx.Client(
+            base_url=address.copy_with(query=None),
+            headers={"authorization": f"Bearer {token}"} if token else {},
+            timeout=30,
+            transport=httpx.HTTPTransport(verify=trust, proxy=proxy),
+            event_hooks={"request": [with_query]},
+        )
 
     def get(self, name: str) -> ObservedRollout:
         response = self.fetch(name, "")

@@ -125,9 +125,7 @@ class NotifyExtension(Extension):
     async def work(self, context: ExtensionContext) -> None:
         if not self._notifiers:
             return
-        # The outbox hands out one message for each rollout and notifier, which bounds the calls.
-        limits = httpx.Limits(max_connections=None)
-        client = httpx.AsyncClient(timeout=None, limits=limits)
+        client = httpx.AsyncClient(transport=_EgressTransport(), timeout=None)
         async with client, asyncio.TaskGroup() as sending:
             while True:
                 self._more.clear()
@@ -213,6 +211,25 @@ def hold_entry(status: Status) -> HistoryEntry | None:
             if entry.kind == "transition":
                 break
     return first
+
+
+class _EgressTransport(httpx.AsyncBaseTransport):
+    """Picks the proxy for each request, since a URL that is a secret is read for each."""
+
+    def __init__(self) -> None:
+        self._by_proxy: dict[str | None, httpx.AsyncHTTPTransport] = {}
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        proxy = proxy_for(str(request.url))
+        if proxy not in self._by_proxy:
+            # The outbox hands out one message for each rollout and notifier, which bounds calls.
+            limits = httpx.Limits(max_connections=None)
+            self._by_proxy[proxy] = httpx.AsyncHTTPTransport(proxy=proxy, limits=limits)
+        return await self._by_proxy[proxy].handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for transport in self._by_proxy.values():
+            await transport.aclose()
 
 
 async def _post(

@@ -71,7 +71,7 @@ class MetricsProvider(ABC, Generic[AnyConfig, AnyCounts]):
             async with (
                 self._slots,
                 asyncio.timeout(self.config.timeout),
-                self._opened().stream(method, url, **request) as response,
+                self._opened(url).stream(method, url, **request) as response,
             ):
                 async for chunk in response.aiter_bytes():
                     body += chunk
@@ -84,14 +84,18 @@ class MetricsProvider(ABC, Generic[AnyConfig, AnyCounts]):
             raise self._failure(f"cannot be reached ({error or type(error).__name__})") from None
         return response, bytes(body)
 
-    def _opened(self) -> httpx.AsyncClient:
+    def _opened(self, url: str) -> httpx.AsyncClient:
         if self._client is None:
             ca = self.config.ca
             try:
                 trust = ssl.create_default_context(cafile=ca) if ca else True
             except OSError as error:
                 raise self._failure(f"has no usable CA in {ca} ({error})") from None
-            self._client = httpx.AsyncClient(verify=trust, timeout=None)
+            try:
+                transport = httpx.AsyncHTTPTransport(verify=trust, proxy=proxy_for(url))
+            except (ValueError, httpx.InvalidURL):
+                raise self._failure("cannot be reached (its proxy has no usable address)") from None
+            self._client = httpx.AsyncClient(transport=transport, timeout=None)
         return self._client
 
     def _credential(self, source: KeySource, what: str) -> str:
