@@ -171,6 +171,25 @@ class RedactedExchange(Struct):
     """Whether it is offered for capture."""
     judges: list[int] = []
     """The judge metrics that drew it."""
+    redaction: int = 0
+    """The version of the redaction that it has had. 0, of release 0.1.0, left secrets in."""
+
+
+class AttemptResult(Struct, omit_defaults=True):
+    """What one response to a preflight case showed."""
+
+    answered: bool = True
+    """False if the call itself failed, which says nothing yet about the model."""
+    failures: list[str] = []
+    """They quote the redacted response, so only reviewers see them."""
+    summary: str = ""
+    """The first failure, in words that quote nothing."""
+    doubts: list[str] = []
+    """Rubric questions on which the judge was unsure. They fail nothing."""
+    unjudged: tuple[str, RedactedResponse] | None = None
+    """The request and the response, while the rubric waits for the judge."""
+    redaction: int = 0
+    """As a `RedactedExchange` has it."""
 
 
 class PreflightCall(Struct):
@@ -181,6 +200,8 @@ class PreflightCall(Struct):
     arm: int
     path: str
     body: bytes
+    case: str = ""
+    """The `Case` as JSON, against which the router checks the response."""
 
 
 class RawResponse(Struct):
@@ -237,6 +258,8 @@ class Batch(Struct, rename=_WIRE_NAMES):
     impressions: list[Impression] = []
     samples: list[RedactedExchange] = []
     answers: dict[str, RawResponse] = {}
+    """By call id, from routers of release 0.1.0, which check no response themselves."""
+    attempts: dict[str, AttemptResult] = {}
     """By call id."""
 
 

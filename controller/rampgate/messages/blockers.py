@@ -216,7 +216,8 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
                 "candidate, and one caller swamps the histograms; a retry measures stable again"
             )
         case facts.JudgeUncalibrated():
-            return f"the judge of {name} is not calibrated, which `rampgate review` does"
+            where = where_answers_are_kept(plan)
+            return f"the judge of {name} is not calibrated, which `rampgate review` does{where}"
         case facts.NoGrades(_, cause):
             return f"{name} is getting no verdicts: {cause}"
         case facts.FeedSilent(_, event, seconds):
@@ -247,6 +248,10 @@ def _about_metric(plan: PolicySpec, blocker: facts.MetricBlocker) -> str:
 def unit_name(unit: HeavyUnit) -> str:
     """A live run knows only the keyed hash of its id."""
     return f"unit {unit.id!r}" if unit.id else f"unit {unit.key % 2**64:016x}"
+
+
+def where_answers_are_kept(plan: PolicySpec) -> str:
+    return "" if plan.capture.samples else " in a run whose `capture.samples` is above 0"
 
 
 def _how_to_read(metric: Metric) -> str:

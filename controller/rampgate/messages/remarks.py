@@ -93,7 +93,7 @@ def _about_metric(plan: PolicySpec, remark: facts.MetricRemark) -> str:
                 f"The judge of {metric.name} only warns until it agrees with people on "
                 f"{judge.min_agreement:.0%} of at least {judge.min_labels} labels, and does "
                 f"better than chance on both good and bad answers; it has {labels}, and "
-                "`rampgate review` adds more."
+                f"`rampgate review` adds more{blockers.where_answers_are_kept(plan)}."
             )
         case facts.FarFromBaseline(_, measured, declared, measured_is_used):
             consequence = ", so the measured figure is used" if measured_is_used else ""

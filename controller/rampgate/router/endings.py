@@ -7,7 +7,7 @@ from rampgate.responses.streams import names_stream
 from rampgate.router.answer_kinds import AnswerKind, AnswerKinds, kind_of_answer
 from rampgate.router.body_tests import may_have_ended
 from rampgate.router.calls import BackendCall
-from rampgate.router.exchange import header
+from rampgate.router.exchange import header, is_compressed
 
 Ending = Literal["succeeded", "failed", "abandoned", "unread"]
 """The fields of `Endings`."""
@@ -53,7 +53,7 @@ def ending_of(
         return SUCCEEDED
     body = call.body
     content_type = header(call.response_headers, "content-type").lower()
-    compressed = is_compressed(call)
+    compressed = is_compressed(call.response_headers)
     kind = kind_of_answer(call.status, content_type, body, compressed)
     kinds.add(call.request.target, kind)
     usual = kinds.is_like_stable(call.request.target, kind)
@@ -75,10 +75,7 @@ def _cut_short(call: BackendCall) -> CallEnding:
         return UNREAD
     if call.failure:
         return FAILED
-    if call.pieces and call.status < 300 and (is_compressed(call) or may_have_ended(call.body)):
-        return IN_BODY
-    return ABANDONED
-
-
-def is_compressed(call: BackendCall) -> bool:
-    return header(call.response_headers, "content-encoding").lower() not in ("", "identity")
+    if not call.pieces or call.status >= 300:
+        return ABANDONED
+    may_be_whole = is_compressed(call.response_headers) or may_have_ended(call.body)
+    return IN_BODY if may_be_whole else ABANDONED

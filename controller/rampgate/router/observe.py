@@ -39,6 +39,8 @@ class ExchangeObserver(Struct, eq=False):
     """From the trip of its arm."""
     is_evidence: bool = True
     """If not, it has been counted already, and is followed only for a trip."""
+    only_errors: bool = False
+    """The other arm may have no request like it, so it gives no other metric a value."""
     checks_stable: bool = False
     """A trip waits to hear how it ends."""
     mirrors: tuple[BackendCall, ...] = ()
@@ -67,6 +69,8 @@ class ExchangeObserver(Struct, eq=False):
             return
         if not self.enrolled:
             self._enrol()
+        if self.only_errors:
+            return
         for index, threshold in self.recorder.thresholds.items():
             if index not in self.counted and (values := self._slowness(index, threshold, now)):
                 self.counted |= {index}
@@ -91,7 +95,8 @@ class ExchangeObserver(Struct, eq=False):
         if mirrors and not (live.finished and mirrors[0].finished and mirrors[-1].finished):
             return
         plain = recorder.plain[live.request.target]
-        uneventful = self.is_evidence and not self.drawn and recorder.is_plain_success(live, plain)
+        ordinary = self.is_evidence and not (self.drawn or self.only_errors)
+        uneventful = ordinary and recorder.is_plain_success(live, plain)
         if not uneventful or (mirrors and not recorder.is_plain_success(mirrors[0], plain)):
             self._record()
             return
@@ -124,7 +129,7 @@ class ExchangeObserver(Struct, eq=False):
             recorder,
             self._key(),
             endings,
-            {arm: call.seconds * 1000 for arm, call in calls.items()},
+            {} if self.only_errors else {arm: call.seconds * 1000 for arm, call in calls.items()},
             frozenset(arm for arm, call in calls.items() if call.abandoned),
             self.counted,
             self._trip_listener(),
@@ -158,9 +163,13 @@ class ExchangeObserver(Struct, eq=False):
             return False
         skipped = {arm: plain.skipped.pop(arm, 0) for arm in exchange.endings}
 
+        only_errors = self.only_errors
+
         def on_scored(scores: Scores | None, size: int) -> None:
             if scores:
                 plain.expect(scores.usual_field)
+                if only_errors:
+                    _drop_metrics(scores, recorder.body_metrics)
             exchange.count_scored(scores, size)
 
         urgent = bool(self.ticket) and recorder.reads_candidate
@@ -230,6 +239,18 @@ class ExchangeObserver(Struct, eq=False):
             capture=self.cohort != BASELINE and self.is_evidence,
             run=self.recorder.compared_run,
         )
+
+
+def _drop_metrics(scores: Scores, indexes: list[int]) -> None:
+    """Leave only what tells a success from a failure, and a capture."""
+    for values in scores.values.values():
+        for index in indexes:
+            values[index] = None
+    scores.bins, scores.unreadable, scores.predictions = [], [], []
+    if scores.sample and scores.sample.capture:
+        scores.sample.judges = []
+    else:
+        scores.sample = None
 
 
 def _arm_response(arm: int, call: BackendCall, skipped: int) -> ArmResponse:

@@ -15,7 +15,8 @@ from rampgate.router.answer_kinds import AnswerKinds
 from rampgate.router.body_tests import is_plain_json, is_plain_prediction
 from rampgate.router.calls import BackendCall
 from rampgate.router.diversion import Diversion
-from rampgate.router.endings import CallEnding, ending_of, is_compressed
+from rampgate.router.endings import CallEnding, ending_of
+from rampgate.router.exchange import is_compressed
 from rampgate.router.plain_answers import PlainAnswers, PlainAnswersByPath
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.ship import BatchQueue
@@ -128,7 +129,7 @@ class RunRecorder:
             and call.response is not None
             and call.response.length > 0
             and plain.is_plain(call.body if call.buffer else call.first_piece)
-            and not is_compressed(call)
+            and not is_compressed(call.response.headers)
         )
 
     def ending_of(self, arm: int, call: BackendCall) -> CallEnding:

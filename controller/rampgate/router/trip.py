@@ -92,7 +92,7 @@ class _StableCheck:
 
 class Trip:
     """For one candidate. Each request that it admits gets a ticket, in rising order, and must be
-    reported as `succeeded` or `failed`. While it is `watching`, so must stable's requests."""
+    reported as `succeeded` or `failed`, or withdrawn. While it is `watching`, so must stable's."""
 
     def __init__(self) -> None:
         self._admitted = 0
@@ -171,6 +171,12 @@ class Trip:
             self._failed_probes += 1
             if self._failed_probes == _CONFIRMING_PROBES:
                 self._trip(now)
+
+    def withdraw(self, ticket: int, now: float) -> None:
+        """Another version served the request after all. If it was a probe, that is due again."""
+        self._in_flight.discard(ticket)
+        if self.diverting and ticket > self._last_before_probes:
+            self._probes_due.insert(0, now)
 
     def stable_began(self) -> None:
         self._stable.in_flight += 1
