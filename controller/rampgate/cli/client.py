@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from rampgate.cli.options import KubeOptions, Location
+from rampgate.egress import proxy_for
 from rampgate.errors import Unreachable, UserError
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry

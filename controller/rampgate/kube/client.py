@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 import httpx
 
+from rampgate.egress import proxy_for
 from rampgate.errors import Unreachable, UserError
 from rampgate.kube.calls import ApiCall, Object, asked_pause
 from rampgate.kube.kubeconfig import Kubeconfig, load_kubeconfig

@@ -17,6 +17,7 @@ from pathlib import Path
 import httpx
 import yaml
 
+from rampgate.egress import proxy_for
 from rampgate.errors import Unreachable, UserError
 from rampgate.kube.calls import Object
 from rampgate.kube.kubeconfig import Cluster, ExecPlugin, Kubeconfig, User, read_file

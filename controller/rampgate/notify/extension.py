@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import httpx
 
 from rampgate.control.extension import Extension, ExtensionContext
+from rampgate.egress import proxy_for
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.notify import pagerduty, slack, webhook
 from rampgate.notify.notification import Notification, Post, Unsendable, notification_of

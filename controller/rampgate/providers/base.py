@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import httpx
 
+from rampgate.egress import proxy_for
 from rampgate.providers.counts import StoredCounts
 from rampgate.spec.config import KeySource, ProviderConfig
 
