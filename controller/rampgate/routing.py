@@ -26,7 +26,7 @@ from rampgate.spec.state import (
     State,
     Version,
 )
-from rampgate.spec.status import Status
+from rampgate.spec.status import Rollback, Status
 
 BASELINE = "baseline"
 """The cohort of all stable traffic, kept while a run is measuring."""
@@ -106,8 +106,8 @@ def routing_of(status: Status) -> Routing | None:
     state = status.state
     if state is None:
         return None
-    if status.pending.rollback:
-        target = rollback_target(status, status.pending.rollback.to)
+    if rollback := rollback_in_force(status):
+        target = rollback_target(status, rollback.to)
         awake = target is not None and target.parked_replicas is None
         return Routing(state, target if target and awake else state.serving)
     if state.returning and state.returning.share and (target := state.returning_to):
@@ -117,6 +117,37 @@ def routing_of(status: Status) -> Routing | None:
         stable = run.control if run and state.bake.breach else state.serving
         return Routing(state, stable, run, _baking(state.bake))
     return Routing(state, state.serving, state.run, allocation_of(state.run) if state.run else None)
+
+
+def rollback_in_force(status: Status) -> Rollback | None:
+    """The waiting rollback that routers obey."""
+    return status.pending.rollback and rollback_as_meant(status, status.pending.rollback)
+
+
+def rollback_as_meant(status: Status, rollback: Rollback) -> Rollback | None:
+    """None if the run or the version that it names has changed. A candidate that was promoted
+    meanwhile is still taken out, by a return to the version before it."""
+    state = status.state
+    if state is None:
+        return rollback
+    serving = state.serving
+    # A router's cache from 0.1.0 has no run number.
+    same_run = rollback.run in (None, status.run) or not status.run
+    if same_run and (state.run or status.phase == "Promoted"):
+        tested = state.run.arms[CANDIDATE:] if state.run else (serving,)
+        known = rollback.run is not None or rollback.version in (None, *(v.name for v in tested))
+        return rollback if known else None
+    if rollback.version == serving.name and rollback.run in (None, serving.promoted_in):
+        target = state.returning_to if not rollback.to else None
+        target = target or rollback_target(status.replace(phase="Promoted"), rollback.to)
+        if target and target.name != serving.name:
+            return rollback.replace(to=target.name)
+    moves_nobody = rollback.to in (None, serving.name)
+    return (
+        rollback
+        if same_run and (moves_nobody or rollback.version in (None, serving.name))
+        else None
+    )
 
 
 def rollback_target(status: Status, to: str | None) -> Version | None:

@@ -1096,6 +1096,9 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
+              retryable:
+                type: string
+                description: The name of the version that a retry would try again.
               commands:
                 type: object
                 description: Waiting commands. The controller records each once, then clears it.
@@ -1103,6 +1106,12 @@ spec:
                   rollback:
                     type: object
                     properties:
+                      id:
+                        type: string
+                        minLength: 1
+                        maxLength: 64
+                        description: Finds its result in `status.results`. A command that is sent again
+                          is applied once.
                       reason:
                         type: string
                         maxLength: 1024
@@ -1114,27 +1123,27 @@ spec:
                       run:
                         type: integer
                         description: The run that is meant. `approve`, `retry` and `promote` need it.
+                      stage:
+                        type: integer
+                        description: The index of the stage that an `approve` or a `promote` means.
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: The name of the version that a `rollback` takes out, or that a `retry`
+                          tries.
                       to:
                         type: string
                         maxLength: 63
                         description: The name of an earlier version to return to.
-                  pause:
-                    type: object
-                    properties:
-                      reason:
-                        type: string
-                        maxLength: 1024
-                        description: Why, for the history.
-                      by:
-                        type: string
-                        maxLength: 256
-                        description: Who, for the history.
-                      run:
-                        type: integer
-                        description: The run that is meant. `approve`, `retry` and `promote` need it.
                   resume:
                     type: object
                     properties:
+                      id:
+                        type: string
+                        minLength: 1
+                        maxLength: 64
+                        description: Finds its result in `status.results`. A command that is sent again
+                          is applied once.
                       reason:
                         type: string
                         maxLength: 1024
@@ -1146,9 +1155,23 @@ spec:
                       run:
                         type: integer
                         description: The run that is meant. `approve`, `retry` and `promote` need it.
-                  approve:
+                      stage:
+                        type: integer
+                        description: The index of the stage that an `approve` or a `promote` means.
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: The name of the version that a `rollback` takes out, or that a `retry`
+                          tries.
+                  pause:
                     type: object
                     properties:
+                      id:
+                        type: string
+                        minLength: 1
+                        maxLength: 64
+                        description: Finds its result in `status.results`. A command that is sent again
+                          is applied once.
                       reason:
                         type: string
                         maxLength: 1024
@@ -1160,9 +1183,23 @@ spec:
                       run:
                         type: integer
                         description: The run that is meant. `approve`, `retry` and `promote` need it.
+                      stage:
+                        type: integer
+                        description: The index of the stage that an `approve` or a `promote` means.
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: The name of the version that a `rollback` takes out, or that a `retry`
+                          tries.
                   veto:
                     type: object
                     properties:
+                      id:
+                        type: string
+                        minLength: 1
+                        maxLength: 64
+                        description: Finds its result in `status.results`. A command that is sent again
+                          is applied once.
                       reason:
                         type: string
                         maxLength: 1024
@@ -1174,12 +1211,26 @@ spec:
                       run:
                         type: integer
                         description: The run that is meant. `approve`, `retry` and `promote` need it.
+                      stage:
+                        type: integer
+                        description: The index of the stage that an `approve` or a `promote` means.
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: The name of the version that a `rollback` takes out, or that a `retry`
+                          tries.
                       lift:
                         type: boolean
                         description: End the veto.
-                  retry:
+                  approve:
                     type: object
                     properties:
+                      id:
+                        type: string
+                        minLength: 1
+                        maxLength: 64
+                        description: Finds its result in `status.results`. A command that is sent again
+                          is applied once.
                       reason:
                         type: string
                         maxLength: 1024
@@ -1191,26 +1242,26 @@ spec:
                       run:
                         type: integer
                         description: The run that is meant. `approve`, `retry` and `promote` need it.
-                  promote:
-                    type: object
-                    properties:
-                      reason:
-                        type: string
-                        maxLength: 1024
-                        description: Why, for the history.
-                      by:
-                        type: string
-                        maxLength: 256
-                        description: Who, for the history.
-                      run:
+                      stage:
                         type: integer
-                        description: The run that is meant. `approve`, `retry` and `promote` need it.
+                        description: The index of the stage that an `approve` or a `promote` means.
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: The name of the version that a `rollback` takes out, or that a `retry`
+                          tries.
                   preview:
                     type: object
                     required:
                     - digest
                     - expires
                     properties:
+                      id:
+                        type: string
+                        minLength: 1
+                        maxLength: 64
+                        description: Finds its result in `status.results`. A command that is sent again
+                          is applied once.
                       reason:
                         type: string
                         maxLength: 1024
@@ -1222,6 +1273,14 @@ spec:
                       run:
                         type: integer
                         description: The run that is meant. `approve`, `retry` and `promote` need it.
+                      stage:
+                        type: integer
+                        description: The index of the stage that an `approve` or a `promote` means.
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: The name of the version that a `rollback` takes out, or that a `retry`
+                          tries.
                       digest:
                         type: string
                         description: The SHA-256 of a preview token, in hexadecimal.
@@ -1229,6 +1288,350 @@ spec:
                       expires:
                         type: number
                         description: When the token ends, in seconds since the epoch.
+                  promote:
+                    type: object
+                    properties:
+                      id:
+                        type: string
+                        minLength: 1
+                        maxLength: 64
+                        description: Finds its result in `status.results`. A command that is sent again
+                          is applied once.
+                      reason:
+                        type: string
+                        maxLength: 1024
+                        description: Why, for the history.
+                      by:
+                        type: string
+                        maxLength: 256
+                        description: Who, for the history.
+                      run:
+                        type: integer
+                        description: The run that is meant. `approve`, `retry` and `promote` need it.
+                      stage:
+                        type: integer
+                        description: The index of the stage that an `approve` or a `promote` means.
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: The name of the version that a `rollback` takes out, or that a `retry`
+                          tries.
+                  retry:
+                    type: object
+                    properties:
+                      id:
+                        type: string
+                        minLength: 1
+                        maxLength: 64
+                        description: Finds its result in `status.results`. A command that is sent again
+                          is applied once.
+                      reason:
+                        type: string
+                        maxLength: 1024
+                        description: Why, for the history.
+                      by:
+                        type: string
+                        maxLength: 256
+                        description: Who, for the history.
+                      run:
+                        type: integer
+                        description: The run that is meant. `approve`, `retry` and `promote` need it.
+                      stage:
+                        type: integer
+                        description: The index of the stage that an `approve` or a `promote` means.
+                      version:
+                        type: string
+                        maxLength: 63
+                        description: The name of the version that a `rollback` takes out, or that a `retry`
+                          tries.
+                  queue:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        rollback:
+                          type: object
+                          properties:
+                            id:
+                              type: string
+                              minLength: 1
+                              maxLength: 64
+                              description: Finds its result in `status.results`. A command that is sent
+                                again is applied once.
+                            reason:
+                              type: string
+                              maxLength: 1024
+                              description: Why, for the history.
+                            by:
+                              type: string
+                              maxLength: 256
+                              description: Who, for the history.
+                            run:
+                              type: integer
+                              description: The run that is meant. `approve`, `retry` and `promote` need
+                                it.
+                            stage:
+                              type: integer
+                              description: The index of the stage that an `approve` or a `promote` means.
+                            version:
+                              type: string
+                              maxLength: 63
+                              description: The name of the version that a `rollback` takes out, or that
+                                a `retry` tries.
+                            to:
+                              type: string
+                              maxLength: 63
+                              description: The name of an earlier version to return to.
+                        resume:
+                          type: object
+                          properties:
+                            id:
+                              type: string
+                              minLength: 1
+                              maxLength: 64
+                              description: Finds its result in `status.results`. A command that is sent
+                                again is applied once.
+                            reason:
+                              type: string
+                              maxLength: 1024
+                              description: Why, for the history.
+                            by:
+                              type: string
+                              maxLength: 256
+                              description: Who, for the history.
+                            run:
+                              type: integer
+                              description: The run that is meant. `approve`, `retry` and `promote` need
+                                it.
+                            stage:
+                              type: integer
+                              description: The index of the stage that an `approve` or a `promote` means.
+                            version:
+                              type: string
+                              maxLength: 63
+                              description: The name of the version that a `rollback` takes out, or that
+                                a `retry` tries.
+                        pause:
+                          type: object
+                          properties:
+                            id:
+                              type: string
+                              minLength: 1
+                              maxLength: 64
+                              description: Finds its result in `status.results`. A command that is sent
+                                again is applied once.
+                            reason:
+                              type: string
+                              maxLength: 1024
+                              description: Why, for the history.
+                            by:
+                              type: string
+                              maxLength: 256
+                              description: Who, for the history.
+                            run:
+                              type: integer
+                              description: The run that is meant. `approve`, `retry` and `promote` need
+                                it.
+                            stage:
+                              type: integer
+                              description: The index of the stage that an `approve` or a `promote` means.
+                            version:
+                              type: string
+                              maxLength: 63
+                              description: The name of the version that a `rollback` takes out, or that
+                                a `retry` tries.
+                        veto:
+                          type: object
+                          properties:
+                            id:
+                              type: string
+                              minLength: 1
+                              maxLength: 64
+                              description: Finds its result in `status.results`. A command that is sent
+                                again is applied once.
+                            reason:
+                              type: string
+                              maxLength: 1024
+                              description: Why, for the history.
+                            by:
+                              type: string
+                              maxLength: 256
+                              description: Who, for the history.
+                            run:
+                              type: integer
+                              description: The run that is meant. `approve`, `retry` and `promote` need
+                                it.
+                            stage:
+                              type: integer
+                              description: The index of the stage that an `approve` or a `promote` means.
+                            version:
+                              type: string
+                              maxLength: 63
+                              description: The name of the version that a `rollback` takes out, or that
+                                a `retry` tries.
+                            lift:
+                              type: boolean
+                              description: End the veto.
+                        approve:
+                          type: object
+                          properties:
+                            id:
+                              type: string
+                              minLength: 1
+                              maxLength: 64
+                              description: Finds its result in `status.results`. A command that is sent
+                                again is applied once.
+                            reason:
+                              type: string
+                              maxLength: 1024
+                              description: Why, for the history.
+                            by:
+                              type: string
+                              maxLength: 256
+                              description: Who, for the history.
+                            run:
+                              type: integer
+                              description: The run that is meant. `approve`, `retry` and `promote` need
+                                it.
+                            stage:
+                              type: integer
+                              description: The index of the stage that an `approve` or a `promote` means.
+                            version:
+                              type: string
+                              maxLength: 63
+                              description: The name of the version that a `rollback` takes out, or that
+                                a `retry` tries.
+                        preview:
+                          type: object
+                          required:
+                          - digest
+                          - expires
+                          properties:
+                            id:
+                              type: string
+                              minLength: 1
+                              maxLength: 64
+                              description: Finds its result in `status.results`. A command that is sent
+                                again is applied once.
+                            reason:
+                              type: string
+                              maxLength: 1024
+                              description: Why, for the history.
+                            by:
+                              type: string
+                              maxLength: 256
+                              description: Who, for the history.
+                            run:
+                              type: integer
+                              description: The run that is meant. `approve`, `retry` and `promote` need
+                                it.
+                            stage:
+                              type: integer
+                              description: The index of the stage that an `approve` or a `promote` means.
+                            version:
+                              type: string
+                              maxLength: 63
+                              description: The name of the version that a `rollback` takes out, or that
+                                a `retry` tries.
+                            digest:
+                              type: string
+                              description: The SHA-256 of a preview token, in hexadecimal.
+                              maxLength: 64
+                            expires:
+                              type: number
+                              description: When the token ends, in seconds since the epoch.
+                        promote:
+                          type: object
+                          properties:
+                            id:
+                              type: string
+                              minLength: 1
+                              maxLength: 64
+                              description: Finds its result in `status.results`. A command that is sent
+                                again is applied once.
+                            reason:
+                              type: string
+                              maxLength: 1024
+                              description: Why, for the history.
+                            by:
+                              type: string
+                              maxLength: 256
+                              description: Who, for the history.
+                            run:
+                              type: integer
+                              description: The run that is meant. `approve`, `retry` and `promote` need
+                                it.
+                            stage:
+                              type: integer
+                              description: The index of the stage that an `approve` or a `promote` means.
+                            version:
+                              type: string
+                              maxLength: 63
+                              description: The name of the version that a `rollback` takes out, or that
+                                a `retry` tries.
+                        retry:
+                          type: object
+                          properties:
+                            id:
+                              type: string
+                              minLength: 1
+                              maxLength: 64
+                              description: Finds its result in `status.results`. A command that is sent
+                                again is applied once.
+                            reason:
+                              type: string
+                              maxLength: 1024
+                              description: Why, for the history.
+                            by:
+                              type: string
+                              maxLength: 256
+                              description: Who, for the history.
+                            run:
+                              type: integer
+                              description: The run that is meant. `approve`, `retry` and `promote` need
+                                it.
+                            stage:
+                              type: integer
+                              description: The index of the stage that an `approve` or a `promote` means.
+                            version:
+                              type: string
+                              maxLength: 63
+                              description: The name of the version that a `rollback` takes out, or that
+                                a `retry` tries.
+                        refusal:
+                          type: string
+                          maxLength: 1024
+                          description: Why the sender was told that it cannot apply. It waits only to
+                            be recorded.
+                    description: Those that came before the others, oldest first. Routers do not read
+                      it.
+              results:
+                type: array
+                items:
+                  type: object
+                  required:
+                  - command
+                  - outcome
+                  - message
+                  properties:
+                    id:
+                      type: string
+                      minLength: 1
+                      maxLength: 64
+                    command:
+                      type: string
+                    outcome:
+                      type: string
+                      description: '`unchanged` is a rollback that found nothing left to take out.'
+                      enum:
+                      - applied
+                      - unchanged
+                      - refused
+                      - waiting
+                      maxLength: 9
+                    message:
+                      type: string
+                description: What came of the latest commands, oldest first.
               state:
                 type: object
                 description: The controller's own record. It is no interface.

@@ -82,7 +82,7 @@ def test_a_new_candidate_starts_afresh_with_no_old_evidence_or_command():
     managed = ManagedRollout(WITH_APPROVAL, candidate=backend("v2"))
     managed.run_until(reason="AwaitingApproval")
     old = managed.routing.run
-    managed.leave(approve={"run": 1}, pause={})
+    managed.leave(approve={"run": 1})
     status = managed.edit(candidate=backend("v3"))
     new = managed.routing.run
     assert (status.run, status.stage.index, new.approved, new.paused) == (2, 0, None, False)

@@ -1,19 +1,20 @@
 """Commands that change a run. Each is left in the rollout's status, for the controller."""
 
-import contextlib
 import time
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
-from rampgate.cli.client import RolloutClient, connect
+from rampgate.cli.client import ObservedRollout, RolloutClient, connect
 from rampgate.cli.options import CommandGroup, Location, Output, OutputFormat, RolloutName
 from rampgate.cli.terminal import print_json, say, warn
-from rampgate.errors import Unreachable, UserError
+from rampgate.errors import UserError
+from rampgate.lifecycle.command_queue import meaning, new_id, result_of
+from rampgate.messages.commands import command_waits
+from rampgate.routing import rollback_in_force, rollback_target
 from rampgate.spec.load import parse
-from rampgate.spec.reasons import Reason
-from rampgate.spec.status import Commands, Status
+from rampgate.spec.status import CommandResult, Commands, Status
 
 WAIT_SECONDS = 10.0
 ROLLBACK_WAIT_SECONDS = 0.15
@@ -32,34 +33,58 @@ class CommandOptions(Location):
     output: Output = OutputFormat.TEXT
 
 
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: Status
+    result: CommandResult | None
+    """None if the controller keeps none, as that of 0.1.0 does not."""
+
+    @property
+    def refused(self) -> bool:
+        return self.result is not None and self.result.outcome == "refused"
+
+    @property
+    def waiting(self) -> bool:
+        if self.result:
+            return self.result.outcome == "waiting"
+        return bool(self.status.pending.names)
+
+
 @group.command()
 def rollback(
+    *,
     name: RolloutName,
-    location: Location,
     reason: ReasonText = None,
     to: Annotated[
         str | None, typer.Option(metavar="NAME", help="An earlier version to return to.")
     ] = None,
-    output: Output = OutputFormat.TEXT,
+    options: CommandOptions,
 ) -> None:
     """End the run, or after a promotion return to the previous version. Safe to repeat."""
-    client = connect(location)
-    send_command(client, name, "rollback", reason=reason, to=to)
-    try:
-        routing = client.roll_back_route(name) or "Routers obey it there, with no controller."
-    except UserError:
-        if wait_for_controller(client, name, "rollback").pending.rollback:
-            raise
-        routing = ""
-    status = wait_for_controller(client, name, "rollback", ROLLBACK_WAIT_SECONDS)
-    if output == OutputFormat.JSON:
-        print_json(status.public())
-    elif status.pending.rollback:
-        say(f"Rollback of {name} is in its status. {routing}")
-    else:
-        say(f"{status.phase}, serving {status.serving}. {status.message}")
-    if to and to != status.serving and status.reason != Reason.SCALING_UP:
-        _fail_if_ignored(client, name, status)
+    client = connect(options)
+    seen = client.get(name)
+    meant = _meaning("rollback", seen.status, options.run, to)
+    if seen.generation != seen.status.observed_generation and not (
+        meant.get("version") or options.run
+    ):
+        meant = {}  # It may be meant for a candidate that the controller has yet to see.
+    sent = send_command(client, name, "rollback", reason=reason, to=to, **meant)
+    answer = wait_for_result(client, name, sent, 0)
+    moved = None
+    if not answer.refused:
+        try:
+            moved = client.roll_back_route(name) or _what_routers_do(answer.status)
+        except UserError:
+            if (answer := wait_for_result(client, name, sent)).waiting:
+                raise
+        answer = wait_for_result(client, name, sent, ROLLBACK_WAIT_SECONDS)
+    status = answer.status
+    outcome = f"{status.phase}, serving {status.serving}. {status.message}"
+    if answer.waiting:
+        outcome = f"Rollback of {name} is in its status. {moved}"
+    elif answer.result and answer.result.outcome == "unchanged":
+        outcome = f"{answer.result.message} {outcome}"
+    _show(answer, options, outcome)
 
 
 def _add_simple_command(verb: str, summary: str) -> None:
@@ -97,54 +122,93 @@ def promote(
     """Give the candidate all traffic with no verdict, or end its holdback. It is an override."""
     has_reason = bool(reason and reason.strip())
     # After the promotion only a holdback is left to end, and no verdict to overrule.
+    seen = None
     if has_reason and not force:
-        status = connect(options).get(name).status
-        force = status.phase == "Promoted"
-        options.run = status.run if options.run is None else options.run
+        seen = connect(options).get(name)
+        force = seen.status.phase == "Promoted"
     if not (force and has_reason):
         raise UserError(
             "promote overrules the evidence, so it needs --force and --reason; to end a holdback, "
             "--reason is enough; to pass an approval stage, use `rampgate approve`"
         )
-    _send_and_show(name, "promote", options, reason=reason)
+    _send_and_show(name, "promote", options, seen, reason=reason)
 
 
-def send_command(client: RolloutClient, name: str, verb: str, **fields: Any) -> None:
-    client.command(name, parse(Commands, {verb: fields | {"by": client.author()}}))
+def wait_for_controller(client: RolloutClient, name: str, verb: str) -> Status:
+    deadline = time.monotonic() + WAIT_SECONDS
+    while verb in (status := client.get(name).status).pending.names and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return status
 
 
-def wait_for_controller(
-    client: RolloutClient, name: str, verb: str, seconds: float = WAIT_SECONDS
-) -> Status:
-    """The status once the controller has taken the command, or when the time is up."""
+def send_command(client: RolloutClient, name: str, verb: str, **fields: Any) -> str:
+    """Returns the command's id."""
+    command_id = new_id()
+    client.command(
+        name, parse(Commands, {verb: fields | {"id": command_id, "by": client.author()}})
+    )
+    return command_id
+
+
+def wait_for_result(
+    client: RolloutClient, name: str, command_id: str, seconds: float = WAIT_SECONDS
+) -> Answer:
+    """Until the command has one, or the time is up."""
     deadline = time.monotonic() + seconds
     while True:
         status = client.get(name).status
-        if not getattr(status.pending, verb) or time.monotonic() >= deadline:
-            return status
+        answer = Answer(status, result_of(status, command_id))
+        if not answer.waiting or time.monotonic() >= deadline:
+            return answer
         time.sleep(0.05)
 
 
-def _send_and_show(name: str, verb: str, options: CommandOptions, **fields: Any) -> None:
+def _meaning(verb: str, status: Status, run: int | None, to: str | None = None) -> dict[str, Any]:
+    """What the status shows, unless `--run` names a run other than its own."""
+    return meaning(verb, status, to) if run in (None, status.run) else {"run": run}
+
+
+def _what_routers_do(status: Status) -> str:
+    """With a rollback that waits. Raises UserError if nobody moves until the controller acts."""
+    rollback = rollback_in_force(status)
+    if not (rollback and status.state):
+        return "Routers obey it there, with no controller."
+    target = rollback_target(status, rollback.to) or status.state.serving
+    if target.parked_replicas is not None:
+        raise UserError(
+            f"the rollback is in status, but {status.state.serving.name} serves until the "
+            f"controller has scaled {target.name} up, and the controller does not answer"
+        )
+    return f"Routers obey it there, with no controller: everyone goes to {target.name}."
+
+
+def _send_and_show(
+    name: str,
+    verb: str,
+    options: CommandOptions,
+    seen: ObservedRollout | None = None,
+    **fields: Any,
+) -> None:
     client = connect(options)
-    run = client.get(name).status.run if options.run is None else options.run
-    send_command(client, name, verb, run=run, **fields)
-    status = wait_for_controller(client, name, verb)
+    seen = seen or client.get(name)
+    meant = _meaning(verb, seen.status, options.run)
+    if seen.generation != seen.status.observed_generation:
+        meant.pop("version", None)  # The sender has edited the spec, and means what it names.
+    answer = wait_for_result(client, name, send_command(client, name, verb, **meant, **fields))
+    if answer.waiting:
+        warn(command_waits(verb), "yellow")
+    _show(answer, options, None if answer.waiting else answer.status.message)
+
+
+def _show(answer: Answer, options: CommandOptions, outcome: str | None) -> None:
+    """Exits 1 if the command was refused."""
     if options.output == OutputFormat.JSON:
-        print_json(status.public())
-    if getattr(status.pending, verb):
-        warn(f"The controller has not answered; {verb} waits in status.", "yellow")
-        return
-    _fail_if_ignored(client, name, status)
-    if options.output == OutputFormat.TEXT:
-        say(status.message)
-
-
-def _fail_if_ignored(client: RolloutClient, name: str, status: Status) -> None:
-    if status.pending.dump():
-        return
-    with contextlib.suppress(Unreachable):
-        commands = [entry for entry in client.recent_history(name) if entry.kind == "command"]
-        if commands and commands[-1].reason == Reason.COMMAND_IGNORED:
-            warn(commands[-1].message, "red")
-            raise typer.Exit(1)
+        result = {"result": answer.result.dump()} if answer.result else {}
+        print_json(answer.status.public() | result)
+    if answer.result and answer.refused:
+        warn(answer.result.message, "red")
+        raise typer.Exit(1)
+    if not (answer.result or answer.waiting):
+        warn("The controller kept no result of it; see `rampgate history`.", "yellow")
+    if outcome and options.output == OutputFormat.TEXT:
+        say(outcome)

@@ -79,7 +79,7 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
         yield plain(bake_status.outlook(status, status.bake, time.time()), "cyan")
     for warning in status.warnings:
         yield plain(f"Warning: {warning}", "yellow")
-    if waiting := status.pending.dump():
+    if waiting := status.pending.names:
         yield plain(f"Waiting for the controller: {', '.join(waiting)}.", "yellow")
     if status.stage:
         yield Text()

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 import textwrap
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,14 +16,23 @@ from rampgate.cluster.routes.manager import RouteManager
 from rampgate.cluster.services import ServiceIndex, backends_of, destination
 from rampgate.cluster.workloads import WorkloadKey, WorkloadWatch
 from rampgate.control.reconcile import Conflict
-from rampgate.errors import UserError
+from rampgate.errors import Unreachable, UserError
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import POLICIES, ROLLOUTS, ApiRefused, Object, dig, version_guard
 from rampgate.kube.events import EventRecorder
 from rampgate.kube.informer import Informer, cancel
 from rampgate.kube.leader_election import LeaderElection
-from rampgate.kube.rollouts import NOT_INSTALLED, command_call, read_status
+from rampgate.kube.rollouts import (
+    COMMAND_TRIES,
+    KEEPS_CHANGING,
+    NOT_INSTALLED,
+    command_call,
+    read_status,
+)
+from rampgate.lifecycle.conditions import conditions_of_obstacle
+from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause
 from rampgate.lifecycle.snapshot import Snapshot
+from rampgate.messages.lifecycle import status_refused
 from rampgate.spec.backend import Backend, Workload
 from rampgate.spec.base import GROUP, Model
 from rampgate.spec.compatibility import port_of
@@ -37,6 +48,8 @@ log = logging.getLogger(__name__)
 
 FINALIZER = f"{GROUP}/hand-over"
 _FINALIZE_SECONDS = 0.5
+_FAILED_WRITES_REPORTED = 3
+"""In a row. One that fails as an API server restarts must not show as a stalled rollout."""
 
 
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -82,6 +95,7 @@ class ClusterSource:
         self._workloads = WorkloadWatch(api, self._workload_changed)
         self._workloads_of: dict[Key, set[WorkloadKey]] = {}
         self._events = EventRecorder(api)
+        self._failed_writes = Counter[Key]()
         self._routers = RouterManager(api, self._services, pods, self._wake) if pods else None
         self._routes = RouteManager(api, self._services, self._routers, self._wake)
 
@@ -150,11 +164,27 @@ class ClusterSource:
         )
 
     async def write(self, snapshot: Snapshot, status: Status) -> None:
-        with self._as_leader():
-            await self._resources.write_status(snapshot.key, snapshot.version, status)
+        try:
+            with self._as_leader():
+                await self._resources.write_status(snapshot.key, snapshot.version, status)
+        except UserError as error:
+            self._failed_writes[snapshot.key] += 1
+            if self._failed_writes[snapshot.key] >= _FAILED_WRITES_REPORTED:
+                await self._report_refusal(snapshot, error)
+            raise
+        self._failed_writes.pop(snapshot.key, None)
 
     async def command(self, key: Key, commands: Commands) -> None:
-        await self._resources.rollout_informer.write(command_call(key, commands))
+        for _ in range(COMMAND_TRIES):
+            if not (rollout := await self._api.send(ROLLOUTS.get(key))):
+                raise UserError(f"{key} has been deleted.")
+            try:
+                await self._resources.rollout_informer.write(command_call(rollout, commands))
+                return
+            except ApiRefused as error:
+                if error.code != 409:
+                    raise
+        raise Unreachable(KEEPS_CHANGING)
 
     def emit_event(self, key: Key, entry: HistoryEntry) -> None:
         if rollout := self._resources.rollouts.get(key):
@@ -185,6 +215,19 @@ class ClusterSource:
             yield
         except ApiRefused as error:
             raise (Conflict() if error.code in (404, 409) else error) from None
+
+    async def _report_refusal(self, snapshot: Snapshot, error: UserError) -> None:
+        """In an Event, and in as small a change of the status as will say it."""
+        rollout = self._resources.rollouts.get(snapshot.key)
+        if rollout is None or rollout.status.reason == Reason.STATUS_REFUSED:
+            return
+        cause = Cause(Reason.STATUS_REFUSED, status_refused(error)[:MESSAGE_LENGTH])
+        self._events.add(rollout.item, rollout.version, cause.reason, cause.message, warning=True)
+        conditions = [each.dump() for each in conditions_of_obstacle(snapshot, time.time(), cause)]
+        status = {"reason": cause.reason, "message": cause.message, "conditions": conditions}
+        changes = {"metadata": {"resourceVersion": snapshot.version}, "status": status}
+        with contextlib.suppress(UserError):
+            await self._api.send(ROLLOUTS.patch(snapshot.key, changes, "status"))
 
     def _is_readable(self, rollout: CachedRollout) -> bool:
         """To start afresh over a state that a later release wrote could undo a promotion."""
@@ -257,6 +300,7 @@ class ClusterSource:
 
     def _deleted(self, key: Key) -> None:
         self._workloads_of.pop(key, None)
+        self._failed_writes.pop(key, None)
         self._on_delete(key)
 
     def _workload_changed(self, workload: WorkloadKey) -> None:

@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import cast
 
+from rampgate.lifecycle.checkpoints import UNDO_SECONDS
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import Phase, Status
@@ -34,6 +35,7 @@ class HistoryWriter:
         self._store = store
         self._waiting: dict[Key, list[_Write]] = {}
         self._writers: dict[Key, asyncio.Task[None]] = {}
+        self._deleted: dict[Key, asyncio.TimerHandle] = {}
 
     def record(
         self, key: Key, status: Status, now: float, changed: bool, entries: list[EntryWithNotices]
@@ -48,16 +50,30 @@ class HistoryWriter:
         self._add(key, write)
 
     def forget(self, key: Key) -> None:
-        self._add(key, _Write(None))
+        """Not at once, since a release may delete a rollout only to create it again."""
+        self._keep(key)
+        self._deleted[key] = asyncio.get_running_loop().call_later(UNDO_SECONDS, self._forget, key)
 
     def forgetting(self, key: Key) -> bool:
+        """Asked of a rollout that exists, which is therefore kept if it still can be."""
+        self._keep(key)
         return any(write.status is None for write in self._waiting.get(key, ()))
 
     async def close(self) -> None:
+        for key in list(self._deleted):
+            self._forget(key)
         if writers := list(self._writers.values()):
             await asyncio.wait(writers, timeout=5)
         for writer in writers:
             writer.cancel()
+
+    def _keep(self, key: Key) -> None:
+        if timer := self._deleted.pop(key, None):
+            timer.cancel()
+
+    def _forget(self, key: Key) -> None:
+        self._keep(key)
+        self._add(key, _Write(None))
 
     def _add(self, key: Key, write: _Write) -> None:
         self._waiting.setdefault(key, []).append(write)
@@ -120,5 +136,9 @@ class HistoryWriter:
             )
         elif record.ended_at is None and status.stage and status.metrics:
             store.looks.add(key, record.id, entry.time, status.stage.index, status.metrics)
-        final = status.replace(reason=entry.reason, message=entry.message)
+        # What was doubtful about a promotion matters all the more once it is rolled back.
+        own = status.state.promotion_warnings if status.state else None
+        stored = record.status.warnings if promoted and record.status else ()
+        warnings = tuple(dict.fromkeys((*(own or stored), *status.warnings)))
+        final = status.replace(reason=entry.reason, message=entry.message, warnings=warnings)
         store.runs.update(key, record.id, final, entry.time)

@@ -10,17 +10,29 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from rampgate.errors import UserError
-from rampgate.kube.calls import ROLLOUTS, ApiCall, ApiRefused, Kind, Object, dig
+from rampgate.errors import Unreachable, UserError
+from rampgate.kube.calls import (
+    ROLLOUTS,
+    ApiCall,
+    ApiRefused,
+    Kind,
+    Object,
+    dig,
+    key_of,
+    version_guard,
+)
 from rampgate.kube.client import KubeClient, load_credentials
+from rampgate.lifecycle.command_queue import with_commands
 from rampgate.spec.resources import Key
-from rampgate.spec.status import Commands, Status
+from rampgate.spec.status import CommandSet, Status
 
 if TYPE_CHECKING:
     import httpx
 
 
 _SELF_REVIEWS = Kind("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
+COMMAND_TRIES = 50
+KEEPS_CHANGING = "the rollout keeps changing, so the command was not left; send it again"
 NOT_INSTALLED = "this cluster has no ModelRollouts; install them with `kubectl apply -k manifests`"
 
 
@@ -44,20 +56,27 @@ class KubeRollouts:
         call = ROLLOUTS.list("" if all_namespaces else self.namespace)
         return builtins.list(self._send(call)["items"])
 
-    def command(self, name: str, commands: Commands) -> None:
-        self._send(command_call(self._key(name), commands), name)
+    def command(self, name: str, commands: CommandSet) -> None:
+        for _ in range(COMMAND_TRIES):
+            try:
+                self._send(command_call(self.get(name), commands), name)
+                return
+            except ApiRefused as error:
+                if error.code != 409:
+                    raise
+        raise Unreachable(KEEPS_CHANGING)
 
     def whoami(self) -> str | None:
         try:
             review = self.api.send(_SELF_REVIEWS.create(_SELF_REVIEWS.new(Key("", ""))))
-        except ApiRefused:
+        except UserError:  # A rollback does not need its sender's name.
             return None
         name: str | None = dig(review, "status", "userInfo", "username")
         return name
 
     def admin(self) -> AbstractContextManager["httpx.Client"]:
         """A client for the admin API, whose requests carry the caller's own identity."""
-        from rampgate.kube.port_forward import admin_client  # It imports httpx.
+        from rampgate.kube.port_forward import admin_client  # It imports websockets.
 
         return admin_client(self.api)
 
@@ -80,11 +99,13 @@ class KubeRollouts:
             ) from None
 
 
-def command_call(key: Key, commands: Commands) -> ApiCall:
-    """Fields that a command leaves out are sent as null, or one that still waits, such as a
-    rollback with `to`, would lend it its own."""
-    waiting = {name: fields for name, fields in commands.model_dump(mode="json").items() if fields}
-    return ROLLOUTS.patch(key, {"status": {"commands": waiting}}, "status")
+def command_call(rollout: Object, commands: CommandSet) -> ApiCall:
+    """Refused with 409 if the rollout has changed since it was read. Fields that a command leaves
+    out are sent as null, or the one whose place it takes would lend it its own."""
+    waiting = with_commands(status_of(rollout), commands)
+    fields = waiting and waiting.model_dump(mode="json") | {"queue": waiting.dump().get("queue")}
+    changes = {"metadata": version_guard(rollout), "status": {"commands": fields}}
+    return ROLLOUTS.patch(key_of(rollout), changes, "status")
 
 
 def read_status(rollout: Object) -> tuple[Status, tuple[str, ...]]:

@@ -1,20 +1,36 @@
-"""Which commands apply, and what each does. One that cannot apply is recorded, and dropped."""
+"""Which commands apply, and what each does. Each gets a line of history, and a result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from rampgate.lifecycle.checkpoints import interrupted_run
+from rampgate.lifecycle.command_queue import run_under_way, why_not
 from rampgate.lifecycle.edits import start_run
 from rampgate.lifecycle.phases import Cause, StatusUpdate
+from rampgate.lifecycle.rejections import with_retried
 from rampgate.lifecycle.scaling import capacity, unrouted
 from rampgate.lifecycle.snapshot import entrants_of, same_backend, version_of
-from rampgate.messages import lifecycle as messages
+from rampgate.messages import commands as messages
 from rampgate.messages.blockers import routing_delay
-from rampgate.routing import rollback_target
+from rampgate.messages.lifecycle import no_ready_pod
+from rampgate.routing import rollback_as_meant, rollback_target
 from rampgate.spec.reasons import Reason
-from rampgate.spec.state import Preview, Run
-from rampgate.spec.status import Command, Commands, PreviewCommand, Rollback, Status, Veto
+from rampgate.spec.state import Preview, Run, Version
+from rampgate.spec.status import (
+    Command,
+    CommandOutcome,
+    CommandResult,
+    PreviewCommand,
+    Rollback,
+    Status,
+    Veto,
+)
 
 MAX_PREVIEWS = 50
+MAX_RESULTS = 64
+RESULT_LENGTH = 500
+HOLDS = ("pause", "resume", "veto")
+"""They are about the rollout, whatever becomes of its run, so nothing outranks them."""
 
 
 class CommandRefused(Exception):
@@ -24,30 +40,38 @@ class CommandRefused(Exception):
 def available(status: Status) -> list[str]:
     """The commands to offer a person, the most urgent first: those that would change something.
     `preview`, and a `promote` that overrules the evidence, need more than a click."""
-    if status.state is None or status.pending.rollback:
+    if status.state is None or "rollback" in status.pending.names:
         return []
-    run = _run_under_way(status)
+    run, holds = run_under_way(status), status.state.holds
     changes = {
         "approve": run and run.approved != run.stage,
-        "resume": run and run.paused,
+        "resume": holds.paused,
         "pause": run and not run.paused,
-        "veto": run,
+        "veto": run or holds.veto is not None,
         "promote": status.state.run and not run,
-        "retry": status.phase in ("RolledBack", "Stopped"),
+        "retry": status.retryable,
     }
-    command = Command(run=status.run, reason="to be given")
+    command = Veto(run=status.run, reason="to be given", lift=holds.veto is not None)
     names = [name for name in changes if changes[name] and not why_not(name, command, status)]
     return ["rollback", *names] if has_effect(status, Rollback()) else names
 
 
-def waiting(commands: Commands) -> Iterator[tuple[str, Command]]:
-    """Those other than rollback, in the order in which they apply: the cautious one last."""
-    for name in _HANDLERS:
-        if command := getattr(commands, name):
-            yield name, command
+def waiting(update: StatusUpdate) -> list[tuple[str, Command]]:
+    """In their order, less those that have a result. It records those refused as they were sent."""
+    done = {result.id for result in update.status.results or () if result.id}
+    found = []
+    for name, command, refusal in update.snapshot.status.pending.in_order():
+        if command.id in done:
+            continue
+        if refusal:
+            refuse(update, name, command, refusal)
+        else:
+            found.append((name, command))
+    return found
 
 
 def obey(update: StatusUpdate, name: str, command: Command) -> None:
+    """Any command but a rollback."""
     before = update.status, update.state
     try:
         if refusal := why_not(name, command, update.current()):
@@ -56,59 +80,62 @@ def obey(update: StatusUpdate, name: str, command: Command) -> None:
         _HANDLERS[name](update, command)
     except CommandRefused as refusal:
         update.status, update.state = before
-        ignore(update, name, command, str(refusal))
+        refuse(update, name, command, str(refusal))
+    else:
+        _report(update, name, command, "applied", update.state.journal[-1].message)
 
 
-def ignore(update: StatusUpdate, name: str, command: Command, why: str) -> None:
+def refuse(
+    update: StatusUpdate, name: str, command: Command, why: str, outcome: CommandOutcome = "refused"
+) -> None:
     message = messages.command_ignored(name, why)
     update.record("command", Cause(Reason.COMMAND_IGNORED, message, command.by))
-
-
-def why_not(name: str, command: Command, status: Status) -> str | None:
-    """Why a command other than rollback cannot apply to this status."""
-    if command.run is None and name in ("approve", "retry", "promote"):
-        return messages.names_no_run(status.run)
-    if command.run is not None and command.run != status.run:
-        return messages.names_another_run(command.run, status.run)
-    if name == "retry":
-        return None
-    run = _run_under_way(status)
-    if name == "promote" and status.state:
-        run = status.state.run  # In a holdback too, which it ends.
-    if run is None:
-        return messages.no_run(status)
-    if name == "approve" and not (run.current.approval and run.entered_at is not None):
-        return messages.awaits_no_approval(run)
-    return _why_not_promote(command, run) if name == "promote" else None
-
-
-def _why_not_promote(command: Command, run: Run) -> str | None:
-    if not (command.reason or "").strip():
-        return messages.NEEDS_REASON
-    if run.veto is not None:
-        return messages.VETO_STANDS
-    return messages.NEVER_PROMOTES if run.plan.verdict_stage is None else None
+    _report(update, name, command, outcome, message)
 
 
 def has_effect(status: Status, rollback: Rollback) -> bool:
-    return bool(_run_under_way(status) or rollback_target(status, rollback.to))
-
-
-def roll_back(update: StatusUpdate, rollback: Rollback) -> None:
-    status = update.current()
-    if not has_effect(status, rollback):
-        why = messages.nothing_to_roll_back(rollback, update.state.serving)
-        ignore(update, "rollback", rollback, why)
-        return
     target = rollback_target(status, rollback.to)
+    if target and status.state:
+        return target != status.state.returning_to
+    return bool(run_under_way(status))
+
+
+def roll_back(update: StatusUpdate, given: Rollback) -> bool:
+    """Whether it outranks other commands, as any does that is not stale."""
+    seen = update.snapshot.status  # What routers have judged it by.
+    if (rollback := rollback_as_meant(seen, given)) is None:
+        refuse(update, "rollback", given, messages.rollback_is_stale(given, seen))
+        return False
+    if rollback.run not in (None, seen.run) and has_effect(update.current(), rollback):
+        # It takes out an earlier run's candidate. That is no verdict on this run's.
+        update.give_way()
+    elif run := interrupted_run(update.status, update.state):
+        update.take_up(run)
+    status, serving = update.current(), update.state.serving
+    target = rollback_target(status, rollback.to)
+    if not has_effect(status, rollback):
+        outcome: CommandOutcome = "unchanged"
+        if not (target or rollback.to in (None, serving.name)):
+            outcome = "refused"
+        why = messages.nothing_to_roll_back(rollback, update.state)
+        refuse(update, "rollback", rollback, why, outcome)
+        return True
     _record(update, "rollback", rollback)
     message = messages.rolled_back_on_command(rollback, update.state, target)
     update.roll_back(target, Cause(Reason.MANUAL_ROLLBACK, message, rollback.by))
+    update.drop_checkpoints(*update.state.checkpoints)
+    _report(update, "rollback", rollback, "applied", update.state.journal[-1].message)
+    return True
 
 
-def _run_under_way(status: Status) -> Run | None:
-    """One that has yet to promote."""
-    return status.state.run if status.state and status.phase != "Promoted" else None
+def retry_entrants(update: StatusUpdate) -> list[Version]:
+    """The versions to which a retry would give a run."""
+    if (rollout := update.snapshot.rollout) is None:
+        return []
+    stable = version_of(rollout.stable, rollout, update.snapshot)
+    declared = entrants_of(rollout, update.snapshot)
+    entrants = [version for version in declared if not same_backend(version, update.state.serving)]
+    return entrants or ([stable] if update.is_rejected(stable) else [])
 
 
 def _record(update: StatusUpdate, name: str, command: Command) -> None:
@@ -118,26 +145,36 @@ def _record(update: StatusUpdate, name: str, command: Command) -> None:
     update.record("command", Cause(reason, message, command.by, override=name == "promote"))
 
 
+def _report(
+    update: StatusUpdate, name: str, command: Command, outcome: CommandOutcome, message: str
+) -> None:
+    result = CommandResult(
+        id=command.id, command=name, outcome=outcome, message=message[:RESULT_LENGTH]
+    )
+    results = (*(update.status.results or ()), result)
+    update.status = update.status.replace(results=results[-MAX_RESULTS:])
+
+
 def _run(update: StatusUpdate) -> Run:
     assert update.state.run, "why_not lets no such command through between runs"
     return update.state.run
 
 
 def _pause(update: StatusUpdate, command: Command) -> None:
-    update.set_run(_run(update).replace(paused=True))
+    update.set_holds(paused=True, veto=update.state.holds.veto)
 
 
 def _resume(update: StatusUpdate, command: Command) -> None:
-    update.set_run(_run(update).replace(paused=False))
-
-
-def _approve(update: StatusUpdate, command: Command) -> None:
-    update.set_run(_run(update).replace(approved=_run(update).stage))
+    update.set_holds(paused=False, veto=update.state.holds.veto)
 
 
 def _veto(update: StatusUpdate, veto: Veto) -> None:
     why = veto.reason or messages.NO_REASON_GIVEN
-    update.set_run(_run(update).replace(veto=None if veto.lift else why))
+    update.set_holds(paused=update.state.holds.paused, veto=None if veto.lift else why)
+
+
+def _approve(update: StatusUpdate, command: Command) -> None:
+    update.set_run(_run(update).replace(approved=_run(update).stage))
 
 
 def _preview(update: StatusUpdate, command: PreviewCommand) -> None:
@@ -153,7 +190,7 @@ def _promote(update: StatusUpdate, command: Command) -> None:
         update.end("Promoted", Cause(Reason.HOLDBACK_ENDED, message, command.by, override=True))
         return
     if not capacity(update.snapshot, run):
-        raise CommandRefused(messages.no_ready_pod(run.candidate.name))
+        raise CommandRefused(no_ready_pod(run.candidate.name))
     if delay := unrouted(update.snapshot, run):
         raise CommandRefused(routing_delay(delay))
     message = messages.promoted_on_command(run, command)
@@ -165,20 +202,17 @@ def _retry(update: StatusUpdate, command: Command) -> None:
     rollout, state = update.snapshot.rollout, update.state
     if update.obstacle and update.obstacle.refuses_retry:
         raise CommandRefused(update.obstacle.refuses_retry)
-    update.obstacle = None
     if rollout is None:
         raise CommandRefused(messages.SPEC_INVALID)
-    if state.returning:
+    if state.returning or (state.bake and state.bake.breach):
         raise CommandRefused(messages.STILL_ROLLING_BACK)
-    stable = version_of(rollout.stable, rollout, update.snapshot)
-    declared = entrants_of(rollout, update.snapshot)
-    entrants = [version for version in declared if not same_backend(version, state.serving)]
-    if not entrants and update.is_rejected(stable):
-        entrants = [stable]
-    if not entrants:
+    if not (entrants := retry_entrants(update)):
         raise CommandRefused(messages.no_other_candidate(state.serving))
-    retried = {identity for v in entrants for identity in (v.identity, v.backend.identity())}
-    update.state = state.replace(rejected=tuple(i for i in state.rejected if i not in retried))
+    if command.version not in (None, entrants[0].name):
+        raise CommandRefused(messages.names_another_version(command.version, entrants[0].name))
+    update.obstacle = None
+    update.state = with_retried(state, entrants)
+    update.drop_checkpoints(*state.checkpoints)
     start_run(update, rollout, entrants)
 
 

@@ -1,16 +1,18 @@
 """What an edit of the spec, or of a workload, does to the status."""
 
+from rampgate.lifecycle import checkpoints
 from rampgate.lifecycle.phases import Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.scaling import contenders
 from rampgate.lifecycle.snapshot import (
     Snapshot,
+    as_deployed,
     entrants_of,
-    identity_of,
     refreshed,
     same_backend,
     version_of,
 )
 from rampgate.messages import lifecycle as messages
+from rampgate.spec.base import digest
 from rampgate.spec.compatibility import plan_for
 from rampgate.spec.reasons import Reason
 from rampgate.spec.rollout import RolloutSpec
@@ -20,6 +22,12 @@ from rampgate.spec.state import LastEnding, Run, Version
 def follow_spec(update: StatusUpdate, rollout: RolloutSpec) -> None:
     stable = version_of(rollout.stable, rollout, update.snapshot)
     entrants = entrants_of(rollout, update.snapshot)
+    # Release 0.1.0 rejected a version by its identity alone.
+    update.reject(*(v for v in (stable, *entrants) if v.identity in update.state.rejected))
+    spec = digest([rollout.by_weights, [version.identity for version in (stable, *entrants)]])
+    before = checkpoints.take(update) if spec != update.state.spec else None
+    checkpoints.undo(update, spec)
+    update.state = update.state.replace(spec=spec)
     if not update.snapshot.unready:  # Routers may not have the Secrets that new headers name.
         update.state = refreshed(update.state, [stable, *entrants])
         _follow_passthrough(update, rollout)
@@ -31,6 +39,8 @@ def follow_spec(update: StatusUpdate, rollout: RolloutSpec) -> None:
         _follow_run(update, run, rollout, entrants + retried)
     _follow_candidates(update, rollout, entrants)
     _follow_policy(update, rollout)
+    if before:
+        checkpoints.keep_if_needed(update, before)
 
 
 def start_run(update: StatusUpdate, rollout: RolloutSpec, entrants: list[Version]) -> None:
@@ -40,9 +50,7 @@ def start_run(update: StatusUpdate, rollout: RolloutSpec, entrants: list[Version
         return
     if update.state.bake and update.state.bake.breach:
         return  # It must first be known which version is fit to be the control.
-    if update.state.run:
-        cause = Cause(Reason.SUPERSEDED, messages.gave_way(update.status.run))
-        update.end("Promoted" if update.status.phase == "Promoted" else "Idle", cause)
+    update.give_way()
     update.begin(plan_for(policy, rollout), entrants, rollout.by_weights)
 
 
@@ -62,7 +70,8 @@ def _follow_stable(update: StatusUpdate, stable: Version) -> None:
         update.obstacle = update.obstacle or obstacle
     else:
         update.state = update.state.replace(declared=declared)
-        update.serve(stable)
+        tested = stable.identity in update.state.tried
+        update.serve(stable.replace(promoted_in=update.status.run if tested else None))
         _abandon(update, Reason.STABLE_CHANGED, messages.stable_changed(stable))
 
 
@@ -75,10 +84,10 @@ def _unready(snapshot: Snapshot, version: Version) -> str | None:
 
 def _follow_serving_pods(update: StatusUpdate) -> None:
     """New pods behind the serving version make a run's control a different model."""
-    identity = identity_of(update.state.serving.backend, update.snapshot)
-    if identity == update.state.serving.identity or update.state.returning:
+    deployed = as_deployed(update.state.serving.backend, update.snapshot)
+    if deployed.identity == update.state.serving.identity or update.state.returning:
         return
-    serving = update.state.serving.replace(identity=identity)
+    serving = update.state.serving.replace(identity=deployed.identity, template=deployed.template)
     update.state = update.state.replace(serving=serving)
     run = update.state.run
     if run and run.entered_at is None:

@@ -4,14 +4,15 @@
     Progressing, Holding --promote--> Promoted     --end--> RolledBack, Stopped, Idle
     Promoted --go_back--> RolledBack, by way of Holding while the earlier version scales up
 
-Only `promote`, `go_back` and `serve` change which version serves. Only `reject` adds to the
-rejected identities, and only a retry takes from them.
+Only `promote`, `go_back`, `serve` and `restore` change which version serves. Only `reject` adds to
+the rejected versions, and only a retry takes from them. A pause or a veto passes from run to run.
 """
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rampgate.decision import bake
+from rampgate.lifecycle import rejections
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.messages import lifecycle as messages
 from rampgate.spec.base import digest
@@ -19,6 +20,7 @@ from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import (
     CANDIDATE,
+    Checkpoint,
     GradualRollback,
     HistoryEntry,
     LastEnding,
@@ -30,8 +32,10 @@ from rampgate.spec.status import Phase, Status
 
 JOURNAL_LENGTH = 12
 EARLIER_VERSIONS = 10
-REJECTED_IDENTITIES = 1000
+WITHDRAWN_VERSIONS = 3
 MESSAGE_LENGTH = 2000
+RUN_FIELDS = {"phase", "run", "plan_hash", "candidate", "stage", "stages", "metrics"}
+"""Those of a status that describe its run."""
 
 
 class Cause(NamedTuple):
@@ -70,6 +74,17 @@ class StatusUpdate:
     def set_run(self, run: Run) -> None:
         self.state = self.state.replace(run=run)
 
+    def take_up(self, run: Run) -> None:
+        """Make it the run under way, with the pause and the veto that stand."""
+        run = run.replace(paused=self.state.paused, veto=self.state.veto)
+        self.state = self.state.replace(run=run, paused=False, veto=None)
+
+    def set_holds(self, paused: bool, veto: str | None) -> None:
+        if self.state.run:
+            self.set_run(self.state.run.replace(paused=paused, veto=veto))
+        else:
+            self.state = self.state.replace(paused=paused, veto=veto)
+
     def set_reason(self, cause: Cause) -> None:
         self.status = self.status.replace(reason=cause.reason, message=cause.message)
 
@@ -88,7 +103,8 @@ class StatusUpdate:
             override=cause.override,
             alert=cause.alert,
         )
-        journal = (*self.state.journal, entry)[-JOURNAL_LENGTH:]
+        written = self.snapshot.status.state.serial if self.snapshot.status.state else 0
+        journal = (*self.state.journal, entry)[-max(JOURNAL_LENGTH, serial - written) :]
         self.state = self.state.replace(serial=serial, journal=journal)
 
     def begin(self, plan: PolicySpec, entrants: list[Version], by_weights: bool) -> None:
@@ -105,22 +121,37 @@ class StatusUpdate:
             by_weights=by_weights,
             started_at=self.now,
         )
-        number = self.status.run + 1
-        self.state = self.state.replace(run=run, rest=None, previews=(), promotion_warnings=None)
+        number = max(self.status.run, self.state.runs_begun) + 1
+        self.take_up(run)
+        self.state = self.state.replace(
+            runs_begun=number, rest=None, previews=(), promotion_warnings=None
+        )
         self.status = self.status.replace(run=number, plan_hash=plan.hash, metrics=(), stage=None)
         self._enter("Progressing", Cause(Reason.RUN_STARTED, messages.run_started(number, run)))
 
     def end(self, phase: Phase, cause: Cause) -> None:
         """Leave the serving version to serve alone."""
         ending = LastEnding(reason=cause.reason, message=cause.message, tried=self.state.tried)
-        if self.state.run:
-            self.dismiss(*self.state.run.arms[CANDIDATE:])
+        if run := self.state.run:
+            self.dismiss(*run.arms[CANDIDATE:])
+            self._withdraw(run)
+            self.state = self.state.replace(paused=run.paused, veto=run.veto)
         self.state = self.state.replace(run=None, previews=(), rest=ending, bake=None)
         self._enter(phase, cause)
 
+    def give_way(self) -> None:
+        """End any run with no verdict, so that its candidate may run again."""
+        if self.state.run:
+            cause = Cause(Reason.SUPERSEDED, messages.gave_way(self.status.run))
+            self.end("Promoted" if self.status.phase == "Promoted" else "Idle", cause)
+            self.state = self.state.replace(
+                rest=LastEnding(reason=cause.reason, message=cause.message)
+            )
+
     def promote(self, run: Run, cause: Cause, run_goes_on: bool) -> None:
         self.set_run(run)
-        self.serve(run.candidate)
+        self.serve(run.candidate.replace(promoted_in=self.status.run))
+        self.drop_checkpoints(*self.state.checkpoints)
         if run_goes_on:
             self._enter("Promoted", cause)
         else:
@@ -140,9 +171,11 @@ class StatusUpdate:
         """End the run, if there is one, and return to `target`, if there is one."""
         cause = cause._replace(alert=True)
         if run := self.state.run:
-            self.reject(*(run.arms[CANDIDATE:] if run.current.bandit else (run.candidate,)))
+            losers = run.arms[CANDIDATE:] if run.current.bandit else (run.candidate,)
+            self.reject(*losers, kept=target)
         if target:
-            self.reject(self.state.serving)
+            self.reject(self.state.serving, kept=target)
+            self.drop_checkpoints(*self.state.checkpoints)
         if target and target.parked_replicas is not None:
             self.state = self.state.replace(returning=GradualRollback(identity=target.identity))
             waiting = messages.awaiting_scale_up(cause.message, target)
@@ -167,9 +200,37 @@ class StatusUpdate:
         kept = tuple(v for v in earlier if v.identity not in gone)[:EARLIER_VERSIONS]
         self.state = self.state.replace(serving=version, earlier=kept, returning=None)
 
-    def reject(self, *versions: Version) -> None:
-        identities = dict.fromkeys((*self.state.rejected, *(v.identity for v in versions)))
-        self.state = self.state.replace(rejected=tuple(identities)[-REJECTED_IDENTITIES:])
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Between runs, go on from it. What has served since is nothing to roll back to."""
+        before = (v for v in self.state.earlier if (v.retired_at or 0) < checkpoint.time)
+        self.state = self.state.replace(
+            declared=checkpoint.declared,
+            serving=checkpoint.serving,
+            earlier=tuple(before),
+            bake=checkpoint.bake,
+            rest=checkpoint.rest,
+            promotion_warnings=checkpoint.promotion_warnings,
+            checkpoints=tuple(each for each in self.state.checkpoints if each != checkpoint),
+        )
+        if checkpoint.run:
+            self.take_up(checkpoint.run)
+        shown = Status.model_validate(checkpoint.shown)
+        self.status = self.status.replace(**{name: getattr(shown, name) for name in RUN_FIELDS})
+        message = messages.edit_undone(self.status.run, self.state)
+        self._enter(shown.phase or "Idle", Cause(Reason.EDIT_UNDONE, message))
+
+    def drop_checkpoints(self, *checkpoints: Checkpoint) -> None:
+        """The candidates whose pods were kept for them are dismissed."""
+        for run in filter(None, (checkpoint.run for checkpoint in checkpoints)):
+            self.dismiss(*run.arms[CANDIDATE:])
+        kept = tuple(each for each in self.state.checkpoints if each not in checkpoints)
+        self.state = self.state.replace(checkpoints=kept)
+
+    def reject(self, *versions: Version, kept: Version | None = None) -> None:
+        """`kept` is the version that is to serve, if that is not the serving one."""
+        if not versions:
+            return
+        self.state = rejections.with_rejected(self.state, versions, kept or self.state.serving)
         if self.state.passthrough and self.is_rejected(self.state.passthrough):
             self.state = self.state.replace(passthrough=None)
 
@@ -179,8 +240,17 @@ class StatusUpdate:
         self.state = self.state.replace(dismissed=(*self.state.dismissed, *sized))
 
     def is_rejected(self, version: Version) -> bool:
-        """One that was rolled back before its workload existed is rejected with any template."""
-        return not {version.identity, version.backend.identity()}.isdisjoint(self.state.rejected)
+        return rejections.is_rejected(self.state, version)
+
+    def _withdraw(self, run: Run) -> None:
+        """Remember the candidates that may hold conversations, if their pods are to stay."""
+        served = run.arms[CANDIDATE:] if run.share or run.slices else ()
+        gone = {version.identity for version in (self.state.serving, *self.state.dismissed)}
+        kept: dict[str, Version] = {}
+        for version in (*served, *(self.state.withdrawn or ())):
+            if version.identity not in gone and not self.is_rejected(version):
+                kept.setdefault(version.identity, version)
+        self.state = self.state.replace(withdrawn=tuple(kept.values())[:WITHDRAWN_VERSIONS] or None)
 
     def _enter(self, phase: Phase, cause: Cause) -> None:
         self.status = self.status.replace(phase=phase)

@@ -120,7 +120,7 @@ def _place(version: Version) -> tuple[str, str] | None:
 
 def _in_use(state: State) -> set[tuple[str, str] | None]:
     arms = (state.run.control, *contenders(state.run)) if state.run else ()
-    versions = (state.serving, state.passthrough, state.returning_to, *arms)
+    versions = (state.serving, state.passthrough, state.returning_to, *arms, *state.set_aside)
     return {_place(version) for version in versions if version}
 
 

@@ -62,6 +62,10 @@ class Snapshot:
     long enough to drain, or "" if there is none yet. None where routers carry the traffic."""
     service_ports: Mapping[str, ServicePort] = field(default_factory=dict)
     """By `Backend.address`, for the backends that call a Service of the rollout's namespace."""
+    warnings: tuple[str, ...] = ()
+    """What the source has found wrong with itself, as sentences."""
+    settling: bool = False
+    """A later edit has been seen, and does not count yet."""
 
     def service_port(self, backend: Backend) -> ServicePort | None:
         return self.service_ports.get(backend.address(self.key.namespace))
@@ -71,11 +75,7 @@ class Snapshot:
 
 
 def version_of(backend: Backend, rollout: RolloutSpec, snapshot: Snapshot) -> Version:
-    return Version(
-        backend=backend,
-        identity=identity_of(backend, snapshot),
-        trusted=_trusted(backend, rollout.stable),
-    )
+    return as_deployed(backend, snapshot).replace(trusted=_trusted(backend, rollout.stable))
 
 
 def entrants_of(rollout: RolloutSpec, snapshot: Snapshot) -> list[Version]:
@@ -84,16 +84,17 @@ def entrants_of(rollout: RolloutSpec, snapshot: Snapshot) -> list[Version]:
     return [version_of(backend, rollout, snapshot) for backend in backends]
 
 
-def identity_of(backend: Backend, snapshot: Snapshot) -> str:
-    """A workload that cannot be read is taken to be unchanged."""
+def as_deployed(backend: Backend, snapshot: Snapshot) -> Version:
+    """With its workload's pod template. One that cannot be read is taken to be unchanged."""
     pods = snapshot.pods(backend)
-    bare = backend.identity()
+    bare = Version(backend=backend, identity=backend.identity(), skips_embeddings=True)
     if not backend.workload:
         return bare
     if pods and not pods.problem:
-        return backend.identity(pods.template)
-    known = snapshot.status.state.versions if snapshot.status.state else ()
-    return next((v.identity for v in known if v.backend.identity() == bare), bare)
+        return bare.replace(identity=backend.identity(pods.template), template=pods.template)
+    versions = snapshot.status.state.versions if snapshot.status.state else ()
+    known = next((v for v in versions if v.backend.identity() == bare.identity), bare)
+    return bare.replace(identity=known.identity, template=known.template)
 
 
 def same_backend(one: Version, other: Version) -> bool:
@@ -107,9 +108,10 @@ def refreshed(state: State, declared: list[Version]) -> State:
 
     def refresh(version: Version) -> Version:
         twin = next((v for v in declared if same_backend(v, version)), None)
-        if twin is None or (twin.backend, twin.trusted) == (version.backend, version.trusted):
+        if twin is None:
             return version
-        return version.replace(backend=twin.backend, trusted=twin.trusted)
+        template = twin.template if twin.identity == version.identity else version.template
+        return version.replace(backend=twin.backend, trusted=twin.trusted, template=template)
 
     return _map_versions(state, refresh)
 
@@ -121,7 +123,10 @@ def _map_versions(state: State, change: Callable[[Version], Version]) -> State:
         challengers=tuple(map(change, state.run.challengers)),
     )
     earlier = tuple(map(change, state.earlier))
-    return state.replace(serving=change(state.serving), earlier=earlier, run=run)
+    withdrawn = state.withdrawn and tuple(map(change, state.withdrawn))
+    return state.replace(
+        serving=change(state.serving), earlier=earlier, withdrawn=withdrawn, run=run
+    )
 
 
 def _trusted(backend: Backend, stable: Backend) -> bool:

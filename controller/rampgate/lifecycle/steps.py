@@ -8,21 +8,24 @@ from dataclasses import replace
 from rampgate.decision import bake
 from rampgate.decision.look import look
 from rampgate.evidence.look_context import Evidence
-from rampgate.lifecycle import commands
+from rampgate.lifecycle import checkpoints, commands
 from rampgate.lifecycle.conditions import conditions, conditions_of_obstacle
 from rampgate.lifecycle.edits import follow_spec
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.scaling import capacity, contenders, follow_workloads, unrouted
+from rampgate.lifecycle.size import make_room
 from rampgate.lifecycle.snapshot import Snapshot, version_of
 from rampgate.messages import lifecycle as messages
+from rampgate.messages.commands import NEW_RUN_BEGUN, ROLLBACK_OUTRANKS, standing_holds
 from rampgate.messages.explain import explain
 from rampgate.routing import rollback_target
 from rampgate.spec.base import digest
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Bake, Run, State
-from rampgate.spec.status import BakeStatus, Phase, StageStatus, Status
+from rampgate.spec.status import BakeStatus, Phase, Rollback, StageStatus, Status
 
 REPEAT_HOLD_AFTER = 3600.0
+MOST_WARNINGS = 30
 
 
 def prepare(snapshot: Snapshot, now: float, entropy: str) -> StatusUpdate:
@@ -32,22 +35,27 @@ def prepare(snapshot: Snapshot, now: float, entropy: str) -> StatusUpdate:
     update = StatusUpdate(snapshot, status, state, now, entropy)
     if snapshot.problem:
         update.obstacle = Obstacle(Cause(Reason.INVALID_SPEC, snapshot.problem), snapshot.problem)
-    # Routers have already obeyed a rollback that has an effect, so it goes first. One that has
-    # none may be meant for a candidate that the spec is about to start.
-    rollback = snapshot.status.pending.rollback
-    early = rollback and commands.has_effect(snapshot.status, rollback)
-    if rollback and early:
-        commands.roll_back(update, rollback)
+    checkpoints.drop_void(update)
+    waiting = commands.waiting(update)
+    for name, command in waiting:
+        if name in commands.HOLDS:
+            commands.obey(update, name, command)
+    # Routers have already obeyed a rollback, so it goes before the spec. But one that names no run
+    # and has no effect may be meant for a candidate that the spec is about to start.
+    rollbacks = [command for _, command in waiting if isinstance(command, Rollback)]
+    late = [r for r in rollbacks if r.run is None and not commands.has_effect(snapshot.status, r)]
+    outranks = [commands.roll_back(update, each) for each in rollbacks if each not in late]
     if snapshot.rollout:
         follow_spec(update, snapshot.rollout)
     _show_new_run(update)
-    if rollback and not early:
-        commands.roll_back(update, rollback)
-    for name, command in commands.waiting(snapshot.status.pending):
-        if rollback:
-            commands.ignore(update, name, command, messages.ROLLBACK_OUTRANKS)
+    outranks += [commands.roll_back(update, each) for each in late]
+    for name, command in waiting:
+        if name == "rollback" or name in commands.HOLDS:
+            continue
+        if any(outranks):
+            commands.refuse(update, name, command, ROLLBACK_OUTRANKS)
         elif update.status.run != snapshot.status.run:
-            commands.ignore(update, name, command, messages.NEW_RUN_BEGUN)
+            commands.refuse(update, name, command, NEW_RUN_BEGUN)
         else:
             commands.obey(update, name, command)
     _show_new_run(update)
@@ -138,6 +146,7 @@ def hold(update: StatusUpdate, reason: Reason, message: str) -> None:
 
 
 def finish(update: StatusUpdate) -> Status:
+    make_room(update)
     follow_workloads(update)
     state = update.state
     if not (state.run or state.returning):
@@ -150,12 +159,16 @@ def finish(update: StatusUpdate) -> Status:
     stage = update.status.stage
     if stage and not state.run:
         stage = stage.replace(progress=None, seconds_left=None)
+    warnings = [*standing_holds(state), *update.warnings, *_troubles(update)]
+    retryable = [] if state.run or state.returning else commands.retry_entrants(update)
     return update.status.replace(
+        message=update.status.message and update.status.message[: 3 * MESSAGE_LENGTH],
+        retryable=retryable[0].name if retryable and not update.snapshot.problem else None,
         stage=stage,
         bake=baking,
         serving=(state.earlier[0] if baking and baking.returned else state.serving).name,
         previous=state.earlier[0].name if state.earlier else None,
-        warnings=tuple(dict.fromkeys([*update.warnings, *_troubles(update)])),
+        warnings=tuple(dict.fromkeys(text[:MESSAGE_LENGTH] for text in warnings))[:MOST_WARNINGS],
         observed_generation=update.snapshot.generation,
         conditions=conditions(update),
         state=update.state,

@@ -1,22 +1,10 @@
-"""What is said as a run starts or ends, a command is obeyed or ignored, and versions change."""
+"""What is said as a run starts or ends, and versions change."""
 
 from rampgate.decision.bake import BakeOutcome
-from rampgate.messages.numbers import percent, planned_percent
-from rampgate.spec.reasons import Reason
+from rampgate.messages.numbers import percent
 from rampgate.spec.state import CANDIDATE, BakeBreach, LastEnding, Run, State, Version
-from rampgate.spec.status import Command, Rollback, Status
 
 POLICY_EDITED = "The policy was edited after this run began; the edit applies to the next run."
-
-# Why a command is ignored, or a version cannot serve.
-ROLLBACK_OUTRANKS = "a rollback outranks it"
-NEW_RUN_BEGUN = "a new run has begun since"
-NEEDS_REASON = "it overrides the evidence, so it needs a reason"
-VETO_STANDS = "a veto stands; lift it first"
-NEVER_PROMOTES = "a plan with no canary stage never promotes"
-SPEC_INVALID = "the spec is invalid"
-STILL_ROLLING_BACK = "a rollback is still under way"
-NO_REASON_GIVEN = "no reason given"
 
 
 def sentence(clause: str) -> str:
@@ -27,6 +15,10 @@ def serves(version: Version) -> str:
     return f"{version.name} serves."
 
 
+def no_ready_pod(subject: str = "it") -> str:
+    return f"{subject} has no ready pod"
+
+
 def with_last_run(message: str, last: LastEnding) -> str:
     return f"{message}\nThe last run: {last.message}"
 
@@ -35,72 +27,13 @@ def store_unavailable(error: Exception) -> str:
     return f"Holding, with no guardrails, until evidence can be read. {error}."
 
 
+def status_refused(error: Exception) -> str:
+    return f"The status cannot be written, so traffic stays as it is, with no guardrails: {error}"
+
+
 def run_started(number: int, run: Run) -> str:
     entrants = ", ".join(version.name for version in run.arms[CANDIDATE:])
     return f"Started run {number}: {entrants} against {run.control.name}."
-
-
-# Commands.
-
-
-def command_given(reason: Reason, command: Command) -> str:
-    return f"{'Lift the veto' if reason == Reason.LIFT_VETO else reason}{_credit(command)}"
-
-
-def command_ignored(name: str, why: str) -> str:
-    return f"Ignored {name}: {why}."
-
-
-def names_no_run(current: int) -> str:
-    return f"it must name the run that it means, such as run: {current}"
-
-
-def names_another_run(named: int, current: int) -> str:
-    return f"it is for run {named}, and this is run {current}"
-
-
-def no_run(status: Status) -> str:
-    return f"no run is under way (the phase is {status.phase})"
-
-
-def awaits_no_approval(run: Run) -> str:
-    return f"the run is in a {run.current.kind} stage, and awaits no approval"
-
-
-def no_ready_pod(subject: str = "it") -> str:
-    return f"{subject} has no ready pod"
-
-
-def no_other_candidate(serving: Version) -> str:
-    return f"{serving.name} serves, and the spec has no other candidate"
-
-
-def nothing_to_roll_back(rollback: Rollback, serving: Version) -> str:
-    if rollback.to in (None, serving.name):
-        return f"{serving.name} already serves alone"
-    return f"{rollback.to} is no earlier version"
-
-
-def rolled_back_on_command(rollback: Rollback, state: State, target: Version | None) -> str:
-    if target:
-        what = f"from {state.serving.name} to {target.name}"
-    else:
-        assert state.run
-        what = f"{state.run.candidate.name} at {planned_percent(state.run.share)}"
-    message = f"Rolled back {what} on command{_credit(rollback)}"
-    if rollback.to in (None, (target or state.serving).name):
-        return message
-    return f"{message} {rollback.to} is no earlier version, so {serves(state.serving)}"
-
-
-def promoted_on_command(run: Run, command: Command) -> str:
-    return f"Promoted {run.candidate.name} with no verdict, as an override{_credit(command)}"
-
-
-def _credit(command: Command) -> str:
-    who = f" by {command.by}" if command.by else ""
-    why = f": {command.reason.strip().rstrip('.')}" if command.reason else ""
-    return f"{who}{why}."
 
 
 # Edits.
@@ -108,6 +41,20 @@ def _credit(command: Command) -> str:
 
 def gave_way(number: int) -> str:
     return f"Run {number} gave way to a new one."
+
+
+def edit_undone(number: int, state: State) -> str:
+    if state.run:
+        return f"The edit was undone, so run {number} goes on where it was."
+    return f"The edit was undone, so {state.serving.name} serves as before."
+
+
+def goes_on_when_ready(name: str) -> str:
+    return f"The edit was undone. Things go on as they were once {name} has its pods."
+
+
+def version_forgotten(version: Version) -> str:
+    return f"Status has no room for {version.name}, so a rollback cannot return to it."
 
 
 def traffic_mode_changed(number: int) -> str:
@@ -154,6 +101,14 @@ def holdback_lost_its_pods(serving: Version) -> str:
     return f"The holdback ended: {serving.name} has new pods."
 
 
+def keeps_embeddings(version: Version) -> str:
+    return (
+        f"{version.name} served before /embeddings left the default match, so it still gets those "
+        "requests, with its own body and address. A version that follows it will not: list the "
+        "paths that you mean in the policy's match.paths."
+    )
+
+
 def untested_pods(serving: Version) -> str:
     return (
         f"{serving.name} serves all traffic, so a change to its pods is not tested; "
@@ -197,9 +152,3 @@ def bake_message(outcome: BakeOutcome, breach: BakeBreach, promoted: str, previo
 
 def bake_ended(serving: Version) -> str:
     return f"The bake is over. {serving.name} serves, and no guardrail watches it any longer."
-
-
-def holdback_ended_on_command(run: Run, command: Command) -> str:
-    return (
-        f"Ended the holdback, so {run.candidate.name} serves everyone, on command{_credit(command)}"
-    )

@@ -59,6 +59,7 @@ class Reason(StrEnum):
     # fmt: off
     # A run goes on.
     RUN_STARTED = "RunStarted", NONE, "A new candidate has a run."
+    EDIT_UNDONE = "EditUndone", NONE, "An edit was undone at once, so things go on as they were."
     STAGE_STARTED = "StageStarted", NONE, "The run has entered a stage."
     STAGE_RUNNING = "StageRunning", TIME, "The stage's duration is not over."
     PREFLIGHT_RUNNING = "PreflightRunning", TIME, "The preflight cases are being run."
@@ -153,6 +154,8 @@ class Reason(StrEnum):
         "Look at that workload if the wait lasts.")
     SCALED_UP = "ScaledUp", NONE, "The earlier version has its pods, and the rollback is complete."
     SCALING_DOWN = "ScalingDown", NONE, "An earlier version's workload is being scaled to zero."
+    VERSION_FORGOTTEN = ("VersionForgotten", NONE, "Status has no room for its oldest version.",
+        "To return to that version, name it in `spec.stable`.")
     NULL_RESULT = "NullResult", NONE, "The primary did not show the effect that was sought."
     INTERLEAVING_LOST = "InterleavingLost", NONE, "Users preferred stable's items."
     SHADOW_PASSED = "ShadowPassed", NONE, "A plan with no canary stage has passed."
@@ -173,6 +176,8 @@ class Reason(StrEnum):
         "Take it out of the spec, or run `rampgate retry`.")
     UNREADABLE_STATUS = ("UnreadableStatus", ALERT, "An edit by hand left the status invalid.",
         "Give the command again with `rampgate`.")
+    STATUS_REFUSED = ("StatusRefused", ALERT, "The API server refuses the status, so no decision "
+        "takes effect.", "Mend what the message names. `rampgate rollback` still moves traffic.")
     LEFT_RUNNING = ("LeftRunning", ALERT, "A deleted rollout's routers still carry its traffic.",
         "Move the clients, and then delete the routers.")
 

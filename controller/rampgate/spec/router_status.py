@@ -19,10 +19,11 @@ from pydantic import ValidationError
 from rampgate.spec.base import Model
 from rampgate.spec.first_release import additions_restored
 from rampgate.spec.metrics import Guardrail, Metric, Primary
+from rampgate.spec.packing import unpacked
 from rampgate.spec.policy import CaptureSettings, PolicySpec
 from rampgate.spec.stages import Stage
 from rampgate.spec.state import Limit, Run, State, Version
-from rampgate.spec.status import Commands, Status
+from rampgate.spec.status import Commands, Rollback, Status
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 AnyMetric = TypeVar("AnyMetric", bound=Metric)
@@ -42,15 +43,27 @@ def read_router_status(raw: object) -> Status:
         fields = _fields(raw)
     parts = {
         "phase": fields.get("phase"),
-        "commands": _valid_part(Commands, fields.get("commands")),
+        "run": fields.get("run"),
+        "commands": _commands(_fields(fields.get("commands"))),
         "state": _state(additions_restored(_fields(fields.get("state")))),
     }
     return _valid_part(Status, parts) or Status()
 
 
+def _commands(raw: dict[str, Any]) -> Commands | None:
+    """Only a rollback is a router's to obey, and it does so with as much of one as it can read."""
+    if not isinstance(raw.get("rollback"), dict):
+        return None
+    return Commands(rollback=_valid_part(Rollback, raw["rollback"]) or Rollback())
+
+
 def _state(raw: dict[str, Any]) -> State | None:
     with suppress(ValidationError):
         return State.model_validate(raw)
+    try:
+        raw = unpacked(raw)
+    except ValueError:
+        raw = {name: value for name, value in raw.items() if name != "packed"}
     # To skip an unreadable version would send a rollback to the one before it.
     earlier = takewhile(bool, (_whole(Version, each) for each in _items(raw.get("earlier"))))
     state = _valid_part(State, raw | {"run": None, "earlier": tuple(earlier)})

@@ -17,6 +17,7 @@ from pydantic import (
 from rampgate.spec.backend import Backend
 from rampgate.spec.base import Model
 from rampgate.spec.first_release import additions_apart, additions_restored, with_typed_notes
+from rampgate.spec.packing import packed, unpacked
 from rampgate.spec.policy import Match, PolicySpec, ProtocolName, Unit
 from rampgate.spec.reasons import ReasonField
 from rampgate.spec.stages import Stage
@@ -25,6 +26,9 @@ CONTROL = 0
 CANDIDATE = 1
 """Arms are numbered. In a bandit stage the challengers follow the candidate."""
 UNENROLLED = -1
+
+_WHEN_SET = ("paused", "checkpoints", "runsBegun")
+"""Stored only when set, so that a state of release 0.1.0 is written back as it was."""
 
 BAKE_SUFFIX = "-bake"
 """After a run's id, it makes that of its bake."""
@@ -54,8 +58,14 @@ class Version(SpecRecord):
 
     backend: Backend
     identity: str
+    template: str | None = None
+    """The hash of the pod template that is part of its identity."""
+    promoted_in: int | None = None
+    """The number of the run whose candidate it was, once it serves."""
     trusted: bool = False
     """Whether it may see clients' credentials."""
+    skips_embeddings: bool | None = None
+    """None for a version first seen by release 0.1.0, whose default match had /embeddings."""
     retired_at: float | None = None
     """When it stopped serving."""
     parked_replicas: int | None = None
@@ -147,6 +157,8 @@ class Run(SpecRecord):
     """The identities of the arms that a bandit took out because they broke a guardrail."""
     won: bool = False
     """The verdict has been taken, in the candidate's favour."""
+    shadow_passed: bool | None = None
+    """Its shadow stage needs no more evidence, so nothing is mirrored while the run waits."""
     stage_state: StageState = StageState()
     approval_wait: float = 0.0
     """The seconds spent awaiting approvals, which the deadline does not count."""
@@ -250,6 +262,22 @@ class LastEnding(Record):
     """The identities that the last run tried. They start no new run until a retry."""
 
 
+class Checkpoint(Record):
+    """How things stood just before an edit, kept in case the edit is undone at once."""
+
+    time: float
+    spec: str
+    """What `State.spec` was."""
+    declared: str
+    serving: Version
+    run: Run | None = None
+    bake: Bake | None = None
+    rest: LastEnding | None = None
+    promotion_warnings: tuple[str, ...] | None = None
+    shown: dict[str, Any]
+    """The fields of the status that describe the run."""
+
+
 class GradualRollback(Record):
     """A rollback to a version that is being scaled up again."""
 
@@ -282,11 +310,22 @@ class State(SpecRecord):
     """Keys the hash under which unit ids are stored. It outlives runs, as covariates must."""
     declared: str
     """The identity, less its pod template, that `spec.stable` last had. A change is an edit."""
+    spec: str | None = None
+    """A hash of the versions that the spec last named."""
     serving: Version
     earlier: tuple[Version, ...] = ()
     """The versions that served before, latest first."""
     rejected: tuple[str, ...] = ()
-    """The identities that were rolled back."""
+    """The identities that were rolled back, and the other marks by which they are known."""
+    rejected_long_ago: str | None = None
+    """A Bloom filter of the marks for which `rejected` has no room, in base 64."""
+    retried: tuple[str, ...] | None = None
+    """Marks that the filter holds, and that a retry has since lifted."""
+    paused: bool = False
+    veto: str | None = None
+    """A pause and a veto wait here between runs. During a run they are the run's."""
+    checkpoints: tuple[Checkpoint, ...] = ()
+    runs_begun: int = 0
     returning: GradualRollback | None = None
     run: Run | None = None
     rest: LastEnding | None = None
@@ -297,6 +336,8 @@ class State(SpecRecord):
     """Versions whose workloads are to be scaled to zero once their traffic has drained."""
     still_selected: tuple[Version, ...] | None = None
     """Rejected versions whose pods the serving version's Service still selects."""
+    withdrawn: tuple[Version, ...] | None = None
+    """Candidates that served users and were not rolled back. They may hold conversations."""
     passthrough: Version | None = None
     unit: Unit | None = None
     protocol: ProtocolName = "json"
@@ -308,13 +349,39 @@ class State(SpecRecord):
     """The latest entries. Written with the change that they describe and copied to the database
     afterwards, they survive a crash or an outage in between."""
 
+    @model_serializer(mode="wrap")
+    def _for_first_release(self, dump: SerializerFunctionWrapHandler) -> Any:
+        fields = additions_apart(self, dump(self)).items()
+        return packed({name: value for name, value in fields if value or name not in _WHEN_SET})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unpacked(cls, stored: Any) -> Any:
+        return unpacked(stored) if isinstance(stored, dict) else stored
+
+    @property
+    def holds(self) -> "Run | State":
+        """Whichever has the standing pause and veto."""
+        return self.run or self
+
+    @property
+    def set_aside(self) -> tuple[Version, ...]:
+        """The versions that would serve again if an edit were undone."""
+        runs = (each.run.arms if each.run else (each.serving,) for each in self.checkpoints)
+        return tuple(version for arms in runs for version in arms)
+
     @property
     def versions(self) -> tuple[Version, ...]:
         """Every version that is remembered, some perhaps twice."""
         arms = self.run.arms if self.run else ()
         passthrough = (self.passthrough,) if self.passthrough else ()
-        retired = (*self.earlier, *self.dismissed, *(self.still_selected or ()))
-        return (self.serving, *arms, *passthrough, *retired)
+        retired = (
+            *self.earlier,
+            *self.dismissed,
+            *(self.still_selected or ()),
+            *(self.withdrawn or ()),
+        )
+        return (self.serving, *arms, *passthrough, *retired, *self.set_aside)
 
     @property
     def measured_run(self) -> Run | None:

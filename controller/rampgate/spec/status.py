@@ -1,5 +1,6 @@
 """A ModelRollout's status, and the commands that people leave in it."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,17 +13,28 @@ MetricVerdict = Literal["waiting", "undecided", "clear", "breached", "won", "fut
 CommandReason = Annotated[str, Field(max_length=1024)]
 
 
+CommandId = Annotated[str, Field(min_length=1, max_length=64)]
+VersionName = Annotated[str, Field(max_length=63)]
+CommandOutcome = Literal["applied", "unchanged", "refused", "waiting"]
+
+
 class Command(Record):
+    id: CommandId | None = None
+    """Finds its result in `status.results`. A command that is sent again is applied once."""
     reason: CommandReason | None = None
     """Why, for the history."""
     by: Annotated[str, Field(max_length=256)] | None = None
     """Who, for the history."""
     run: int | None = None
     """The run that is meant. `approve`, `retry` and `promote` need it."""
+    stage: int | None = None
+    """The index of the stage that an `approve` or a `promote` means."""
+    version: VersionName | None = None
+    """The name of the version that a `rollback` takes out, or that a `retry` tries."""
 
 
 class Rollback(Command):
-    to: Annotated[str, Field(max_length=63)] | None = None
+    to: VersionName | None = None
     """The name of an earlier version to return to."""
 
 
@@ -38,17 +50,53 @@ class PreviewCommand(Command):
     """When the token ends, in seconds since the epoch."""
 
 
-class Commands(Record):
-    """Waiting commands. The controller records each once, then clears it."""
+class CommandSet(Record):
+    """Commands that are given together. They apply in this order, the cautious one last."""
 
     rollback: Rollback | None = None
-    pause: Command | None = None
     resume: Command | None = None
-    approve: Command | None = None
+    pause: Command | None = None
     veto: Veto | None = None
-    retry: Command | None = None
-    promote: Command | None = None
+    approve: Command | None = None
     preview: PreviewCommand | None = None
+    promote: Command | None = None
+    retry: Command | None = None
+
+    def named(self) -> Iterator[tuple[str, Command]]:
+        for name in CommandSet.model_fields:
+            if command := getattr(self, name):
+                yield name, command
+
+
+class QueuedCommands(CommandSet):
+    refusal: Annotated[str, Field(max_length=1024)] | None = None
+    """Why the sender was told that it cannot apply. It waits only to be recorded."""
+
+
+class Commands(CommandSet):
+    """Waiting commands. The controller records each once, then clears it."""
+
+    queue: tuple[QueuedCommands, ...] | None = None
+    """Those that came before the others, oldest first. Routers do not read it."""
+
+    def in_order(self) -> Iterator[tuple[str, Command, str | None]]:
+        """Each with its name, and any refusal that its sender was given."""
+        for queued in self.queue or ():
+            yield from ((name, command, queued.refusal) for name, command in queued.named())
+        yield from ((name, command, None) for name, command in self.named())
+
+    @property
+    def names(self) -> list[str]:
+        """Of those that may yet apply."""
+        return list(dict.fromkeys(name for name, _, refusal in self.in_order() if not refusal))
+
+
+class CommandResult(Record):
+    id: CommandId | None = None
+    command: str
+    outcome: CommandOutcome
+    """`unchanged` is a rollback that found nothing left to take out."""
+    message: str
 
 
 class StageStatus(Record):
@@ -137,7 +185,11 @@ class Status(Record):
     metrics: tuple[MetricStatus, ...] = ()
     observed_generation: int = -1
     conditions: tuple[Condition, ...] = ()
+    retryable: str | None = None
+    """The name of the version that a retry would try again."""
     commands: Commands | None = None
+    results: tuple[CommandResult, ...] | None = None
+    """What came of the latest commands, oldest first."""
     state: State | None = None
     """The controller's own record. It is no interface."""
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from rampgate.decision.stages.kinds import stage_kind
 from rampgate.lifecycle import commands
+from rampgate.lifecycle.command_queue import meaning
 from rampgate.messages import bake_status, numbers
 from rampgate.messages.lifecycle import bake_message
-from rampgate.routing import rollback_target, routing_of, shares_by_arm
+from rampgate.routing import rollback_in_force, rollback_target, routing_of, shares_by_arm
 from rampgate.spec.reasons import Reason, Urgency
 from rampgate.spec.state import CONTROL, HistoryEntry, Run
 from rampgate.spec.status import Status
@@ -29,9 +30,9 @@ _HOLD_LABELS: dict[Reason | None, str] = {
 }
 _BUTTONS = {
     "approve": ("Approve", "The run goes on past this stage.", "primary"),
-    "resume": ("Resume", "The run goes on.", ""),
-    "pause": ("Pause", "The run stays at its present share. Guardrails still act.", ""),
-    "veto": ("Veto", "The run holds, whatever the numbers say, until the veto is lifted.", ""),
+    "resume": ("Resume", "This pause holds no run any longer.", ""),
+    "pause": ("Pause", "This run and any later one hold until a resume. Guardrails still act.", ""),
+    "veto": ("Veto", "This run and any later one hold until the veto is lifted.", ""),
     "promote": ("End holdback", "The users who were held back get the promoted version.", ""),
     "retry": ("Retry", "The spec's candidate gets a fresh run, from the first stage.", ""),
 }
@@ -74,7 +75,7 @@ def badge(status: Status) -> StatusBadge:
 def _classify(status: Status, alerting: bool) -> tuple[str, str, ListPriority]:
     label, tone = PHASES.get(status.phase or "", ("Not started", "warn"))
     running = bool(status.state and status.state.run)
-    if status.pending.rollback or status.reason == Reason.SCALING_UP:
+    if rollback_in_force(status) or status.reason == Reason.SCALING_UP:
         return "Rolling back", "bad", ListPriority.ALARM
     if status.bake and status.bake.alert:
         return bake_status.label(status.bake), "bad", ListPriority.ALARM
@@ -128,7 +129,7 @@ def is_override(entry: HistoryEntry) -> bool:
 def headline(status: Status, present: bool = True) -> str:
     """Who serves users. Of an earlier run, only how it ended."""
     state = status.state
-    if status.pending.rollback and (routing := routing_of(status)):
+    if rollback_in_force(status) and (routing := routing_of(status)):
         return f"Routers are sending everyone to {routing.stable.name}"
     if state and state.returning_to:
         return f"Returning from {status.serving} to {state.returning_to.name}"
@@ -175,10 +176,10 @@ def buttons(status: Status) -> list[CommandButton]:
 def _button(status: Status, command: str) -> CommandButton:
     if command == "rollback":
         return _rollback_button(status)
-    run = status.state.run if status.state else None
-    fields = {"run": status.run}
-    if command == "veto" and run and run.veto is not None:
-        return CommandButton(command, "Lift veto", "The run goes on.", "", fields | {"lift": True})
+    fields = meaning(command, status)
+    if command == "veto" and status.state and status.state.holds.veto is not None:
+        effect = "This veto holds no run any longer."
+        return CommandButton(command, "Lift veto", effect, "", fields | {"lift": True})
     return CommandButton(command, *_BUTTONS[command], fields)
 
 
@@ -193,4 +194,5 @@ def _rollback_button(status: Status) -> CommandButton:
     effect = f"Everyone goes to {target.name} {when}. {rejected} stays out until a retry."
     if status.bake and status.bake.returned:
         effect = f"Everyone stays on {target.name}. {rejected} stays out until a retry."
-    return CommandButton("rollback", "Roll back", effect, "risky" if earlier else "danger", {})
+    style = "risky" if earlier else "danger"
+    return CommandButton("rollback", "Roll back", effect, style, meaning("rollback", status))

@@ -96,10 +96,12 @@ async function keepCurrent() {
   setTimeout(keepCurrent, POLL_MS);
 }
 
-// What is sent is fixed when the dialog opens, however the page changes behind it.
+// What is sent is fixed when the dialog opens, however the page changes behind it. So is its id,
+// which lets it be sent again after a lost answer. The dialog closes once the command has applied.
 function confirmCommand(button) {
   const dialog = $("#confirm"), form = $("#confirm form"), submit = $("#confirmed");
   const { command, effect, fields } = button.dataset;
+  const id = crypto.getRandomValues(new Uint32Array(3)).join("-");
   form.reset();
   form.reason.required = command === "promote";
   if (form.by) form.by.value = remembered("name");
@@ -112,16 +114,17 @@ function confirmCommand(button) {
     event.preventDefault();
     const by = form.by?.value.trim();
     if (by) remembered("name", by);
-    const given = { ...JSON.parse(fields), reason: form.reason.value.trim() || null, by: by || null };
+    const given = { ...JSON.parse(fields), id, reason: form.reason.value.trim() || null, by: by || null };
     submit.disabled = true;
     try {
-      await post(form.dataset.url, { [command]: given });
-      dialog.close();
-      refresh();
+      const { results: [result] } = await (await post(form.dataset.url, { [command]: given })).json();
+      if (result?.outcome === "applied") dialog.close();
+      else tell($("#confirm-problem"), result?.message ?? "It has no result yet. Send it again to ask.");
     } catch (error) {
       tell($("#confirm-problem"), error.message);
     }
     submit.disabled = false;
+    refresh();
   };
   dialog.showModal();
 }
