@@ -4,7 +4,7 @@ import pytest
 from rampgate.evidence.batch import CohortBatch
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.fold import fold
-from rampgate.evidence.look_context import PreflightProgress
+from rampgate.evidence.look_context import Coverage, PreflightProgress
 from rampgate.routing import CANARY, allocation_of
 from rampgate.spec.state import UNENROLLED
 from tests.support.decisions import (
@@ -243,3 +243,15 @@ def test_status_says_how_many_requests_were_left_out():
         "The comparison leaves out 150 requests, because a copy would write or act, and 1 request, "
         "because only one model holds the stored state that is named."
     ) in service.reach(1).warnings
+
+
+def test_a_passed_shadow_is_noted_until_traffic_moves_or_the_pass_is_in_doubt():
+    service = SimulatedService(plan_of(shadow(), {"approval": {}}, canary(50)), errors=rates(0))
+    assert not service.reach(0).run.shadow_passed
+    assert service.reach(1).run.shadow_passed
+    service.know(coverage=Coverage(matched=100, lost=50))
+    assert not service.look().run.shadow_passed
+    service.know(coverage=Coverage())
+    assert service.look().run.shadow_passed
+    service.command(approved=1)
+    assert not service.reach(2).run.shadow_passed

@@ -17,6 +17,7 @@ from rampgate.decision.stages.base import Review, waiting
 from rampgate.decision.stages.kinds import stage_kind
 from rampgate.evidence.look_context import Evidence, LookContext
 from rampgate.facts.blockers import (
+    AwaitingApproval,
     AwaitingCapacity,
     AwaitingRouting,
     NoLimit,
@@ -68,6 +69,7 @@ def look(run: Run, evidence: Evidence, now: float) -> Look:
     blockers = doubts + review.blockers
     if not time_is_up:
         blockers.append(StageRunning())
+    run = _noting_passed_shadow(run, blockers)
     if not blockers:
         run = _asking_for_next_stage(run)
         blockers = _not_ready(run, context, pending)
@@ -92,6 +94,18 @@ def _with_approval_wait(run: Run, now: float) -> Run:
     return run.replace(
         approval_wait=run.approval_wait + now - run.entered_at,
         stage_state=run.stage_state.replace(approved_at=now),
+    )
+
+
+def _noting_passed_shadow(run: Run, blockers: list[Blocker]) -> Run:
+    """Mirroring, and its bill, stop while a shadow that has passed waits for a person or for pods.
+    It begins again if late evidence puts the pass in doubt."""
+    in_shadow = run.entered_at is not None and run.plan.stages[run.traffic_stage].shadow
+    passed = in_shadow and all(isinstance(each, AwaitingApproval) for each in blockers)
+    return (
+        run
+        if bool(passed) == bool(run.shadow_passed)
+        else run.replace(shadow_passed=passed or None)
     )
 
 
@@ -163,6 +177,7 @@ def _advance(run: Run, context: LookContext, review: Review) -> Look:
     run = run.replace(
         stage=_next_index(run),
         entered_at=context.now,
+        shadow_passed=run.shadow_passed if stage.approval else None,
         stage_state=StageState(units_before=forecast.enrolled(context)),
     )
     progress = Decision("progress", Reason.STAGE_STARTED, review.passed)
