@@ -81,8 +81,11 @@ def test_the_way_to_the_admin_api_says_what_it_lacks(tenant):
 @pytest.mark.parametrize(
     ("module", "slow"),
     [
-        ("rampgate.kube.rollouts", {"aiohttp", "numpy", "websockets"}),
-        ("rampgate.cluster.routes.rollback", {"aiohttp", "numpy", "sqlalchemy"}),
+        (
+            "rampgate.kube.rollouts",
+            {"httpx", "aiohttp", "numpy", "kubernetes.client.api.core_v1_api"},
+        ),
+        ("rampgate.cluster.routes.rollback", {"httpx", "aiohttp", "numpy", "sqlalchemy"}),
         ("rampgate.app.router", {"numpy", "scipy", "fastapi", "sqlalchemy"}),
     ],
 )

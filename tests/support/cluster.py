@@ -31,9 +31,9 @@ class ControlPlane:
         self.version = version
         self.port, self._etcd_url = free_port(), f"http://127.0.0.1:{free_port()}"
         self._etcd = self._server = None
-        self._authority = trustme.CA()
-        self._authority.cert_pem.write_to_path(folder / "ca.pem")
-        serving = self._authority.issue_cert("127.0.0.1")
+        self.authority = trustme.CA()
+        self.authority.cert_pem.write_to_path(folder / "ca.pem")
+        serving = self.authority.issue_cert("127.0.0.1")
         serving.private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
         trustme.CA().private_key_pem.write_to_path(folder / "accounts.pem")
         self.token = secrets.token_hex(16)
@@ -78,6 +78,7 @@ class ControlPlane:
             f"--client-ca-file={self.folder / 'ca.pem'}",
             f"--token-auth-file={self.folder / 'tokens.csv'}",
             "--authorization-mode=RBAC",
+            "--kubelet-preferred-address-types=InternalIP",
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={self.folder / 'accounts.pem'}",
             f"--service-account-signing-key-file={self.folder / 'accounts.pem'}",
@@ -148,7 +149,7 @@ class ControlPlane:
 
     def certificate_kubeconfig(self, user, namespace):
         path = self.folder / f"{uuid.uuid4().hex}.pem"
-        issued = self._authority.issue_cert("client.test", common_name=user)
+        issued = self.authority.issue_cert("client.test", common_name=user)
         issued.private_key_and_cert_chain_pem.write_to_path(path)
         return self.write_kubeconfig(
             {"client-certificate": str(path), "client-key": str(path)}, namespace

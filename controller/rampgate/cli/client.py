@@ -85,8 +85,10 @@ def connect(location: Location) -> RolloutClient:
     return _ClusterClient(location)
 
 
-def call(admin: "httpx.Client", method: str, path: str, **options: Any) -> "httpx.Response":
-    """One request to the admin API, with any failure as a UserError."""
+def call(
+    admin: "httpx.Client", method: str, path: str, allowed: Sequence[int] = (), **options: Any
+) -> "httpx.Response":
+    """One request to the admin API, with any failure as a UserError, but an `allowed` status."""
     import httpx
 
     try:
@@ -94,7 +96,7 @@ def call(admin: "httpx.Client", method: str, path: str, **options: Any) -> "http
     except httpx.TransportError as error:
         address = admin.base_url.netloc.decode()
         raise Unreachable(f"no answer from {address}: {error or 'it timed out'}") from None
-    if response.is_success:
+    if response.is_success or response.status_code in allowed:
         return response
     try:
         detail = str(response.json()["detail"])
@@ -152,7 +154,8 @@ class _StandaloneClient(RolloutClient):
         ]
 
     def command(self, name: str, commands: Commands) -> None:
-        call(self._admin, "POST", self.path(name, "/commands"), json=commands.dump())
+        # A 409 is a refusal, which the sender reads from the status.
+        call(self._admin, "POST", self.path(name, "/commands"), (409,), json=commands.dump())
 
     def recent_history(self, name: str) -> Sequence[HistoryEntry]:
         return self.history(name, limit=12)

@@ -1,8 +1,8 @@
 """The asyncio client, for the controller and the routers."""
 
 import asyncio
-import itertools
 import json
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,7 +12,7 @@ import aiohttp
 import aiohttp_socks
 
 from rampgate.errors import Unreachable, UserError
-from rampgate.kube.calls import ApiCall, Object, asked_pause, failure
+from rampgate.kube.calls import MOST_RETRIES, ApiCall, Object, failure
 from rampgate.kube.client import Credentials, Identity
 
 _LONGEST_EVENT = 4 << 20
@@ -45,15 +45,15 @@ class AsyncKubeClient:
 
     async def send(self, call: ApiCall, timeout: float = 10) -> Object:
         deadline = time.monotonic() + timeout
-        for retries in itertools.count():
+        retries = 0
+        while True:
             async with self._response(call, deadline - time.monotonic()) as response:
                 data = await response.read()
-                pause = asked_pause(response.status, response.headers.get("Retry-After"), retries)
-                if pause is None or time.monotonic() + pause + 1 > deadline:
-                    answer = call.answer(response.status, data)
-                    break
+                pause = _asked_pause(response)
+                if retries == MOST_RETRIES or time.monotonic() + pause + 1 > deadline:
+                    return call.answer(response.status, data)
             await asyncio.sleep(pause)
-        return answer
+            retries += 1
 
     async def stream(self, call: ApiCall, timeout: float) -> AsyncIterator[Object]:
         """A watch's events. The timeout covers all of it, since a dead link sends no sign."""
@@ -82,7 +82,7 @@ class AsyncKubeClient:
                     self.credentials.note_refusal()
                 yield response
         except aiohttp.ClientHttpProxyError as error:  # Its text holds the proxy's password.
-            raise self.credentials.unreachable(OSError(f"it answered {error.status}")) from None
+            raise self.credentials.unreachable(f"it answered {error.status}") from None
         except _FAILURES as error:
             raise self.credentials.unreachable(error) from None
 
@@ -96,12 +96,18 @@ class AsyncKubeClient:
         if self._session is None:
             proxy = self.credentials.proxy
             connector = None
-            if proxy and proxy.startswith("socks"):  # As in kubectl, the proxy looks names up.
-                url = proxy.replace("socks5h:", "socks5:", 1)
+            if proxy and proxy.scheme.startswith("socks5"):
+                url = proxy._replace(scheme="socks5").geturl()
                 connector = aiohttp_socks.ProxyConnector.from_url(url, rdns=True)
             self._session = aiohttp.ClientSession(
                 connector=connector,
-                proxy=None if connector else proxy,
+                proxy=proxy.geturl() if proxy and not connector else None,
                 read_bufsize=_LONGEST_EVENT // 2,
             )
         return self._session
+
+
+def _asked_pause(response: aiohttp.ClientResponse) -> float:
+    seconds = response.headers.get("Retry-After", "")
+    may_pass = response.status == 429 or response.status >= 500
+    return float(seconds) if may_pass and seconds.isdecimal() else math.inf

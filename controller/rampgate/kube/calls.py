@@ -1,6 +1,6 @@
 """Calls to the API server as plain values, for the blocking and the asyncio client alike.
 
-Objects stay JSON. Generated model classes would cost a second to import, and drop the fields that
+Objects stay JSON. The generated model classes cost a second to import, and drop the fields that
 they do not know.
 """
 
@@ -17,8 +17,8 @@ Object = dict[str, Any]
 MANAGER = "rampgate"
 ROLLOUT_LABEL = f"{GROUP}/rollout"
 """On the objects that are made for a rollout, and on each Service that leads to its routers."""
-_MOST_RETRIES = 10
-_LONGEST_PAUSE = 60.0
+MOST_RETRIES = 10
+"""How often kubectl tries again when the API server asks it to."""
 
 
 class ApiRefused(UserError):
@@ -49,14 +49,6 @@ class ApiCall:
         if code == 404 and self.missing_ok:
             return {}
         raise failure(code, data)
-
-
-def asked_pause(code: int, retry_after: str | None, retries: int) -> float | None:
-    """The seconds after which the API server asks to be tried again, as often as kubectl obeys."""
-    asked = (code == 429 or code >= 500) and retry_after and retry_after.isdecimal()
-    if not (retry_after and asked) or retries >= _MOST_RETRIES:
-        return None
-    return min(float(retry_after), _LONGEST_PAUSE)
 
 
 def failure(code: int, data: bytes) -> UserError:

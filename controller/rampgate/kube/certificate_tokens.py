@@ -59,7 +59,7 @@ class TokenSource:
         self._renew_at = 0.0
 
     def token(self) -> str:
-        if token := self._api.credentials.token():
+        if token := self._api.credentials.identity().token:
             return token
         if time.time() > self._renew_at:
             self._filed.append(self._file(PREFIX + secrets.token_urlsafe(32)))

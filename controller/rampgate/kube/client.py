@@ -3,46 +3,58 @@
 Commands use this client, since it starts in half the time that the asyncio client takes.
 """
 
-import itertools
 import ssl
 import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import unquote, urlsplit
 
-import httpx
+import urllib3
 
 from rampgate.egress import proxy_for
-from rampgate.errors import Unreachable, UserError
-from rampgate.kube.calls import ApiCall, Object, asked_pause
+from rampgate.errors import Unreachable
+from rampgate.kube.calls import MOST_RETRIES, ApiCall, Object
 from rampgate.kube.kubeconfig import Kubeconfig, load_kubeconfig
-from rampgate.kube.login import Login, authority_of, log_in
-from rampgate.kube.tls import trusting
+from rampgate.kube.tls import tls_context
 
-_TIMEOUTS = httpx.Timeout(15, connect=5)
-_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)
-"""Seconds before each new try, after a failure that may pass and that names no time."""
-_BROKEN_CONNECTION = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+_TIMEOUT = urllib3.Timeout(connect=5, read=15)
+_RETRIES = urllib3.Retry(
+    MOST_RETRIES,
+    connect=1,
+    read=1,
+    other=0,
+    allowed_methods=None,
+    status_forcelist={429, *range(500, 600)},
+    backoff_factor=0.05,
+    backoff_max=0.5,
+    raise_on_status=False,
+)
+"""After the server's Retry-After, or else a short pause. A write may so land twice: each is
+guarded by a version or a name, or does no more the second time."""
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """What one call is made with."""
+    """What calls are made with, until it expires."""
 
-    login: Login
-    tls: ssl.SSLContext
-    """A new one for each new client certificate, so that no old connection is used with it."""
     headers: list[tuple[str, str]] = field(repr=False)
+    token: str | None = field(repr=False)
+    """The bearer token, if that alone says who the API server takes the caller for."""
+    tls: ssl.SSLContext
+    """A new one for a new certificate, so that no connection of the old one is used again."""
+    certificates: list[bytes]
+    expires: float
 
 
 class Credentials:
-    """A plugin is run and a file is read only for a call, so a router starts without them."""
+    """A plugin is run only for a call, so a router starts even while its plugin fails."""
 
     def __init__(self, config: Kubeconfig, namespace: str | None = None) -> None:
         self.namespace = namespace or config.namespace
-        self.server = config.cluster.server.partition("?")[0].rstrip("/")
-        self.proxy = config.cluster.proxy_url or proxy_for(self.server)
+        self.server: str = config.cluster["server"]
+        proxy: str = config.cluster.get("proxy-url") or proxy_for(self.server) or ""
+        self.proxy = urlsplit(proxy) if proxy else None
         self._config = config
         self._identity: Identity | None = None
         self._refused = False
@@ -52,7 +64,7 @@ class Credentials:
     def current(self) -> Identity | None:
         """None if it is due to be renewed."""
         known = self._identity
-        return known if known and not self._refused and time.time() < known.login.expires else None
+        return known if known and not self._refused and time.time() < known.expires else None
 
     def identity(self) -> Identity:
         """It may wait for a plugin, and raises UserError."""
@@ -65,48 +77,24 @@ class Credentials:
         """After a 401, which may mean that a token was revoked before its time."""
         self._refused = True
 
-    def token(self) -> str | None:
-        """The bearer token, if that alone says who the API server takes the caller for."""
-        login = self.identity().login
-        scheme, _, token = login.authorization.partition(" ")
-        suffices = scheme == "Bearer" and not (login.certificate or self._config.user.as_user)
-        return token if suffices else None
-
-    def unreachable(self, error: Exception) -> Unreachable:
+    def unreachable(self, cause: object) -> Unreachable:
         way = " through its proxy" if self.proxy else ""
-        cause = str(error) or "no answer in time"
-        return Unreachable(f"cannot reach the Kubernetes API at {self.server}{way}: {cause}")
+        why = str(cause) or "no answer in time"
+        return Unreachable(f"cannot reach the Kubernetes API at {self.server}{way}: {why}")
 
     def _renewed(self) -> Identity:
-        login = log_in(self._config)
-        user = self._config.user
-        headers = [
-            ("User-Agent", "rampgate"),
-            ("Authorization", login.authorization),
-            ("Impersonate-User", user.as_user),
-            ("Impersonate-Uid", user.as_uid),
-            *(("Impersonate-Group", group) for group in user.as_groups),
-            *(
-                (f"Impersonate-Extra-{quote(name, safe='')}", value)
-                for name, values in user.as_user_extra.items()
-                for value in values
-            ),
-        ]
-        before = self._identity
-        same = before and before.login.certificate == login.certificate
-        tls = before.tls if before and same else self._new_tls(login.certificate)
-        return Identity(login, tls, [(name, value) for name, value in headers if value])
-
-    def _new_tls(self, certificate: bytes) -> ssl.SSLContext:
-        cluster = self._config.cluster
-        tls = trusting(authority_of(cluster))
-        tls.server_name = cluster.tls_server_name
-        if cluster.insecure_skip_tls_verify:
-            tls.check_hostname = False
-            tls.verify_mode = ssl.CERT_NONE
-        if certificate:
-            tls.show(certificate)
-        return tls
+        login = self._config.log_in()
+        settings = login.configuration
+        headers = self._config.impersonation()
+        scheme, _, token = login.authorization.partition(" ")
+        suffices = scheme == "Bearer" and not (headers or settings.cert_file)
+        if login.authorization:
+            headers.append(("Authorization", login.authorization))
+        files = filter(None, (settings.ssl_ca_cert, settings.cert_file))
+        certificates = [Path(file).read_bytes() for file in files]
+        known = self._identity
+        tls = known.tls if known and known.certificates == certificates else tls_context(settings)
+        return Identity(headers, token if suffices else None, tls, certificates, login.expires)
 
 
 def load_credentials(
@@ -116,63 +104,55 @@ def load_credentials(
 
 
 class KubeClient:
-    """Every method raises UserError: ApiRefused, or Unreachable once it has tried enough."""
-
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
-        self._transports: dict[ssl.SSLContext, httpx.HTTPTransport] = {}
+        # The warning would come with every call, and the kubeconfig asked for this.
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+        self._pools: dict[ssl.SSLContext, urllib3.PoolManager] = {}
 
     def send(self, call: ApiCall) -> Object:
-        response = self.request(call, {"Content-Type": call.content_type})
-        try:
-            return call.answer(response.status_code, response.content)
-        except ValueError:
-            raise Unreachable(f"{self.credentials.server} is no Kubernetes API") from None
-
-    def request(self, call: ApiCall, headers: dict[str, str]) -> httpx.Response:
-        """The answer, read whole unless it is a 101. A 429 or a 5xx is tried again, as is a read
-        whose connection broke. A write may then land twice, so each is guarded or idempotent."""
-        pauses = iter(_PAUSES)
-        for retries in itertools.count():
-            try:
-                response = self._attempt(call, headers)
-            except Exception as error:  # The SOCKS library's own errors come through unwrapped.
-                if isinstance(error, UserError):
-                    raise
-                again = call.method == "GET" and isinstance(error, _BROKEN_CONNECTION)
-                if not (again and (pause := next(pauses, None))):
-                    raise self.credentials.unreachable(error) from None
-            else:
-                code = response.status_code
-                pause = asked_pause(code, response.headers.get("Retry-After"), retries)
-                if pause is None and (code == 429 or code >= 500):
-                    pause = next(pauses, None)
-                if code == 401:
-                    self.credentials.note_refusal()
-                if pause is None:
-                    break
-            time.sleep(pause)
-        return response
-
-    def _attempt(self, call: ApiCall, headers: dict[str, str]) -> httpx.Response:
+        """Raises UserError: ApiRefused, or Unreachable once it has tried enough."""
         identity = self.credentials.identity()
-        request = httpx.Request(
-            call.method,
-            self.credentials.server + call.path,
-            headers=httpx.Headers([*identity.headers, *headers.items()], encoding="utf-8"),
-            content=call.content,
-            extensions={"timeout": _TIMEOUTS.as_dict()},
-        )
-        response = self._transport(identity.tls).handle_request(request)
-        if response.status_code != 101:
-            response.read()
-        return response
+        headers = urllib3.HTTPHeaderDict({"Content-Type": call.content_type})
+        for name, value in identity.headers:
+            headers.add(name, value.encode().decode("latin-1"))  # So that UTF-8 is sent.
+        try:
+            response = self._pool(identity.tls).urlopen(
+                call.method,
+                self.credentials.server + call.path,
+                redirect=False,
+                body=call.content,
+                headers=headers,
+                timeout=_TIMEOUT,
+                retries=_RETRIES,
+            )
+            if response.status == 401:
+                self.credentials.note_refusal()
+            return call.answer(response.status, response.data)
+        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+            raise self.credentials.unreachable(getattr(error, "reason", None) or error) from None
 
-    def _transport(self, tls: ssl.SSLContext) -> httpx.HTTPTransport:
-        if not (transport := self._transports.get(tls)):
-            proxy = None
-            if url := self.credentials.proxy:  # kubectl meets a proxy with the cluster's TLS too.
-                proxy = httpx.Proxy(url, ssl_context=tls if url.startswith("https") else None)
-            transport = httpx.HTTPTransport(verify=tls, proxy=proxy)
-            self._transports = {tls: transport}
-        return transport
+    def _pool(self, tls: ssl.SSLContext) -> urllib3.PoolManager:
+        if not (pool := self._pools.get(tls)):
+            pool = self._new_pool(tls)
+            self._pools = {tls: pool}
+        return pool
+
+    def _new_pool(self, tls: ssl.SSLContext) -> urllib3.PoolManager:
+        """As in kubectl, a SOCKS proxy looks names up, and an HTTPS one has the cluster's TLS."""
+        if not (proxy := self.credentials.proxy):
+            return urllib3.PoolManager(ssl_context=tls)
+        address = proxy.netloc.rpartition("@")[2]
+        user, password = (unquote(part or "") for part in (proxy.username, proxy.password))
+        if proxy.scheme.startswith("socks5"):
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            return SOCKSProxyManager(f"socks5h://{address}", user, password, ssl_context=tls)
+        return urllib3.ProxyManager(
+            f"{proxy.scheme}://{address}",
+            proxy_headers=urllib3.make_headers(
+                proxy_basic_auth=f"{user}:{password}" if user else None
+            ),
+            proxy_ssl_context=tls,
+            ssl_context=tls,
+        )

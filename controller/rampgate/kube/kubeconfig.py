@@ -1,270 +1,246 @@
-"""Finds and merges kubeconfig files by kubectl's rules, and refuses what kubectl refuses.
+"""The Kubernetes library's loader, put right where it differs from kubectl.
 
-A rollback must go to the cluster that kubectl shows, as the user that kubectl would be.
+A rollback must go to the cluster that kubectl shows, as the user that kubectl would be. By itself
+the loader takes the last file's context, passes over what it does not know, and goes on as nobody
+when a plugin fails.
 """
 
 import base64
-import json
+import contextlib
+import math
 import os
-from dataclasses import dataclass
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
-from urllib.parse import urlsplit
+from typing import Any
+from urllib.parse import quote, urlsplit
 
 import yaml
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
-from pydantic.alias_generators import to_camel
+from kubernetes.client import Configuration
+from kubernetes.config import load_incluster_config
+from kubernetes.config.exec_provider import ExecProvider
+from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader, KubeConfigMerger
 
 from rampgate.errors import UserError
-from rampgate.kube.calls import Object
+from rampgate.kube.calls import Object, dig
 
 POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_REREAD_SECONDS = 60
+"""Files are read again after this long, since a pod's token and a certificate are rotated."""
+_PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_CREDENTIALS = {"token", "tokenFile", "username", "client-certificate", "client-certificate-data"}
+_EXCLUSIVE = (
+    ("certificate-authority", "certificate-authority-data"),
+    ("certificate-authority", "insecure-skip-tls-verify"),
+    ("certificate-authority-data", "insecure-skip-tls-verify"),
+    ("client-certificate", "client-certificate-data"),
+    ("client-key", "client-key-data"),
+    ("token", "username"),
+    ("exec", "auth-provider"),
+)
 
 
-def _beside_its_file(path: str, info: ValidationInfo) -> str:
-    return path and os.path.join((info.context or {}).get("folder", ""), path)
-
-
-RelativePath = Annotated[str, AfterValidator(_beside_its_file)]
-Base64 = Annotated[bytes, AfterValidator(base64.b64decode)]
-
-
-class _Entry(BaseModel):
-    """As in kubectl, an unknown field is passed over, and a null is an absent field."""
-
-    model_config = ConfigDict(
-        alias_generator=lambda name: name.replace("_", "-"), frozen=True, defer_build=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if value is not None}
-
-    def _not_both(self, *pairs: tuple[str, str]) -> None:
-        for pair in pairs:
-            if all(getattr(self, name) for name in pair):
-                raise ValueError(f"has {' and '.join(pair).replace('_', '-')}; keep only one")
-
-
-class Cluster(_Entry):
-    server: str
-    certificate_authority: RelativePath = ""
-    certificate_authority_data: Base64 = b""
-    insecure_skip_tls_verify: bool = False
-    tls_server_name: str = ""
-    proxy_url: str = ""
-    extensions: tuple[Object, ...] = ()
-
-    @property
-    def uses_tls(self) -> bool:
-        return urlsplit(self.server).scheme == "https"
-
-    @model_validator(mode="after")
-    def _usable(self) -> Self:
-        parts = urlsplit(self.server)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("needs a server like https://host:6443")
-        if self.proxy_url and urlsplit(self.proxy_url).scheme not in ("http", "https", "socks5"):
-            raise ValueError("needs a proxy-url that begins with http://, https:// or socks5://")
-        self._not_both(
-            ("certificate_authority", "certificate_authority_data"),
-            ("certificate_authority", "insecure_skip_tls_verify"),
-            ("certificate_authority_data", "insecure_skip_tls_verify"),
-        )
-        return self
-
-
-class Variable(_Entry):
-    name: str
-    value: str = ""
-
-
-class ExecPlugin(_Entry):
-    model_config = ConfigDict(alias_generator=to_camel)
-
-    api_version: Literal["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"]
-    command: Annotated[
-        str,
-        AfterValidator(lambda name, info: _beside_its_file(name, info) if "/" in name else name),
-    ]
-    args: tuple[str, ...] = ()
-    env: tuple[Variable, ...] = ()
-    install_hint: str = ""
-    provide_cluster_info: bool = False
-    interactive_mode: Literal["Never", "IfAvailable", "Always"] = "IfAvailable"
-
-
-class AuthProvider(_Entry):
-    name: str
-    config: dict[str, str] = Field(default_factory=dict)
-
-
-class User(_Entry):
-    token: str = ""
-    token_file: RelativePath = Field("", alias="tokenFile")
-    username: str = ""
-    password: str = ""
-    client_certificate: RelativePath = ""
-    client_certificate_data: Base64 = b""
-    client_key: RelativePath = ""
-    client_key_data: Base64 = b""
-    exec: ExecPlugin | None = None
-    auth_provider: AuthProvider | None = None
-    as_user: str = Field("", alias="as")
-    as_uid: str = ""
-    as_groups: tuple[str, ...] = ()
-    as_user_extra: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-
-    @property
-    def has_certificate(self) -> bool:
-        return bool(self.client_certificate or self.client_certificate_data)
-
-    @model_validator(mode="after")
-    def _usable(self) -> Self:
-        self._not_both(
-            ("token", "username"),
-            ("exec", "auth_provider"),
-            ("client_certificate", "client_certificate_data"),
-            ("client_key", "client_key_data"),
-        )
-        if self.has_certificate and not (self.client_key or self.client_key_data):
-            raise ValueError("has a client certificate and no client-key")
-        if (self.as_uid or self.as_groups or self.as_user_extra) and not self.as_user:
-            raise ValueError("has as-uid, as-groups or as-user-extra, which need a user in `as`")
-        if self.auth_provider and self.auth_provider.name != "oidc":
-            raise ValueError(
-                f"has the auth-provider {self.auth_provider.name}, which kubectl has dropped too; "
-                "use your cloud's exec plugin"
-            )
-        return self
-
-
-class _Context(_Entry):
-    cluster: str
-    user: str = ""
-    namespace: str = ""
+@dataclass(frozen=True, slots=True)
+class Login:
+    configuration: Any = field(repr=False)
+    """The library's, for its TLS settings."""
+    authorization: str = field(repr=False)
+    """The header's value, or empty."""
+    expires: float
 
 
 @dataclass(frozen=True, slots=True)
 class Kubeconfig:
-    """The chosen context, with what it names."""
+    """The chosen context, with the entries that it names."""
 
-    cluster: Cluster
-    user: User
+    cluster: Object
+    user: Object = field(repr=False)
     namespace: str
-    user_name: str = ""
-    user_file: Path | None = None
+    save: Callable[[], None] = lambda: None
+    """Writes renewed OIDC tokens back, as kubectl does: a refresh token may serve only once."""
+
+    def impersonation(self) -> list[tuple[str, str]]:
+        return _impersonation(self.user)
+
+    def log_in(self) -> Login:
+        """As in kubectl, nothing is sent without TLS, and a plugin runs for want of all else."""
+        user = dict(self.user) if self.cluster["server"].startswith("https") else {}
+        expires = time.time() + _REREAD_SECONDS
+        configuration = Configuration()
+        with _understood():
+            if (plugin := user.pop("exec", None)) and not user.keys() & _CREDENTIALS:
+                given, expires = _run_plugin(plugin, self.cluster)
+                user |= given
+            if os.path.exists(user.get("tokenFile", "")):
+                user.pop("token", None)
+            with _checking_the_issuer(dig(user, "auth-provider", "config", default={})):
+                KubeConfigLoader(_document(self.cluster, user)).load_and_set(configuration)
+            self.save()
+        authorization = configuration.api_key.get("BearerToken", "").strip()
+        if user.keys() & {"token", "tokenFile", "auth-provider"} and " " not in authorization:
+            raise UserError("the kubeconfig's user has no valid token; log in again")
+        if not (authorization.isascii() and authorization.isprintable()):
+            # An HTTP library would quote it in its refusal.
+            raise UserError("the kubeconfig's token holds a character that a header cannot")
+        return Login(configuration, authorization, expires)
 
 
-def load_kubeconfig(path: Path | str | None, context_name: str | None) -> Kubeconfig:
-    files = {file: read_file(file) for file in _paths(path)}
-    current = (
-        str(each["current-context"]) for each in files.values() if each.get("current-context")
-    )
-    context_name = context_name or next(current, None)
-    if not (context_name or path) and _in_pod():
-        return _of_pod()
-    if not files:
-        raise UserError(
-            "found no kubeconfig; give --kubeconfig or set KUBECONFIG. Commands that "
-            "take --server URL can be aimed at a `rampgate run` instead"
-        )
-    contexts = _merged(files, "context")
-    if context_name is None or context_name not in contexts:
-        missing = f"no context {context_name}" if context_name else "no current context"
-        known = ", ".join(contexts)
-        raise UserError(f"the kubeconfig has {missing}; give --context, one of {known}")
-    context, _ = _entry(_Context, files, "context", context_name)
-    cluster, _ = _entry(Cluster, files, "cluster", context.cluster)
-    user, file = _entry(User, files, "user", context.user) if context.user else (User(), None)
-    namespace = context.namespace or (_pod_namespace() if _in_pod() else "default")
-    return Kubeconfig(cluster, user, namespace, context.user, file)
+def load_kubeconfig(path: Path | str | None, context: str | None) -> Kubeconfig:
+    with _understood():
+        merged = KubeConfigMerger(os.pathsep.join(_files(path)))
+        current = (config.get("current-context") for config in merged.config_files.values())
+        context = context or next(filter(None, current), None)
+        if not (context or path) and _in_pod():
+            return _of_pod()
+        if not merged.config:
+            raise UserError(
+                "found no kubeconfig; give --kubeconfig or set KUBECONFIG. Commands that "
+                "take --server URL can be aimed at a `rampgate run` instead"
+            )
+        known = [item["name"] for item in merged.config.value["contexts"]]
+        if context is None or context not in known:
+            missing = f"no context {context}" if context else "no current context"
+            names = ", ".join(known)
+            raise UserError(f"the kubeconfig has {missing}; give --context, one of {names}")
+        chosen = _entry(merged, "context", context)
+        cluster = _entry(merged, "cluster", chosen["cluster"])
+        user = _entry(merged, "user", chosen["user"]) if "user" in chosen else {}
+        if fault := _fault(cluster, user):
+            raise UserError(f"cannot use the kubeconfig: the context {context} has {fault}")
+        scheme, _, rest = cluster["server"].partition(":")
+        cluster["server"] = f"{scheme.lower()}:{rest.partition('?')[0].rstrip('/')}"
+        namespace = chosen.get("namespace") or (_pod_namespace() if _in_pod() else "default")
+        return Kubeconfig(cluster, user, str(namespace), merged.save_changes)
 
 
-def read_file(path: Path) -> Object:
+@contextlib.contextmanager
+def _understood() -> Iterator[None]:
     try:
-        text = path.read_bytes()
-        # JSON may be indented with tabs, which YAML forbids.
-        document = json.loads(text) if text.startswith(b"{\n\t") else yaml.safe_load(text) or {}
-    except OSError as error:
-        raise UserError(f"cannot read the kubeconfig {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError):  # Its text would quote credentials.
-        document = None
-    if not isinstance(document, dict):
-        raise UserError(f"cannot use the kubeconfig {path}: it is not valid YAML")
-    return document
+        yield
+    except UserError:
+        raise
+    except yaml.YAMLError:  # Its text would quote the file, which holds credentials.
+        raise UserError("cannot use the kubeconfig: it is not valid YAML") from None
+    except Exception as error:  # The library checks little, and lets its own libraries' errors by.
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        # It names an entry by all that the entry holds.
+        raise UserError(f"cannot use the kubeconfig: {cause.partition('/{')[0]}") from None
 
 
-def _paths(given: Path | str | None) -> list[Path]:
+def _files(given: Path | str | None) -> list[str]:
     if given and not Path(given).expanduser().exists():
         raise UserError(f"the kubeconfig {given} does not exist")
-    listed = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    paths = (os.path.expanduser(name) for name in ([given] if given else listed) if name)
-    return [Path(path).absolute() for path in paths if os.path.exists(path)]
+    names = str(given or os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    paths = (Path(os.path.expanduser(name)) for name in names if name)
+    return [
+        str(path) for path in paths if path.is_fifo() or (path.is_file() and path.stat().st_size)
+    ]
 
 
-def _merged(files: dict[Path, Object], kind: str) -> dict[str, tuple[Any, Path]]:
-    """Of the entries that have one name, the first file's is taken whole."""
-    merged: dict[str, tuple[Any, Path]] = {}
-    for path, document in files.items():
-        try:
-            entries = [
-                (str(each["name"]), each.get(kind)) for each in document.get(f"{kind}s") or ()
-            ]
-        except (TypeError, KeyError):
-            raise UserError(f"the kubeconfig {path} has a {kind} with no name") from None
-        if len(dict(entries)) < len(entries):
-            raise UserError(f"the kubeconfig {path} has two {kind}s of one name; rename one")
-        for name, fields in entries:
-            merged.setdefault(name, (fields or {}, path))
-    return merged
-
-
-AnyEntry = TypeVar("AnyEntry", bound=_Entry)
-
-
-def _entry(
-    model: type[AnyEntry], files: dict[Path, Object], kind: str, name: str
-) -> tuple[AnyEntry, Path]:
-    if not (found := _merged(files, kind).get(name)):
+def _entry(merged: Any, kind: str, name: str) -> Object:
+    """Without its empty fields, and with paths that do not depend on where its file is."""
+    if not (node := merged.config[f"{kind}s"].get_with_name(name, safe=True)):
         raise UserError(f"the kubeconfig has no {kind} {name}, which its context names")
-    fields, path = found
+    folder = os.path.dirname(os.path.abspath(node.path))
+    fields = {key: value for key, value in (node.value.get(kind) or {}).items() if value}
+    fields |= {key: os.path.join(folder, fields[key]) for key in _PATHS if key in fields}
+    if "/" in (command := dig(fields, "exec", "command", default="")):
+        fields["exec"] = fields["exec"] | {"command": os.path.join(folder, command)}
+    return fields
+
+
+def _fault(cluster: Object, user: Object) -> str | None:
+    """What kubectl refuses too."""
+    given = cluster.keys() | user.keys()
+    server = urlsplit(cluster.get("server", ""))
+    if server.scheme not in ("http", "https") or not server.hostname or server.port == 0:
+        return "no server like https://host:6443"
+    if urlsplit(cluster.get("proxy-url", "http:")).scheme not in ("http", "https", "socks5"):
+        return "a proxy-url that does not begin with http://, https:// or socks5://"
+    if cluster.get("insecure-skip-tls-verify", True) is not True:
+        return "an insecure-skip-tls-verify that is neither true nor false"
+    if both := next((pair for pair in _EXCLUSIVE if given.issuperset(pair)), None):
+        return f"both {' and '.join(both)}; keep only one"
+    if given & {"as-uid", "as-groups", "as-user-extra"} and "as" not in given:
+        return "as-uid, as-groups or as-user-extra, which need a user in `as`"
+    lists = [user.get("as-groups", []), *user.get("as-user-extra", {}).values()]
+    if not all(isinstance(each, list) for each in lists) or not all(
+        isinstance(name, str) and name.isprintable() for _, name in _impersonation(user)
+    ):
+        return "a wrong form: `as` and its kin must be names, and its groups and extras lists"
+    if (provider := dig(user, "auth-provider", "name", default="oidc")) != "oidc":
+        return f"the auth-provider {provider}, which kubectl has dropped; use an exec plugin"
+    return None
+
+
+def _impersonation(user: Object) -> list[tuple[str, str]]:
+    """The headers for `as` and its kin."""
+    named = {"Impersonate-User": user.get("as"), "Impersonate-Uid": user.get("as-uid")}
+    headers = [(name, value) for name, value in named.items() if value]
+    headers += [("Impersonate-Group", group) for group in user.get("as-groups", ())]
+    for name, values in user.get("as-user-extra", {}).items():
+        headers += [(f"Impersonate-Extra-{quote(name, safe='')}", value) for value in values]
+    return headers
+
+
+def _document(cluster: Object, user: Object) -> Object:
+    return {
+        "current-context": "it",
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "clusters": [{"name": "it", "cluster": cluster}],
+        "users": [{"name": "it", "user": user}],
+    }
+
+
+def _run_plugin(plugin: Object, cluster: Object) -> tuple[Object, float]:
+    """What it gives, as a user's fields, and when that expires."""
+    told = dict(cluster)
+    if file := told.pop("certificate-authority", None):
+        told["certificate-authority-data"] = base64.b64encode(Path(file).read_bytes()).decode()
     try:
-        return model.model_validate(fields, context={"folder": path.parent}), path
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = " ".join(map(str, (kind, name, *first["loc"])))
-        cause = first["msg"].removeprefix("Value error, ")
-        raise UserError(f"cannot use the kubeconfig {path}: {place}: {cause}") from None
+        status = ExecProvider(ConfigNode("exec", plugin), None, ConfigNode("cluster", told)).run()
+        fields = {"token": status["token"]} if status.get("token") else {}
+        if status.get("clientCertificateData") or not fields:
+            for part in ("certificate", "key"):
+                pem = status[f"client{part.title()}Data"].encode()
+                fields[f"client-{part}-data"] = base64.b64encode(pem).decode()
+    except Exception as error:
+        cause = "it gave no token, and no certificate" if isinstance(error, KeyError) else error
+        hint = plugin.get("installHint", "") if isinstance(error, OSError) else ""
+        message = f"the credential plugin {plugin.get('command')} failed: {cause}\n{hint}"
+        raise UserError(" ".join(message.split())) from None
+    until = status.get("expirationTimestamp")
+    return fields, datetime.fromisoformat(until).timestamp() if until else math.inf
+
+
+@contextlib.contextmanager
+def _checking_the_issuer(oidc: Object) -> Iterator[None]:
+    """Where no authority is named, the loader would renew a token with no check of certificates."""
+    if not oidc or oidc.keys() & {"idp-certificate-authority", "idp-certificate-authority-data"}:
+        yield
+        return
+    import certifi
+
+    oidc["idp-certificate-authority"] = ssl.get_default_verify_paths().cafile or certifi.where()
+    try:
+        yield
+    finally:
+        del oidc["idp-certificate-authority"]
 
 
 def _in_pod() -> bool:
-    return bool(os.environ.get("KUBERNETES_SERVICE_HOST")) and (POD_ACCOUNT / "token").exists()
+    return "KUBERNETES_SERVICE_HOST" in os.environ and (POD_ACCOUNT / "token").exists()
 
 
 def _of_pod() -> Kubeconfig:
-    host = os.environ["KUBERNETES_SERVICE_HOST"]
-    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
-    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    cluster = Cluster.model_construct(
-        server=server, certificate_authority=str(POD_ACCOUNT / "ca.crt")
-    )
-    user = User.model_construct(token_file=str(POD_ACCOUNT / "token"))
-    return Kubeconfig(cluster, user, _pod_namespace())
+    configuration = Configuration()
+    load_incluster_config(configuration)
+    cluster = {"server": configuration.host, "certificate-authority": configuration.ssl_ca_cert}
+    return Kubeconfig(cluster, {"tokenFile": str(POD_ACCOUNT / "token")}, _pod_namespace())
 
 
 def _pod_namespace() -> str:
-    file = POD_ACCOUNT / "namespace"
-    named = file.read_text().strip() if file.exists() else ""
-    return os.environ.get("POD_NAMESPACE") or named or "default"
+    return os.environ.get("POD_NAMESPACE") or (POD_ACCOUNT / "namespace").read_text().strip()

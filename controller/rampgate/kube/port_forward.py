@@ -4,27 +4,31 @@ The caller's token travels in it, so nothing that a tenant can write may say whe
 controller's namespace is read from its ClusterRoleBinding, which only an administrator can change.
 """
 
-import base64
 import contextlib
-import os
+import select
+import socket
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpcore
 import httpx
-from websockets.frames import DATA_OPCODES, Frame
-from websockets.protocol import Protocol, Side, State
+import python_socks
+import websocket
+from kubernetes.stream.ws_client import PortForward
+from python_socks.sync import Proxy
 
+from rampgate.egress import DEFAULT_PORTS
 from rampgate.errors import Unreachable, UserError
-from rampgate.kube.calls import PODS, ApiCall, ApiRefused, Kind, Object, dig, failure, key_of
+from rampgate.kube.calls import PODS, ApiRefused, Kind, Object, dig, key_of
 from rampgate.kube.certificate_tokens import TokenSource
-from rampgate.kube.client import KubeClient
+from rampgate.kube.client import Credentials, KubeClient
 from rampgate.spec.resources import Key
 
 _BINDINGS = Kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings")
 _BINDING = Key("", "rampgate-controller")
 _CONTROLLERS = "app.kubernetes.io/name=rampgate,app.kubernetes.io/component=controller"
-_DATA = b"\0"
+_CONNECT_SECONDS = 15
 
 
 @contextlib.contextmanager
@@ -58,7 +62,7 @@ class _Transport(httpx.BaseTransport):
                 content=request.read(),
                 extensions=request.extensions,
             )
-        except (httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException) as error:
+        except (OSError, httpcore.ProtocolError) as error:
             raise httpx.TransportError(str(error)) from None
         return httpx.Response(
             answer.status, headers=answer.headers, stream=httpx.ByteStream(answer.content)
@@ -102,78 +106,68 @@ class _PortForward(httpcore.NetworkBackend):
         pod = self.find_pod()
         ports = (port for each in pod["spec"]["containers"] for port in each.get("ports", ()))
         number = next((port["containerPort"] for port in ports if port.get("name") == "admin"), 0)
-        call = ApiCall("GET", PODS.path(*key_of(pod), "portforward", ports=number))
-        handshake = {
-            "Connection": "Upgrade",
-            "Upgrade": "websocket",
-            "Sec-WebSocket-Version": "13",
-            "Sec-WebSocket-Key": base64.b64encode(os.urandom(16)).decode(),
-            "Sec-WebSocket-Protocol": "v4.channel.k8s.io",
-        }
-        response = self._api.request(call, handshake)
-        if response.status_code == 403:
-            raise UserError(f"you may not port-forward to the controller; {self._remedy}")
-        if response.status_code != 101:
-            cause = failure(response.status_code, response.content)
-            raise Unreachable(f"cannot port-forward to {key_of(pod)}: {cause}")
-        return _ForwardedPort(response)
+        path = PODS.path(*key_of(pod), "portforward", ports=number)
+        try:
+            channels = _open_websocket(self._api.credentials, path)
+        except (
+            OSError,
+            ValueError,
+            websocket.WebSocketException,
+            python_socks.ProxyError,
+        ) as error:
+            if getattr(error, "status_code", None) == 403:
+                raise UserError(
+                    f"you may not port-forward to the controller; {self._remedy}"
+                ) from None
+            cause = str(error).partition(" -+-")[0]
+            raise Unreachable(f"cannot port-forward to {key_of(pod)}: {cause}") from None
+        return _SocketStream(PortForward(channels, [number]).socket(number))
 
 
-class _ForwardedPort(httpcore.NetworkStream):
-    """A pod's port, over a WebSocket. A message's first byte is its channel, 0 for data and 1 for
-    errors, and each channel opens with two bytes that name the port."""
+def _open_websocket(credentials: Credentials, path: str) -> websocket.WebSocket:
+    """The library's own would leave out impersonation, and knows no SOCKS proxy."""
+    identity = credentials.identity()
+    server = urlsplit(credentials.server)
+    address = (server.hostname or "", server.port or DEFAULT_PORTS[server.scheme])
+    if not (proxy := credentials.proxy):
+        link = socket.create_connection(address, _CONNECT_SECONDS)
+    elif proxy.scheme == "https":
+        raise UserError(
+            "a port-forward cannot go through an https:// proxy. Run `kubectl -n NAMESPACE "
+            "port-forward service/rampgate 8081`, and give --server with RAMPGATE_TOKEN"
+        )
+    else:
+        url = proxy._replace(scheme=proxy.scheme.removesuffix("h")).geturl()
+        names = {} if proxy.scheme == "http" else {"rdns": True}
+        link = Proxy.from_url(url, **names).connect(*address, timeout=_CONNECT_SECONDS)
+    if server.scheme == "https":
+        link = identity.tls.wrap_socket(link, server_hostname=server.hostname)
+    channels = websocket.create_connection(
+        credentials.server.replace("http", "ws", 1) + path,
+        socket=link,
+        header=[f"{name}: {value}" for name, value in identity.headers],
+        subprotocols=["v4.channel.k8s.io"],
+        redirect_limit=0,
+    )
+    channels.settimeout(None)
+    return channels
 
-    def __init__(self, upgraded: httpx.Response) -> None:
-        self._upgraded = upgraded
-        self._stream: httpcore.NetworkStream = upgraded.extensions["network_stream"]
-        self._websocket = Protocol(Side.CLIENT, state=State.OPEN, max_size=None)
-        self._message = b""
-        self._opened: set[bytes] = set()
-        self._received = bytearray()
+
+class _SocketStream(httpcore.NetworkStream):
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        while not self._received and self._websocket.state is State.OPEN:
-            if not (data := self._stream.read(max_bytes, timeout)):
-                break
-            self._websocket.receive_data(data)
-            for frame in self._websocket.events_received():
-                if isinstance(frame, Frame) and frame.opcode in DATA_OPCODES:
-                    self._take(frame)
-            with contextlib.suppress(httpcore.WriteError):  # The kubelet may be gone already.
-                self._flush(timeout)
-        data = bytes(self._received[:max_bytes])
-        del self._received[:max_bytes]
-        return data
+        self._link.settimeout(timeout)
+        return self._link.recv(max_bytes)
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        if self._websocket.state is not State.OPEN:
-            raise httpcore.WriteError("the port-forward has ended")
-        if buffer:
-            self._websocket.send_binary(_DATA + buffer)
-            self._flush(timeout)
+        self._link.settimeout(timeout)
+        self._link.sendall(buffer)
 
     def close(self) -> None:
-        self._upgraded.close()
+        self._link.close()
 
     def get_extra_info(self, info: str) -> Any:
         """The pool drops an idle connection that is readable, which is one that has ended."""
-        if info != "is_readable":
-            return None
-        return self._websocket.state is not State.OPEN or self._stream.get_extra_info(info)
-
-    def _take(self, frame: Frame) -> None:
-        self._message += frame.data
-        if not frame.fin:
-            return
-        channel, data = self._message[:1], self._message[1:]
-        self._message = b""
-        if channel not in self._opened:
-            self._opened.add(channel)
-            data = data[2:]
-        if channel == _DATA:
-            self._received += data
-        elif data and not self._received:
-            raise httpcore.ReadError(data.decode(errors="replace"))
-
-    def _flush(self, timeout: float | None) -> None:
-        self._stream.write(b"".join(self._websocket.data_to_send()), timeout)
+        return bool(select.select([self._link], [], [], 0)[0]) if info == "is_readable" else None

@@ -69,7 +69,11 @@ class RolloutWatch:
         if status.phase == "RolledBack" and last.state and (run := last.state.measured_run):
             state = last.state.replace(serving=run.control, run=None, bake=None)
             last = Status(phase=status.phase, state=state)
-        return last.replace(commands=status.commands) if status.pending.rollback else last
+        return (
+            last.replace(commands=status.commands, run=status.run)
+            if status.pending.rollback
+            else last
+        )
 
 
 def status_after_deletion(status: Status) -> Status:
