@@ -32,6 +32,73 @@ spec:
   policyName: rampgate-commands-only
   validationActions: [Deny]
 ---
+# No gateway reads a status, so on-call's rollback patches the route. This keeps on-call to the
+# backends of routes that a rollout has claimed. It leaves alone whoever may `update` the route.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rampgate-backends-only
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [gateway.networking.k8s.io]
+      apiVersions: ["*"]
+      operations: [UPDATE]
+      resources: [httproutes, grpcroutes]
+  matchConditions:
+  - name: on-call
+    expression: >-
+      !authorizer.requestResource.check('update').allowed()
+      && authorizer.group('rampgate.dev').resource('modelrollouts').subresource('status')
+        .namespace(request.namespace).check('patch').allowed()
+  - name: not-a-controller
+    expression: >-
+      !authorizer.group('rampgate.dev').resource('modelrollouts').subresource('status')
+        .namespace(request.namespace).check('update').allowed()
+  variables:
+  - name: before
+    expression: oldObject.spec.?rules.orValue([])
+  - name: after
+    expression: object.spec.?rules.orValue([])
+  - name: indexes # A route has at most 16 rules.
+    expression: >-
+      [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15].filter(i, i < size(variables.before))
+  validations:
+  - reason: Forbidden
+    message: you may change only a route that a rollout has claimed
+    expression: "'rampgate.dev/claims' in oldObject.metadata.?annotations.orValue({})"
+  - reason: Forbidden
+    message: you may change a route's backends within its namespace, and nothing else
+    expression: >-
+      [object, oldObject].all(route,
+        route.spec.all(field, field == 'rules' || field in object.spec && field in oldObject.spec
+          && object.spec[field] == oldObject.spec[field])
+        && route.metadata.?annotations.orValue({}).all(name, name == 'rampgate.dev/claims'
+          || object.metadata.?annotations[?name] == oldObject.metadata.?annotations[?name]))
+      && object.metadata.?labels == oldObject.metadata.?labels
+      && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      && object.metadata.?finalizers == oldObject.metadata.?finalizers
+      && size(variables.after) == size(variables.before)
+      && variables.indexes.all(i, [variables.before[i]].all(old, [variables.after[i]].all(new,
+        [old, new].all(rule, rule.all(field, field in ['backendRefs', 'filters']
+          || field in old && field in new && old[field] == new[field]))
+        && new.?filters.orValue([]).all(f, f in old.?filters.orValue([]))
+        && old.?filters.orValue([]).all(f, f.type == 'RequestMirror' || f in new.?filters.orValue([]))
+        && new.?backendRefs.orValue([]).all(ref, old.?backendRefs.orValue([]).exists(was,
+          ref.?filters == was.?filters
+          && ref.?kind.orValue('Service') == was.?kind.orValue('Service')
+          && ref[?'namespace'].orValue(request.namespace) == was[?'namespace'].orValue(request.namespace)
+          && (ref[?'namespace'].orValue(request.namespace) == request.namespace || ref.name == was.name))))))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: rampgate-backends-only
+spec:
+  policyName: rampgate-backends-only
+  validationActions: [Deny]
+---
 # Mistakes in fields that take a number or text, which a CRD's own rules cannot see.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

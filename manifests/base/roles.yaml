@@ -20,6 +20,12 @@ rules:
 - apiGroups: [rampgate.dev] # Without `update`, admission keeps this to status.commands.
   resources: [modelrollouts/status]
   verbs: [get, patch]
+- apiGroups: ["", events.k8s.io] # For `kubectl describe`.
+  resources: [events]
+  verbs: [list]
+- apiGroups: [gateway.networking.k8s.io] # Admission keeps this to the backends of claimed routes.
+  resources: [httproutes, grpcroutes]
+  verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

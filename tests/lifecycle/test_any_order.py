@@ -1,10 +1,15 @@
 """No order of commands, edits, restarts and evidence breaks a promise."""
 
+import re
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from rampgate.evidence.look_context import Evidence
+from rampgate.lifecycle.command_queue import LONGEST_QUEUE
+from rampgate.routing import rollback_in_force
+from tests.support.commands import result, send
 from tests.support.decisions import decided
 from tests.support.lifecycle import POLICY, ManagedRollout, backend
 
@@ -27,10 +32,37 @@ class Rollout(RuleBasedStateMachine):
         self.managed = ManagedRollout(POLICY | {"stages": stages}, candidate=backend("v2"))
         self.managed.look()
         self.banned = set()
+        self.seen = [self.managed.status]
+        self.sent = {}
+        self.holds = {"paused": False, "vetoed": False}
+        self.salts = {}
 
     @rule(field=st.sampled_from(["stable", "candidate", "candidate"]), name=NAMES)
     def edit(self, field, name):
         self.managed.rollout[field] = backend(name)
+
+    @rule(name=NAMES)
+    def rename_candidate(self, name):
+        self.managed.rollout["candidate"] = backend(name) | {"name": f"{name}b"}
+
+    @rule(
+        verb=st.sampled_from(["rollback", "rollback", "approve", "pause", "resume", "veto", "retry"]),
+        age=st.sampled_from([1, 1, 2, 5]),
+        to=st.none() | st.none() | NAMES,
+        twice=st.booleans(),
+    )
+    def send_what_was_seen(self, verb, age, to, twice):
+        """As the command line or a dialog does, which may have read the status a while ago."""
+        if len(self.managed.status.pending.queue or ()) >= LONGEST_QUEUE:
+            return
+        seen = self.seen[-age:][0]
+        fields = {"to": to} if verb == "rollback" else {}
+        sent = send(self.managed, verb, seen, **fields)
+        waiting = self.managed.status.commands
+        if twice:
+            send(self.managed, verb, seen, id=sent, **fields)
+            assert self.managed.status.commands == waiting
+        self.sent[sent] = verb, seen, result(self.managed, sent).outcome
 
     @rule()
     def remove_candidate(self):
@@ -46,15 +78,15 @@ class Rollout(RuleBasedStateMachine):
         stale=st.sampled_from([0, 0, 1]),
     )
     def command(self, verb, stale):
-        self.managed.leave(**{verb: {"run": self.managed.status.run - stale, "reason": "because"}})
+        self._patch(**{verb: {"run": self.managed.status.run - stale, "reason": "because"}})
 
     @rule()
     def lift_veto(self):
-        self.managed.leave(veto={"lift": True})
+        self._patch(veto={"lift": True})
 
     @rule(to=st.none() | NAMES)
     def rollback(self, to):
-        self.managed.leave(rollback={"to": to})
+        self._patch(rollback={"to": to})
         assert len(self.managed.servers) == 1
 
     @rule(failing=st.sampled_from([0, 0, 0, 0.6]), looks=st.integers(1, 4))
@@ -67,33 +99,72 @@ class Rollout(RuleBasedStateMachine):
     def look(self, seconds):
         managed = self.managed
         before, known = managed.status, len(managed.history)
+        obeyed = rollback_in_force(before) and managed.routing.stable
         after = managed.look(seconds)
+        self.seen.append(after)
+        self._check_results(before, after)
+        self._check_holds(after, managed.history[known:])
+        if obeyed and before.state.spec == after.state.spec:
+            assert after.state.serving.identity == obeyed.identity
         reasons = [entry.reason for entry in managed.history[known:]]
         assert after.commands is None
         self._check_plan(before.state.run, after.state.run)
         self._check_serving(before, after, reasons)
         self._track_rejections(before, after, managed.history[known:])
 
+    def _patch(self, **commands):
+        """As kubectl does, with no id. It takes the place of a command of the same name."""
+        for name in commands:
+            replaced = getattr(self.managed.status.pending, name)
+            self.sent.pop(replaced and replaced.id, None)
+        self.managed.leave(**commands)
+
+    def _check_results(self, before, after):
+        for sent, (verb, seen, told) in self.sent.items():
+            [outcome] = [each.outcome for each in after.results if each.id == sent]
+            assert told in ("waiting", outcome)
+            if outcome == "applied" and seen.run != before.run:
+                assert verb == "rollback"
+                assert before.state.serving.promoted_in == seen.run
+            if outcome == "applied" and verb == "approve":
+                assert seen.stage.index == before.stage.index
+        self.sent = {}
+
+    def _check_holds(self, after, entries):
+        changes = {
+            "Pause": {"paused": True},
+            "Resume": {"paused": False},
+            "Veto": {"vetoed": True},
+            "LiftVeto": {"vetoed": False},
+        }
+        for entry in entries:
+            self.holds |= changes.get(entry.reason, {})
+        holds = after.state.holds
+        assert {"paused": holds.paused, "vetoed": holds.veto is not None} == self.holds
+
     def _check_plan(self, before, after):
+        if after:  # A number is one run's for good, through an edit that is undone too.
+            salt, share = self.salts.get(self.managed.status.run, (after.salt, 0))
+            assert salt == after.salt
+            assert share <= after.share
+            self.salts[self.managed.status.run] = salt, after.share
         if before and after and before.id == after.id:
             assert (after.plan, after.salt) == (before.plan, before.salt)
             assert after.share >= before.share
             assert before.limits.items() <= after.limits.items()
 
     def _check_serving(self, before, after, reasons):
-        by_hand = {"StableChanged", "ForcedPromotion", "ManualRollback"} & set(reasons)
+        by_hand = {"StableChanged", "ForcedPromotion", "ManualRollback", "EditUndone"} & set(reasons)
         if "ForcedPromotion" in reasons:
-            assert before.pending.promote.run == before.run
+            waiting = before.pending.in_order()
+            assert before.run in [command.run for name, command, _ in waiting if name == "promote"]
         if after.serving == before.serving or by_hand or before.phase == "Promoted":
             return
         run = before.state.run
         assert after.serving == run.candidate.name
-        assert not before.pending.rollback
-        assert not run.paused or before.pending.resume
-        assert run.veto is None or before.pending.veto.lift
-        assert (
-            not any(s.approval for s in run.plan.stages) or run.approved or before.pending.approve
-        )
+        assert not rollback_in_force(before)
+        assert not any(self.holds.values())
+        assert not any(s.approval for s in run.plan.stages) or run.approved or "Approve" in reasons
         [errors] = self._verdict_metrics(run)
         assert min(errors.control.units, errors.candidate.units) >= 100
         assert errors.difference <= errors.margin
@@ -103,21 +174,19 @@ class Rollout(RuleBasedStateMachine):
         return decided(at_verdict, Evidence(self.managed.sums[run.id]), self.managed.now).metrics
 
     def _track_rejections(self, before, after, entries):
+        """By the name less its "b", which a rename adds. A twin of what serves is not rejected."""
         for entry in entries:
             if entry.reason == "Retry":
-                self.banned -= {after.candidate}
+                self.banned -= {after.candidate[:2]}
             elif entry.kind == "transition" and entry.phase == "RolledBack":
-                run = before.state.run
-                self.banned |= {run.candidate.name} if run and entry.run == before.run else set()
-                self.banned |= (
-                    {before.serving} - {after.serving}
-                    if not run and before.phase == "Promoted"
-                    else set()
-                )
+                lost = re.match(r"Rolled back (?:from )?(v\d)", entry.message)
+                self.banned |= {lost[1]} - {before.serving[:2]} if lost else set()
+                self.banned |= {lost[1]} if lost and "from" in lost[0] else set()
+                self.banned -= {kept[:2] for kept in re.findall(r" to (v\d)", entry.message)}
 
     @invariant()
     def nothing_rolled_back_serves(self):
-        assert not self.managed.servers & self.banned
+        assert not {name[:2] for name in self.managed.servers} & self.banned
 
 
 TestRollout = Rollout.TestCase

@@ -101,7 +101,6 @@ def test_each_state_offers_the_commands_that_would_change_it():
         "vetoed": ["Roll back", "Pause", "Lift veto"],
         "promoted": ["Roll back"],
         "rolled-back": ["Retry"],
-        "mended": ["Retry"],
     }
     assert summary.buttons(states["vetoed"])[-1].fields == {"run": 1, "lift": True}
 
