@@ -46,7 +46,9 @@ class Rollout(RuleBasedStateMachine):
         self.managed.rollout["candidate"] = backend(name) | {"name": f"{name}b"}
 
     @rule(
-        verb=st.sampled_from(["rollback", "rollback", "approve", "pause", "resume", "veto", "retry"]),
+        verb=st.sampled_from(
+            ["rollback", "rollback", "approve", "pause", "resume", "veto", "retry"]
+        ),
         age=st.sampled_from([1, 1, 2, 5]),
         to=st.none() | st.none() | NAMES,
         twice=st.booleans(),
@@ -104,7 +106,7 @@ class Rollout(RuleBasedStateMachine):
         self.seen.append(after)
         self._check_results(before, after)
         self._check_holds(after, managed.history[known:])
-        if obeyed and before.state.spec == after.state.spec:
+        if obeyed and before.state.specs == after.state.specs:
             assert after.state.serving.identity == obeyed.identity
         reasons = [entry.reason for entry in managed.history[known:]]
         assert after.commands is None
@@ -154,7 +156,9 @@ class Rollout(RuleBasedStateMachine):
             assert before.limits.items() <= after.limits.items()
 
     def _check_serving(self, before, after, reasons):
-        by_hand = {"StableChanged", "ForcedPromotion", "ManualRollback", "EditUndone"} & set(reasons)
+        by_hand = {"StableChanged", "ForcedPromotion", "ManualRollback", "EditUndone"} & set(
+            reasons
+        )
         if "ForcedPromotion" in reasons:
             waiting = before.pending.in_order()
             assert before.run in [command.run for name, command, _ in waiting if name == "promote"]

@@ -20,7 +20,8 @@ HOLDBACK = POLICY | {
 
 
 def at_half():
-    managed = ManagedRollout(stable=V1, candidate=V2)
+    stages = [{"canary": {"percent": 10}}, {"canary": {"percent": 50, "duration": "1h"}}]
+    managed = ManagedRollout(POLICY | {"stages": stages}, stable=V1, candidate=V2)
     managed.look()
     while managed.routing.run.share < 0.5:
         managed.traffic()
@@ -42,7 +43,9 @@ def test_a_run_keeps_its_salt_stage_and_evidence(halves):
     after = save_in_parts(managed, halves)
     assert managed.routing.allocation == allocation
     assert (after.run, after.stage.index, after.previous) == (1, 1, None)
-    assert (after.state.run.id, after.metrics) == (before.state.run.id, before.metrics)
+    assert after.state.run.id == before.state.run.id
+    assert after.metrics[0].candidate.units == before.metrics[0].candidate.units > 0
+    managed.look(3600)
     managed.run_until(phase="Promoted", run=1)
     last = max(entry.run for entry in managed.history)
     assert managed.edit(candidate=backend("v3")).run == last + 1

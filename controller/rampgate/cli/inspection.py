@@ -175,12 +175,13 @@ def dashboard(
 
 
 async def _serve_dashboard(admin: "httpx.Client", port: int, then: str, browser: bool) -> None:
-    from rampgate.app.admin_server import bind, serving_asgi
+    from rampgate.app.admin_server import serving_asgi
+    from rampgate.listeners import listen
     from rampgate.signals import until_signalled
     from rampgate.web.dashboard.browser_access import create_proxy
 
     application, entrance = create_proxy(admin)
-    with bind(("127.0.0.1", port)) as listener, tempfile.TemporaryDirectory() as folder:
+    with listen(("127.0.0.1", port)) as listener, tempfile.TemporaryDirectory() as folder:
         async with serving_asgi(application, listener) as url:
             link = url + entrance + then
             say(f"The dashboard is at {link}")

@@ -76,7 +76,7 @@ class KubeRollouts:
 
     def admin(self) -> AbstractContextManager["httpx.Client"]:
         """A client for the admin API, whose requests carry the caller's own identity."""
-        from rampgate.kube.port_forward import admin_client  # It imports websockets.
+        from rampgate.kube.port_forward import admin_client  # It imports httpx.
 
         return admin_client(self.api)
 

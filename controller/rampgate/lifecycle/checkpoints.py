@@ -5,6 +5,9 @@ versions for a moment. Each edit takes effect, since it may be meant. But what i
 a checkpoint, from which a run goes on with its salt, its stage and its evidence.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rampgate.lifecycle.phases import RUN_FIELDS, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.scaling import capacity, contenders
 from rampgate.messages import lifecycle as messages
@@ -16,13 +19,33 @@ UNDO_SECONDS = 60.0
 MOST_CHECKPOINTS = 3
 
 
-def take(update: StatusUpdate) -> Checkpoint | None:
+@contextmanager
+def undoable(update: StatusUpdate, spec: str) -> Iterator[None]:
+    """Around the following of a spec, of which this is the hash."""
+    if spec in update.state.specs[-1:]:
+        _undo(update, spec)
+        yield
+        return
+    before, standing = _take(update), _standing(update)
+    can_be_undone = before.specs and not update.state.returning
+    _undo(update, spec)
+    yield
+    alike = before.specs if _standing(update) == standing else ()
+    update.state = update.state.replace(specs=(*alike, spec)[-MOST_CHECKPOINTS:])
+    if can_be_undone:
+        _keep_if_needed(update, before)
+
+
+def _standing(update: StatusUpdate) -> object:
     state = update.state
-    if state.spec is None or state.returning:
-        return None
+    return update.status.phase, state.serving.identity, state.run and state.run.id
+
+
+def _take(update: StatusUpdate) -> Checkpoint:
+    state = update.state
     return Checkpoint(
         time=update.now,
-        spec=state.spec,
+        specs=state.specs,
         declared=state.declared,
         serving=state.serving,
         run=state.run,
@@ -33,7 +56,7 @@ def take(update: StatusUpdate) -> Checkpoint | None:
     )
 
 
-def keep_if_needed(update: StatusUpdate, checkpoint: Checkpoint) -> None:
+def _keep_if_needed(update: StatusUpdate, checkpoint: Checkpoint) -> None:
     """If the edit has ended what the earlier spec alone would not bring back."""
     state, run, serving = update.state, checkpoint.run, checkpoint.serving
     run_ended = run and run.entered_at is not None and not (state.run and state.run.id == run.id)
@@ -53,9 +76,9 @@ def drop_void(update: StatusUpdate) -> None:
             update.drop_checkpoints(checkpoint)
 
 
-def undo(update: StatusUpdate, spec: str) -> None:
+def _undo(update: StatusUpdate, spec: str) -> None:
     """Go back to the checkpoint of this spec, if there is one, once its versions can serve."""
-    checkpoint = next((each for each in update.state.checkpoints if each.spec == spec), None)
+    checkpoint = next((each for each in update.state.checkpoints if spec in each.specs), None)
     if checkpoint is None:
         return
     if name := _lacking_pods(update, checkpoint):

@@ -25,9 +25,14 @@ def follow_spec(update: StatusUpdate, rollout: RolloutSpec) -> None:
     # Release 0.1.0 rejected a version by its identity alone.
     update.reject(*(v for v in (stable, *entrants) if v.identity in update.state.rejected))
     spec = digest([rollout.by_weights, [version.identity for version in (stable, *entrants)]])
-    before = checkpoints.take(update) if spec != update.state.spec else None
-    checkpoints.undo(update, spec)
-    update.state = update.state.replace(spec=spec)
+    with checkpoints.undoable(update, spec):
+        _follow_versions(update, rollout, stable, entrants)
+    _follow_policy(update, rollout)
+
+
+def _follow_versions(
+    update: StatusUpdate, rollout: RolloutSpec, stable: Version, entrants: list[Version]
+) -> None:
     if not update.snapshot.unready:  # Routers may not have the Secrets that new headers name.
         update.state = refreshed(update.state, [stable, *entrants])
         _follow_passthrough(update, rollout)
@@ -38,9 +43,6 @@ def follow_spec(update: StatusUpdate, rollout: RolloutSpec) -> None:
         retried = [stable] if stable.identity in run.entrants else []
         _follow_run(update, run, rollout, entrants + retried)
     _follow_candidates(update, rollout, entrants)
-    _follow_policy(update, rollout)
-    if before:
-        checkpoints.keep_if_needed(update, before)
 
 
 def start_run(update: StatusUpdate, rollout: RolloutSpec, entrants: list[Version]) -> None:
@@ -162,3 +164,7 @@ def _follow_policy(update: StatusUpdate, rollout: RolloutSpec) -> None:
         )
     if run and policy and plan_for(policy, rollout).hash != run.plan.hash:
         update.warnings.append(messages.POLICY_EDITED)
+    state = update.state
+    default_match = state.protocol == "openai" and not (state.match.paths or rollout.by_weights)
+    if default_match and not state.serving.skips_embeddings:
+        update.warnings.append(messages.keeps_embeddings(state.serving))

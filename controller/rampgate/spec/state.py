@@ -27,7 +27,7 @@ CANDIDATE = 1
 """Arms are numbered. In a bandit stage the challengers follow the candidate."""
 UNENROLLED = -1
 
-_WHEN_SET = ("paused", "checkpoints", "runsBegun")
+_WHEN_SET = ("paused", "specs", "checkpoints", "runsBegun")
 """Stored only when set, so that a state of release 0.1.0 is written back as it was."""
 
 BAKE_SUFFIX = "-bake"
@@ -266,8 +266,7 @@ class Checkpoint(Record):
     """How things stood just before an edit, kept in case the edit is undone at once."""
 
     time: float
-    spec: str
-    """What `State.spec` was."""
+    specs: tuple[str, ...]
     declared: str
     serving: Version
     run: Run | None = None
@@ -310,8 +309,9 @@ class State(SpecRecord):
     """Keys the hash under which unit ids are stored. It outlives runs, as covariates must."""
     declared: str
     """The identity, less its pod template, that `spec.stable` last had. A change is an edit."""
-    spec: str | None = None
-    """A hash of the versions that the spec last named."""
+    specs: tuple[str, ...] = ()
+    """Hashes of the versions that the spec names, last, and named before edits that changed
+    nothing."""
     serving: Version
     earlier: tuple[Version, ...] = ()
     """The versions that served before, latest first."""
