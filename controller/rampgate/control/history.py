@@ -51,12 +51,12 @@ class HistoryWriter:
 
     def forget(self, key: Key) -> None:
         """Not at once, since a release may delete a rollout only to create it again."""
-        self._keep(key)
+        self.keep(key)
         self._deleted[key] = asyncio.get_running_loop().call_later(UNDO_SECONDS, self._forget, key)
 
     def forgetting(self, key: Key) -> bool:
         """Asked of a rollout that exists, which is therefore kept if it still can be."""
-        self._keep(key)
+        self.keep(key)
         return any(write.status is None for write in self._waiting.get(key, ()))
 
     async def close(self) -> None:
@@ -67,12 +67,13 @@ class HistoryWriter:
         for writer in writers:
             writer.cancel()
 
-    def _keep(self, key: Key) -> None:
+    def keep(self, key: Key) -> None:
+        """The rollout exists, so it is not to be forgotten."""
         if timer := self._deleted.pop(key, None):
             timer.cancel()
 
     def _forget(self, key: Key) -> None:
-        self._keep(key)
+        self.keep(key)
         self._add(key, _Write(None))
 
     def _add(self, key: Key, write: _Write) -> None:
