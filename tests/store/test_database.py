@@ -17,7 +17,7 @@ from sqlalchemy import text
 
 from rampgate import clock
 from rampgate.errors import UserError
-from rampgate.store import database
+from rampgate.store import engines
 from rampgate.store.database import VERSION_TABLE, StoreUnavailable
 from rampgate.store.store import Store
 from rampgate.store.tables import Row
@@ -163,7 +163,7 @@ def test_a_frozen_postgres_hangs_nobody(fragile, connect, monkeypatch):
     fragile.signal(signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
-            patch.setattr(database, "WAIT_SECONDS", 0)
+            patch.setattr(engines, "WAIT_SECONDS", 0)
             store.ping()
     finally:
         fragile.signal(signal.SIGCONT)

@@ -24,7 +24,7 @@ from tests.support.store import (
 
 def test_a_status_comes_back_as_it_was_saved(store, connect):
     status = status_of(new_run(primary=outcome_metric()), message="naïve \0 ' text")
-    store.statuses.save(KEY, status)
+    store.statuses.catch_up(KEY, status)
     assert connect().statuses.load(KEY).dump() == status.dump()
     assert store.statuses.load(OTHER) is None
 
@@ -33,7 +33,7 @@ def test_a_later_rollout_of_the_same_name_starts_blank(store):
     stored = StoredRun(store)
     stored.ship(cohorts=[stored.requests([1])], samples=[sample("r")])
     stored.post(posted("ann", 0, id="once"))
-    store.statuses.save(KEY, status_of(stored.run))
+    store.statuses.catch_up(KEY, status_of(stored.run))
     store.history.record(KEY, [entry("a")])
     store.looks.add(KEY, stored.run.id, T, 0, [])
     store.statuses.forget(KEY)

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Iterator
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
 
 import uvicorn
 
@@ -13,6 +14,7 @@ from rampgate.control.loop import ControlLoop
 from rampgate.control.reconcile import RolloutSource
 from rampgate.errors import UserError
 from rampgate.judge.extension import JudgeExtension, judge_clients
+from rampgate.listeners import listen
 from rampgate.notify.extension import NotifyExtension
 from rampgate.preflight.extension import PreflightExtension
 from rampgate.providers.poller import ProviderPoller
@@ -22,6 +24,10 @@ from rampgate.web.app import create_app
 from rampgate.web.dependencies import AdminContext, is_loopback
 from rampgate.web.telemetry import Telemetry
 
+SWITCH_SECONDS = 0.0005
+"""Beside a busy thread, a look waits this long for the interpreter after each of its hundreds of
+calls to the database or a socket. Python's default is ten times longer."""
+
 
 @contextlib.asynccontextmanager
 async def running_controller(
@@ -30,14 +36,16 @@ async def running_controller(
     authorizer: Authorizer,
     config: Config,
     admin: tuple[str, int],
+    faults: Callable[[], list[str]] = list,
 ) -> AsyncIterator[str]:
     """Decide and answer while the context is open. It gives the admin URL."""
     tokenless = isinstance(authorizer, SharedToken) and not authorizer.token
     if tokenless and not is_loopback(admin[0]):
         raise UserError(f"--admin {admin[0]} is open to other machines; set RAMPGATE_TOKEN")
+    sys.setswitchinterval(SWITCH_SECONDS)
     loop = ControlLoop(source, store, extensions_for(config, store), store.clock)
-    app = create_app(AdminContext(loop, authorizer, loopback_only=tokenless))
-    with bind(admin) as listener:
+    app = create_app(AdminContext(loop, authorizer, tokenless, faults))
+    with listen(admin) as listener:
         async with loop.running(), serving_asgi(app, listener) as url:
             yield url
 
@@ -86,14 +94,7 @@ async def serving_asgi(app: object, listener: socket.socket) -> AsyncIterator[st
         await task
 
 
-def bind(address: tuple[str, int]) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    try:
-        return socket.create_server(address, family=family, backlog=2048)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0].lower()
-        place = f"{address[0]}:{address[1]}"
-        raise UserError(f"cannot listen on {place}: {cause}; give another address") from None
+bind = listen
 
 
 def url_of(address: tuple[str, int]) -> str:

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import uvloop
 
-from rampgate import logs
+from rampgate import egress, logs
 from rampgate.app.admin_server import running_controller
 from rampgate.cluster.rbac import ClusterAuthorizer
 from rampgate.cluster.routers.manifests import RouterPodSettings
@@ -69,4 +69,5 @@ async def _router_pods(api: AsyncKubeClient, settings: ControllerSettings) -> Ro
         settings.advertise or f"http://rampgate.{namespace}.svc:8081",
         own.get("imagePullPolicy"),
         tuple(secret["name"] for secret in dig(pod, "spec", "imagePullSecrets", default=())),
+        egress=egress.shareable_variables(),
     )

@@ -1,19 +1,25 @@
 """`rampgate run`: controller and router together, with a file in place of a cluster."""
 
 import contextlib
+import logging
+import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sqlalchemy import URL
+
 from rampgate.app.admin_server import running_controller, url_of
 from rampgate.control.access import SharedToken
 from rampgate.control.file_source import FileSource
-from rampgate.errors import UserError
 from rampgate.router.settings import RouterSettings
 from rampgate.router.supervisor import Supervisor
 from rampgate.spec.config import Config
-from rampgate.store.database import StoreUnavailable
+from rampgate.store.engines import address_of
+from rampgate.store.status_files import StatusFiles
 from rampgate.store.store import Store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +44,14 @@ class Standalone:
 
 @contextlib.asynccontextmanager
 async def standalone(settings: StandaloneSettings) -> AsyncIterator[Standalone]:
-    with contextlib.closing(Store(settings.database)) as store:
-        try:
-            source = FileSource(settings.file, store)
-        except StoreUnavailable as error:
-            raise UserError(str(error)) from None
+    with contextlib.ExitStack() as resources:
+        store = resources.enter_context(contextlib.closing(Store(_database_url(settings))))
+        resources.enter_context(StatusFiles(settings.file, store.database.file).locked())
+        source = FileSource(settings.file, store)
         access = SharedToken(settings.token)
-        controller = running_controller(source, store, access, settings.config, settings.admin)
+        controller = running_controller(
+            source, store, access, settings.config, settings.admin, source.faults
+        )
         async with controller as admin:
             router_settings = RouterSettings(
                 key=source.key,
@@ -59,3 +66,15 @@ async def standalone(settings: StandaloneSettings) -> AsyncIterator[Standalone]:
             source.follow(router.publish)
             async with router:
                 yield Standalone(source, url_of(router.address), admin)
+
+
+def _database_url(settings: StandaloneSettings) -> str:
+    """From another directory, a relative path that leads to nothing means the last start's file."""
+    path = address_of(settings.database)
+    if isinstance(path, Path) and not path.is_absolute() and not os.path.exists(path):
+        for saved in StatusFiles(settings.file, None).load():
+            last = saved.database
+            if last and last.parts[-len(path.parts) :] == path.parts and os.path.exists(last):
+                log.info("Going on with the database %s", last)
+                return URL.create("sqlite", database=str(last)).render_as_string()
+    return settings.database

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -73,17 +73,17 @@ def events_of(plan: PolicySpec) -> set[str]:
     return events
 
 
-def unknown_events(outcomes: Sequence[Outcome], plan: PolicySpec) -> dict[str, int]:
+def unknown_events(outcomes: Sequence[Outcome], plan: PolicySpec) -> Counter[str]:
     known = set(map(event_key, events_of(plan)))
     unknown = (each.event for each in outcomes if event_key(each.event) not in known)
-    return commonest(Counter(event[:_LONGEST_SHOWN] for event in unknown))
+    return Counter(event[:_LONGEST_SHOWN] for event in unknown)
 
 
 def commonest(events: Counter[str]) -> dict[str, int]:
     return dict(events.most_common(MOST_UNKNOWN_EVENTS))
 
 
-def check_outcomes(outcomes: Sequence[Outcome], run: Run | None, now: float) -> None:
+def check_outcomes(outcomes: Iterable[Outcome], run: Run | None, now: float) -> None:
     """Raises ValueError at the first that is past a limit, or that the run could not count."""
     metrics = run.plan.metrics if run else ()
     added_up = {event_key(metric.outcome.event) for metric in metrics if metric.outcome}

@@ -14,7 +14,7 @@ from rampgate.attribution.storage import RunStorage
 from rampgate.evidence.batch import Batch, CohortBatch
 from rampgate.evidence.look_context import OutcomeFeed
 
-STEP = 5000
+STEP = 2000
 """The units, labels or outcomes that one transaction takes on, where the caller brought fewer."""
 BUSY = 100
 """A write of this many rows also settles, so that a busy run leaves no backlog for its looks."""

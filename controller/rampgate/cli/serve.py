@@ -134,6 +134,7 @@ def run_standalone(
 
     if str(file) == "-":
         raise UserError("run follows edits to its file, so it cannot read standard input")
+    logs.configure()
     settings = StandaloneSettings(
         file=file,
         listen=parse_address(listen),
@@ -151,5 +152,4 @@ def run_standalone(
             logging.getLogger(__name__).info("Serving at %s; admin at %s", up.router, up.admin)
             await until_signalled()
 
-    logs.configure()
     uvloop.run(serve())

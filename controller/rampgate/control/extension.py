@@ -51,3 +51,6 @@ class Extension:
 
     def observe(self, snapshot: Snapshot, status: Status) -> None:
         """See what a look concluded."""
+
+    def forget(self, key: Key) -> None:
+        """The rollout has been deleted."""

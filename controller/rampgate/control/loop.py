@@ -142,8 +142,11 @@ class ControlLoop:
             worker.task.cancel()
             if worker.interval:
                 self._scheduler.remove_job(str(key))
+        for extension in self.extensions:
+            extension.forget(key)
+        self._reconciler.reset(key)
         if self.source.leading:
-            self._reconciler.forget(key)
+            self._history.forget(key)
 
     async def _look_when_due(self, key: Key, worker: _Worker) -> None:
         while True:
@@ -154,14 +157,19 @@ class ControlLoop:
             worker.timer = None
             worker.looked_at = asyncio.get_running_loop().time()
             worker.preemptible = not self._rollback_waits(key)
-            interval = await self._look(key, worker) if self.source.leading else RETRY_SECONDS
+            interval = None
+            if self.source.leading:
+                interval = await self._look(key, worker)
+            else:
+                self._reconciler.reset(key)
             worker.preemptible = False
             self._schedule(key, worker, interval or RETRY_SECONDS)
 
     async def _look(self, key: Key, worker: _Worker) -> float | None:
         """One rollout's trouble is never another's."""
         try:
-            return await self._reconciler.reconcile(key)
+            with self.store.database.priority.urgent():
+                return await self._reconciler.reconcile(key)
         except Conflict:
             self.request_look(key, urgent=True)
             return worker.interval

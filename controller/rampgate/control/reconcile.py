@@ -7,9 +7,10 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from rampgate.control.extension import Extension
 from rampgate.control.history import HistoryWriter
@@ -28,6 +29,7 @@ from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import HistoryEntry, Run
 from rampgate.spec.status import Commands, Status
 from rampgate.store.database import StoreUnavailable
+from rampgate.store.status_backup import mended
 from rampgate.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,17 @@ NUMBERS_EVERY = 2.0
 """The least seconds between two writes of one status in which only numbers have changed."""
 NUMBERS_PER_SECOND = 20
 """The most such writes for all rollouts together."""
+SETTLING_SECONDS = 0.05
+"""A look settles a backlog for about this long, since the next batch may call for a rollback."""
+CATCHING_UP_INTERVAL = 0.2
+
+Result = TypeVar("Result")
+_URGENT_THREADS = ThreadPoolExecutor(thread_name_prefix="urgent")
+
+
+async def in_urgent_thread(call: Callable[..., Result], *arguments: Any) -> Result:
+    """Batches and looks do not queue for a thread behind reports, history or pruning."""
+    return await asyncio.get_running_loop().run_in_executor(_URGENT_THREADS, call, *arguments)
 
 
 class Conflict(Exception):
@@ -80,8 +93,11 @@ class RolloutSource(Protocol):
 
 @dataclass(slots=True)
 class _LookCache:
-    """What saves work between looks. Losing it changes no decision."""
+    """What saves work between looks."""
 
+    written: Status | None = None
+    """Against which a status that was put back from a backup is recognised."""
+    catching_up: bool = False
     compared_with_store: bool = False
     recorded: frozenset[str] | None = None
     """The ids of the journal's entries, as they were last handed to the HistoryWriter."""
@@ -100,9 +116,9 @@ class Reconciler:
     clock: Callable[[], float]
     _caches: dict[Key, _LookCache] = field(default_factory=dict, init=False)
 
-    def forget(self, key: Key) -> None:
+    def reset(self, key: Key) -> None:
+        """For a rollout that is gone, or that another replica decides."""
         self._caches.pop(key, None)
-        self.history.forget(key)
 
     async def reconcile(self, key: Key) -> float | None:
         """The seconds until the next look is due, or None if the rollout is gone."""
@@ -111,6 +127,10 @@ class Reconciler:
             return None
         cache = self._caches.setdefault(key, _LookCache())
         snapshot = self._with_refusals(found, cache)
+        if snapshot.status.state and mended(snapshot.status, cache.written) is not snapshot.status:
+            snapshot = _with_copy(snapshot, cache.written)
+            cache.compared_with_store = False
+        cache.catching_up = False
         outage = None
         try:
             snapshot = await self._restored(snapshot, cache)
@@ -128,7 +148,8 @@ class Reconciler:
         if current.state:
             await self.source.sync_traffic(snapshot, current)
             await self._scale(snapshot, current)
-        return _next_look(status, held_back=current is not status and current != status)
+        interval = _next_look(status, held_back=current is not status and current != status)
+        return min(interval, CATCHING_UP_INTERVAL) if cache.catching_up else interval
 
     def _with_refusals(self, snapshot: Snapshot, cache: _LookCache) -> Snapshot:
         rollout, policy = snapshot.rollout, snapshot.policy
@@ -148,12 +169,10 @@ class Reconciler:
             return snapshot
         if self.history.forgetting(key):
             raise StoreUnavailable("The database still holds an earlier rollout of this name")
-        stored = await asyncio.to_thread(self.store.statuses.load, key)
-        if not (stored and stored.is_later_than(status)):
-            cache.compared_with_store = True
-            return snapshot
-        log.info("Took the status from the database", extra={"rollout": str(key)})
-        return replace(snapshot, status=stored.replace(commands=status.commands or stored.commands))
+        stored = await in_urgent_thread(self.store.statuses.load, key)
+        restored = _with_copy(_with_copy(snapshot, stored), cache.written)
+        cache.compared_with_store = restored is snapshot
+        return restored
 
     async def _decide(
         self, snapshot: Snapshot, cache: _LookCache, now: float, outage: StoreUnavailable | None
@@ -161,6 +180,7 @@ class Reconciler:
         if not (snapshot.status.state or snapshot.rollout):
             return steps.unusable(snapshot, now, Reason.INVALID_SPEC, snapshot.problem or "")
         update = steps.prepare(snapshot, now, secrets.token_hex(32))
+        update.warnings += snapshot.warnings
         if run := update.state.measured_run:
             try:
                 if not outage:
@@ -176,9 +196,11 @@ class Reconciler:
     async def _take_look(self, update: StatusUpdate, run: Run, cache: _LookCache) -> None:
         key = update.snapshot.key
         if run.entered_at is None and cache.opened_run != run.id:
-            await asyncio.to_thread(self.store.runs.open, key, update.status.run, run)
+            await in_urgent_thread(self.store.runs.open, key, update.status.run, run)
             cache.opened_run = run.id
-        evidence = await asyncio.to_thread(self.store.evidence.gather, key, run, update.now)
+        gather = self.store.evidence.gather
+        evidence = await in_urgent_thread(gather, key, run, update.now, SETTLING_SECONDS)
+        cache.catching_up = evidence.coverage.backlog
         for extension in () if run.is_bake else self.extensions:
             evidence = await extension.gather(key, run, evidence, update.now)
         steps.take_look(update, run, evidence)
@@ -192,6 +214,7 @@ class Reconciler:
         due = changed or (abs(now - cache.written_at) >= spacing and status != found.status)
         if due:
             await self.source.write(found, status)
+            cache.written = status
             cache.written_at = now
         # Entries also come from another leader, and from a write whose answer was lost.
         journal = status.state.journal if status.state else ()
@@ -223,6 +246,15 @@ class Reconciler:
                 drained = await asyncio.to_thread(confirmed, snapshot.key, routing.revision, now)
         for workload, replicas in replicas_to_set(snapshot, status, drained).items():
             await self.source.scale(snapshot.key, workload, replicas)
+
+
+def _with_copy(snapshot: Snapshot, copy: Status | None) -> Snapshot:
+    """The same snapshot unless the copy knows more."""
+    status = mended(snapshot.status, copy)
+    if status is snapshot.status:
+        return snapshot
+    log.info("The status was lost or set back, and is mended", extra={"rollout": str(snapshot.key)})
+    return replace(snapshot, status=status)
 
 
 def _urgent_part(status: Status) -> object:

@@ -1,4 +1,4 @@
-"""Connections to SQLite and PostgreSQL, set up to be durable and never to hang, and transactions.
+"""Transactions on SQLite or PostgreSQL, and what becomes of them when the database fails.
 
 Every write to a rollout's rows holds that rollout's lock, so code inside one may read, compute
 and write back as if it were alone, with any number of threads and controllers.
@@ -7,39 +7,39 @@ and write back as if it were alone, with any number of threads and controllers.
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psycopg
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import BigInteger, bindparam, event, exc, func, insert, select
-from sqlalchemy.engine import URL, Connection, Engine, ExceptionContext, create_engine, make_url
+from sqlalchemy import BigInteger, bindparam, exc, func, insert, select, text
+from sqlalchemy.engine import Connection
 from sqlmodel import col
 
 from rampgate.clock import Clock
-from rampgate.errors import UserError
 from rampgate.routing import unit_key
 from rampgate.spec.resources import Key
+from rampgate.store.engines import address_of, engines_for
+from rampgate.store.priority import Priority
+from rampgate.store.sqlite_file import SqliteFile
 from rampgate.store.tables import RolloutRow
 
-CONNECT_SECONDS = 3
-WAIT_SECONDS = 10
-"""The longest wait for a lock, a free connection or a statement."""
-HOLD_SECONDS = 30
-"""How long a frozen controller can keep a rollout locked."""
 VERSION_TABLE = "rampgate_version"
+LONGEST_TURN = 0.25
+"""Seconds of a long write in one SQLite transaction, which bounds the time of its commit."""
+CLAIM_SECONDS = 2
+"""The wait for the server to notice that a claim's last holder was killed."""
 
-_EXAMPLES = "write one like sqlite:///rampgate.db or postgresql://user:password@host/database"
 _ALEMBIC = threading.Lock()  # Alembic keeps a migration's context in module globals.
 _LOCK = select(
     func.pg_advisory_xact_lock(bindparam("lock", type_=BigInteger)), func.clock_timestamp()
 )
+_SESSION_LOCK = select(func.pg_advisory_lock(bindparam("lock", type_=BigInteger)))
 _ROLLOUT = select(col(RolloutRow.id)).where(
     col(RolloutRow.namespace) == bindparam("namespace"), col(RolloutRow.name) == bindparam("name")
 )
@@ -48,6 +48,10 @@ _NEW_ROLLOUT = insert(RolloutRow).returning(col(RolloutRow.id))
 
 class StoreUnavailable(Exception):
     """The database is down, full or too slow. The same call may work later."""
+
+
+class Claimed(StoreUnavailable):
+    """Another process has the database to itself for this rollout."""
 
 
 class UnknownSchema(Exception):
@@ -62,13 +66,19 @@ class Transaction:
 
 class Database:
     def __init__(self, url: str) -> None:
-        self._writer, self._reader = _engines(url)
+        address = address_of(url)
+        self._address = address.absolute() if isinstance(address, Path) else address
+        self._writer, self._reader = engines_for(self._address)
+        self.priority = Priority()
+        self._claim: Connection | None = None
+        self._unclaimed: StoreUnavailable | None = None
         self._opening = threading.Lock()
         self._failure: StoreUnavailable | None = None
         self._current = False
         self._clock = Clock()
-        local = self._writer.dialect.name == "sqlite"
-        self.file = Path(self._writer.url.database or "") if local else None
+        self.file = self._address if isinstance(self._address, Path) else None
+        self._sqlite = self.file and SqliteFile(self.file, (self._reader, self._writer))
+        local = self.file is not None
         self.clock: Callable[[], float] = time.time if local else self._clock
         """The database's time, which all controllers share."""
         self.knows_time = local
@@ -82,7 +92,8 @@ class Database:
     @contextmanager
     def exclusive(self, name: str) -> Iterator[Connection]:
         """A transaction that no other of the same name overlaps."""
-        with self._available(), self._locked(name) as connection:
+        with self.priority.urgent(), self._writing() as connection:
+            self._lock(connection, name)
             yield connection
 
     @contextmanager
@@ -93,23 +104,77 @@ class Database:
                 rollout = connection.execute(_NEW_ROLLOUT, key._asdict()).scalar_one()
             yield Transaction(connection, rollout)
 
+    @contextmanager
+    def long_write(self, key: Key) -> Iterator["LongWrite"]:
+        with self.read() as connection:
+            rollout = connection.scalar(_ROLLOUT, key._asdict())
+        if rollout is None:
+            with self.write(key) as tx:
+                rollout = tx.rollout
+        with ExitStack() as transaction:
+            yield LongWrite(self, key, rollout, transaction)
+
+    def claim(self, key: Key) -> None:
+        """Be the only process that writes this rollout to PostgreSQL, or raise Claimed. The claim
+        ends with its connection, so repeat the call: while it fails, so do writes."""
+        if self.file:
+            return  # The lock of the status file beside it does this.
+        try:
+            with self._available():
+                self._renew_claim(key)
+        except StoreUnavailable as failure:
+            self._unclaimed = failure
+            raise
+        self._unclaimed = None
+
     def close(self) -> None:
+        self._drop_claim()
         self._reader.dispose()
         self._writer.dispose()
 
+    def _renew_claim(self, key: Key) -> None:
+        try:
+            if self._claim is None:
+                self._claim = self._writer.connect()
+                self._claim.execute(text(f"SET LOCAL lock_timeout = '{CLAIM_SECONDS}s'"))
+                # Advisory locks belong to the database, and an installation may have a schema.
+                schema = self._claim.scalar(select(func.current_schema()))
+                lock = unit_key("rampgate", f"run {schema} {key}".encode())
+                self._claim.execute(_SESSION_LOCK, {"lock": lock})
+            self._claim.execute(select(1))
+            self._claim.commit()
+        except exc.DBAPIError as error:
+            self._drop_claim()
+            if isinstance(error.orig, psycopg.errors.LockNotAvailable):
+                cause = f"another `rampgate run` serves {key.name} from it"
+                raise Claimed(*self._unavailable(cause).args) from None
+            raise
+
+    def _drop_claim(self) -> None:
+        if claim := self._claim:
+            self._claim = None
+            claim.invalidate()  # Back in the pool, it would keep the lock.
+            claim.close()
+
     @contextmanager
-    def _locked(self, name: str) -> Iterator[Connection]:
-        with self._writer.begin() as connection:
-            if connection.dialect.name == "postgresql":  # SQLite's one lock covers every name.
-                lock = unit_key("rampgate", name.encode())
-                asked = self._clock.steady()
-                _, theirs = connection.execute(_LOCK, {"lock": lock}).one()
-                self._clock.compare(theirs.timestamp(), asked)
-                self.knows_time = True
+    def _writing(self) -> Iterator[Connection]:
+        if failure := self._unclaimed:
+            raise StoreUnavailable(*failure.args)
+        with self._available(), self._writer.begin() as connection:
             yield connection
+
+    def _lock(self, connection: Connection, name: str) -> None:
+        if connection.dialect.name == "postgresql":  # SQLite's one lock covers every name.
+            lock = unit_key("rampgate", name.encode())
+            asked = self._clock.steady()
+            _, theirs = connection.execute(_LOCK, {"lock": lock}).one()
+            self._clock.compare(theirs.timestamp(), asked)
+            self.knows_time = True
 
     @contextmanager
     def _available(self) -> Iterator[None]:
+        if self._sqlite and self._sqlite.was_replaced():
+            self._current = False
         if not self._current:
             self._open()
         with self._translated():
@@ -127,13 +192,17 @@ class Database:
             if self._failure and self._failure is not before:
                 raise StoreUnavailable(*self._failure.args)
             try:
-                with self._translated(), self._locked("schema") as connection:
+                with self._translated(), self._reopening(), self._writer.begin() as connection:
+                    self._lock(connection, "schema")
                     _upgrade(connection)
             except StoreUnavailable as failure:
                 self._failure = failure
                 raise
             self._current = True
             self._failure = None
+
+    def _reopening(self) -> AbstractContextManager[None]:
+        return self._sqlite.reopening() if self._sqlite else nullcontext()
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -147,15 +216,57 @@ class Database:
             raise
         except (exc.DBAPIError, psycopg.Error, sqlite3.Error) as error:
             self._current = False  # It may come back empty, or restored to an older schema.
-            raise self._unavailable(getattr(error, "orig", error)) from None
+            cause = getattr(error, "orig", error)
+            if self._sqlite:
+                self._sqlite.note_failure(cause)
+            raise self._unavailable(cause) from None
 
     def _unavailable(self, cause: object) -> StoreUnavailable:
-        url = self._writer.url
-        text = str(cause).partition("\n")[0]
-        for secret in (url.password, *url.normalized_query.get("password", ())):
-            text = text.replace(secret, "***") if secret else text
-        place = f"{url.host}/{url.database or ''}" if url.host else url.database
-        return StoreUnavailable(f"The database {place} is unavailable: {text}")
+        words = str(cause).partition("\n")[0]
+        if isinstance(given := self._address, Path):
+            return StoreUnavailable(f"The database {given} is unavailable: {words}")
+        for secret in filter(None, (given.get("password"), given.get("sslpassword"))):
+            words = words.replace(secret, "***")
+        place = "/".join(filter(None, (given.get("host"), given.get("dbname"))))
+        return StoreUnavailable(f"The database {place} is unavailable: {words}")
+
+
+class LongWrite:
+    """A write that takes seconds, and must hold up no other. On PostgreSQL it is one transaction
+    with a lock of its own. SQLite has one writer, so there it is many, and what the earlier ones
+    wrote must mean nothing to a reader until the last has committed."""
+
+    def __init__(self, database: Database, key: Key, rollout: int, transaction: ExitStack) -> None:
+        self._database = database
+        self._key = key
+        self._rollout = rollout
+        self._transaction = transaction
+        self._begin()
+
+    def give_way(self) -> bool:
+        """Let urgent work pass. Says whether `tx` is a new transaction."""
+        priority, sqlite = self._database.priority, self._database._sqlite
+        if not sqlite:
+            priority.give_way()
+            return False
+        if not priority.wanted and time.monotonic() < self._began + LONGEST_TURN:
+            return False
+        self._transaction.close()
+        with self._database._translated():
+            sqlite.checkpoint()
+        priority.give_way()
+        self._begin()
+        return True
+
+    def lock_rollout(self) -> None:
+        """For the last step, which is short."""
+        self._database._lock(self.tx.connection, str(self._key))
+
+    def _begin(self) -> None:
+        connection = self._transaction.enter_context(self._database._writing())
+        self._database._lock(connection, f"long write {self._key}")
+        self.tx = Transaction(connection, self._rollout)
+        self._began = time.monotonic()
 
 
 def _upgrade(connection: Connection) -> None:
@@ -175,114 +286,3 @@ def _upgrade(connection: Connection) -> None:
         )
     with _ALEMBIC:
         command.upgrade(config, "head")
-
-
-def _engines(text: str) -> tuple[Engine, Engine]:
-    """One that writes and one that reads. Nothing connects until first use."""
-    try:
-        url = make_url(text.strip())
-    except (exc.ArgumentError, ValueError):
-        raise UserError(f"The database URL cannot be read; {_EXAMPLES}") from None
-    backend = url.get_backend_name()
-    if backend in ("postgres", "postgresql"):
-        if text.count("@") > 1:  # Part of the password would be taken for the host, and shown.
-            raise UserError("The database URL has a second @; write one in a password as %40")
-        engine = _postgres(url)
-        return engine, engine
-    if backend != "sqlite":
-        raise UserError(f"The database URL names {backend}, which is not supported; {_EXAMPLES}")
-    if not url.database or url.database == ":memory:" or url.host:
-        raise UserError(f"The database URL names no file; {_EXAMPLES}")
-    path = Path(url.database).expanduser().absolute()
-    # A pool of one queues writers in turn, where SQLite's own lock would have them poll.
-    return _sqlite(path, "BEGIN IMMEDIATE", 1, 128), _sqlite(path, "BEGIN", 4, 2)
-
-
-def _sqlite(path: Path, begin: str, connections: int, cache_megabytes: int) -> Engine:
-    engine = create_engine(
-        URL.create("sqlite", database=str(path)),
-        connect_args={"timeout": WAIT_SECONDS, "isolation_level": None},
-        pool_size=connections,
-        max_overflow=0,
-        pool_timeout=WAIT_SECONDS,
-        hide_parameters=True,
-    )
-
-    @event.listens_for(engine, "do_connect")
-    def create_privately(*_: object) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Exclusively, since closing a descriptor of an open database would drop SQLite's locks.
-        with suppress(FileExistsError):
-            path.touch(0o600, exist_ok=False)
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        for setting in (
-            "journal_mode = WAL",
-            "synchronous = FULL",
-            "fullfsync = ON",
-            "secure_delete = ON",
-            f"cache_size = -{cache_megabytes * 1024}",
-            "wal_autocheckpoint = 32768",
-            "journal_size_limit = 268435456",
-        ):
-            connection.execute(f"PRAGMA {setting}")
-
-    @event.listens_for(engine, "begin")
-    def start(connection: Connection) -> None:
-        connection.exec_driver_sql(begin)
-
-    return engine
-
-
-def _postgres(url: URL) -> Engine:
-    defaults = {"connect_timeout": str(CONNECT_SECONDS), "application_name": "rampgate"}
-    engine = create_engine(
-        url.set(drivername="postgresql+psycopg", query=defaults | dict(url.query)),
-        pool_size=10,
-        max_overflow=0,
-        pool_timeout=WAIT_SECONDS,
-        pool_pre_ping=True,
-        pool_use_lifo=True,
-        hide_parameters=True,
-        # Each statement must see what the lock's last holder wrote, whatever the server's default.
-        isolation_level="READ COMMITTED",
-    )
-
-    @event.listens_for(engine, "do_connect")
-    def connect(_: object, __: object, arguments: Any, options: Any) -> Any:
-        connection = _ImpatientConnection.connect(*arguments, **options)
-        # A batch is probed by index even while the statistics still say that the table is empty.
-        connection.execute(
-            f"SET statement_timeout = '{WAIT_SECONDS}s';"
-            f"SET idle_in_transaction_session_timeout = '{HOLD_SECONDS}s';"
-            "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off;"
-            "SET jit = off"
-        )
-        connection.commit()
-        return connection
-
-    @event.listens_for(engine, "handle_error")
-    def follow_failover(context: ExceptionContext) -> None:
-        if isinstance(context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
-            context.is_disconnect = True  # The address may lead to the new primary by now.
-
-    return engine
-
-
-class _ImpatientConnection(psycopg.Connection[Any]):
-    """Gives up on a frozen server or a cut link, neither of which enforces its own timeout."""
-
-    def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
-        return super().wait(self._timed(gen), *arguments, **options)
-
-    def _timed(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        deadline = time.monotonic() + WAIT_SECONDS + 1
-        try:
-            wanted = next(steps)
-            while (ready := (yield wanted)) or time.monotonic() < deadline:
-                wanted = steps.send(ready)
-        except StopIteration as stop:
-            return stop.value
-        self.pgconn.finish()
-        raise psycopg.OperationalError("the server did not answer in time")

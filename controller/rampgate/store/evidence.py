@@ -1,6 +1,8 @@
 """The transactions that take routers' batches and applications' outcomes, and gather a look."""
 
 import enum
+import math
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +17,6 @@ from rampgate.attribution.outcomes import (
     OutcomeCounts,
     check_outcomes,
     commonest,
-    unknown_events,
 )
 from rampgate.attribution.storage import RunProgress
 from rampgate.attribution.windows import vote_window
@@ -29,13 +30,13 @@ from rampgate.spec.state import CANDIDATE, CONTROL, Run
 from rampgate.store import captures, judge
 from rampgate.store.bulk import Upsert, table_of
 from rampgate.store.database import Database, Transaction
-from rampgate.store.outcomes import StoredOutcomes
+from rampgate.store.outcomes import append_outcomes
 from rampgate.store.run_evidence import RunEvidence, open_run_evidence
 from rampgate.store.runs import run_id_query, unended_run
 from rampgate.store.tables import CohortRow, ProgressRow, RouterRow, rollout_id_query
 
-STEPS_A_LOOK = 10
-"""A look settles for at most this many transactions, so that a backlog delays no rollback."""
+STEPS_A_LOOK = 25
+"""A look settles for at most this many transactions."""
 
 _cohorts = table_of(CohortRow)
 _progress = table_of(ProgressRow)
@@ -91,15 +92,16 @@ class EvidenceStore:
                 judge.enqueue_for_judge(evidence, [s for s in batch.samples if s.judges])
         return Ingested.STORED
 
-    def gather(self, key: Key, run: Run, now: float) -> Evidence:
-        """Settle what is due, then read the sums. The cost does not depend on how many units
-        they hold."""
+    def gather(self, key: Key, run: Run, now: float, seconds: float = math.inf) -> Evidence:
+        """Settle what is due, for about `seconds` at most, then read the sums. The cost does not
+        depend on how many units they hold."""
+        deadline = time.monotonic() + seconds
         steps = 0
         while True:
             steps += 1
             with self._database.write(key) as tx, open_run_evidence(tx, run) as evidence:
                 step = settling.settle(evidence, now)
-                if not step.behind or steps == STEPS_A_LOOK:
+                if not step.behind or steps == STEPS_A_LOOK or time.monotonic() > deadline:
                     return _for_look(evidence, step, now)
 
     def confirmed(self, key: Key, revision: str, now: float) -> bool:
@@ -117,19 +119,19 @@ class OutcomeStore:
     def add(
         self, key: Key, hash_key: str, run: Run | None, outcomes: Sequence[Outcome], now: float
     ) -> OutcomeCounts:
-        """Store all of the outcomes, or raise ValueError and store none."""
-        check_outcomes(outcomes, run, now)
-        with self._database.write(key) as tx:
-            stored = StoredOutcomes(tx).append(hash_key, run, outcomes, now)
-            unknown = unknown_events(stored, run.plan) if run else {}
-            busy = len(stored) >= settling.BUSY
+        """Store all of the outcomes, or raise and store none. Take one rollout's calls in turn:
+        on SQLite, a long one fails if another comes between."""
+        check_outcomes(self._database.priority.in_steps(outcomes), run, now)
+        with self._database.long_write(key) as write:
+            stored, unknown = append_outcomes(write, hash_key, run, outcomes, now)
+            busy = stored >= settling.BUSY
             if run and (unknown or busy):
-                with open_run_evidence(tx, run) as evidence:
+                with open_run_evidence(write.tx, run) as evidence:
                     so_far = Counter(evidence.progress.unknown_events)
-                    evidence.progress.unknown_events = commonest(so_far + Counter(unknown))
+                    evidence.progress.unknown_events = commonest(so_far + unknown)
                     if busy:
-                        settling.settle(evidence, now, len(stored))
-        return OutcomeCounts(len(stored), len(outcomes) - len(stored), unknown)
+                        settling.settle(evidence, now)
+        return OutcomeCounts(stored, len(outcomes) - stored, commonest(unknown))
 
 
 def read_cohort_totals(

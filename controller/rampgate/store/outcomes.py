@@ -2,32 +2,48 @@
 
 An event is stored as its `event_key`. Release 0.1.0 stored it as it was posted, so reads allow for
 other spellings.
+
+A row counts once a feed has reached its serial. So a large post is written in many transactions,
+and takes effect whole with the last, which moves the feeds. The next post deletes the rows of one
+that never got that far.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from hashlib import blake2b
 from typing import Any
 
 import msgspec
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import bindparam, delete, func, select
 
-from rampgate.attribution.outcomes import FeedPosition, Outcome, advance_feeds, event_key, unit_of
+from rampgate.attribution.outcomes import (
+    FeedPosition,
+    Outcome,
+    advance_feeds,
+    event_key,
+    unit_of,
+    unknown_events,
+)
 from rampgate.attribution.storage import Amounts, NewOutcomes, OutcomeReader, RequestOutcome
 from rampgate.responses.interleave import item_id
 from rampgate.responses.json_documents import number
 from rampgate.routing import unit_key
 from rampgate.spec.state import Run
 from rampgate.store.bulk import Upsert, among, fetch_tuples, table_of
-from rampgate.store.database import Transaction
+from rampgate.store.database import LongWrite, StoreUnavailable, Transaction
 from rampgate.store.tables import FeedRow, OutcomeRow
+
+ROWS_A_STEP = 2000
 
 _outcomes = table_of(OutcomeRow)
 _feeds = table_of(FeedRow)
+_OWN_FEEDS = _feeds.c.rollout == bindparam("owner")
+_LAST_SERIAL = select(func.max(_feeds.c.serial)).where(_OWN_FEEDS)
 # The addition keeps a planner from walking all of the rollout's outcomes by primary key.
 _OWN = _outcomes.c.rollout + 0 == bindparam("owner")
 _AS_KEY = func.lower(func.replace(_outcomes.c.event, " ", "")) == bindparam("key")
-_OF_EVENT = (_OWN, _outcomes.c.event.in_([bindparam("key"), bindparam("event")]) | _AS_KEY)
+_COUNTS = _outcomes.c.serial + 0 <= _LAST_SERIAL.scalar_subquery()
+_OF_EVENT = (_OWN, _COUNTS, _outcomes.c.event.in_([bindparam("key"), bindparam("event")]) | _AS_KEY)
 _UNTIMED = _outcomes.c.time == _outcomes.c.received
 _TOKENS = select(*_outcomes.c["token", "proof"]).where(among(_outcomes.c.token, "keys"), _OWN)
 _BY_UNIT = select(*_outcomes.c["unit", "time", "amount", "serial"], _UNTIMED).where(
@@ -47,8 +63,14 @@ _ARRIVED = select(*_outcomes.c["event", "time", "unit", "request"], _UNTIMED).wh
 _ADD = Upsert(
     OutcomeRow, "rollout serial event time received amount truth unit request item token proof"
 )
-_OWN_FEEDS = _feeds.c.rollout == bindparam("owner")
-_LAST_SERIAL = select(func.max(_feeds.c.serial)).where(_OWN_FEEDS)
+_OF_ROLLOUT = _outcomes.c.rollout == bindparam("owner")
+_LAST_ROW = (
+    select(*_outcomes.c["serial", "received"])
+    .where(_OF_ROLLOUT)
+    .order_by(_outcomes.c.serial.desc())
+    .limit(1)
+)
+_DROP_AFTER = delete(_outcomes).where(_OF_ROLLOUT, _outcomes.c.serial > bindparam("after"))
 _FEEDS = select(*_feeds.c["event", "time", "serial"]).where(
     _OWN_FEEDS, _feeds.c.event.in_(bindparam("events", expanding=True))
 )
@@ -59,20 +81,60 @@ def request_key(tx: Transaction, request: str) -> int:
     return unit_key(str(tx.rollout), request.encode())
 
 
+def append_outcomes(
+    write: LongWrite, hash_key: str, run: Run | None, outcomes: Sequence[Outcome], now: float
+) -> tuple[int, Counter[str]]:
+    """Store those whose ids are new. Gives their number, and the events among them that the run
+    has no use for. The rollout is locked on return."""
+    counted = StoredOutcomes(write.tx).last_serial()
+
+    def require_unchanged(last_row: tuple[int, float] | None) -> None:
+        rows = StoredOutcomes(write.tx)
+        if (rows.last_serial(), rows.last_row()) != (counted, last_row):
+            raise StoreUnavailable("Another controller stored outcomes at the same time")
+
+    def give_way() -> None:
+        last_row = StoredOutcomes(write.tx).last_row()
+        if write.give_way():
+            require_unchanged(last_row)
+
+    while (last_row := StoredOutcomes(write.tx).last_row()) and last_row[0] > counted:
+        after = max(counted, last_row[0] - ROWS_A_STEP)
+        write.tx.connection.execute(_DROP_AFTER, {"owner": write.tx.rollout, "after": after})
+        give_way()
+    stored = 0
+    feeds: dict[str, FeedPosition] = {}
+    unknown: Counter[str] = Counter()
+    for start in range(0, len(outcomes), ROWS_A_STEP):
+        if start:
+            give_way()
+        rows = StoredOutcomes(write.tx)
+        first = counted + stored + 1
+        new = rows.write_rows(hash_key, run, outcomes[start : start + ROWS_A_STEP], first, now)
+        feeds |= rows.feeds({event_key(each.event) for each in new}.difference(feeds))
+        feeds |= advance_feeds(feeds, new, first, now)
+        unknown.update(unknown_events(new, run.plan) if run else ())
+        stored += len(new)
+    write.lock_rollout()  # Release 0.1.0 stores outcomes under this lock alone.
+    require_unchanged((counted + stored, now) if stored else last_row)
+    rollout = write.tx.rollout
+    _PUT_FEEDS(write.tx.connection, [(rollout, event, *feed) for event, feed in feeds.items()])
+    return stored, unknown
+
+
 class StoredOutcomes(OutcomeReader):
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
 
-    def append(
-        self, hash_key: str, run: Run | None, outcomes: Sequence[Outcome], now: float
+    def write_rows(
+        self, hash_key: str, run: Run | None, outcomes: Sequence[Outcome], first: int, now: float
     ) -> list[Outcome]:
-        """Store those whose ids are new, and return them."""
+        """Write those whose ids are new, from the serial `first`, and return them."""
         tx = self._tx
         secret = hash_key.encode()
         tokens = [None if each.id is None else _token(secret, each.id) for each in outcomes]
         keys = sorted(token[0] for token in tokens if token)
         seen = set(self._fetch(_TOKENS, keys=keys) if keys else ())
-        first = self.last_serial() + 1
         stored = []
         rows: list[tuple[Any, ...]] = []
         for outcome, token in zip(outcomes, tokens, strict=True):
@@ -94,10 +156,11 @@ class StoredOutcomes(OutcomeReader):
                 outcome.item and item_id(outcome.item), indexed, proof,
             ))  # fmt: skip
         _ADD(tx.connection, rows)
-        events = {event_key(each.event) for each in stored}
-        feeds = advance_feeds(self.feeds(events), stored, first, now)
-        _PUT_FEEDS(tx.connection, [(tx.rollout, event, *feed) for event, feed in feeds.items()])
         return stored
+
+    def last_row(self) -> tuple[int, float] | None:
+        """Its serial and its time of arrival, whether or not it counts yet."""
+        return next(iter(self._fetch(_LAST_ROW)), None)
 
     def last_serial(self) -> int:
         return self._fetch(_LAST_SERIAL)[0][0] or 0

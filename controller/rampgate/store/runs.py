@@ -64,6 +64,11 @@ class RunStore:
         with self._database.write(key) as tx:
             tx.connection.execute(change, values | _named(tx, run_id))
 
+    def reopen(self, key: Key, run_id: str) -> None:
+        """For a run or a bake that an edit ended, and that goes on since the edit was undone."""
+        with self._database.write(key) as tx:
+            tx.connection.execute(_UPDATE, {"ended_at": None} | _named(tx, run_id))
+
     def end_bakes(self, key: Key, status: Status, now: float) -> None:
         """Of those that began before `now`, all but the one that the status of that time has."""
         over = [IS_BAKE, _runs.c.ended_at.is_(None), _runs.c.started_at <= now]

@@ -1,36 +1,71 @@
-"""A copy of each rollout's status, from which a lost one is rebuilt."""
+"""The database's copy of each rollout's status, and what to believe when two copies differ."""
 
-import os
-from contextlib import suppress
-from pathlib import Path
-
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 from sqlalchemy import Connection, select, update
 from sqlmodel import col
 
+from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
-from rampgate.spec.status import Status
-from rampgate.store.database import Database, Transaction
+from rampgate.spec.state import CANDIDATE, State
+from rampgate.spec.status import Rollback, Status
+from rampgate.store.database import Database, StoreUnavailable, Transaction
 from rampgate.store.tables import RolloutRow, rollout_id_query
 
-_FILE_BYTES = 2**20
-_FILE_CONTENT = TypeAdapter(tuple[Key, Status])
+_FOUND_IN_A_COPY = Rollback(reason="Another copy of the status has this version rolled back")
+
+
+def merged(own: Status, other: Status | None) -> Status:
+    """The later of two copies, with any rollback that only the earlier knows of. Copies part when
+    each goes on without the other, as from a restore during an outage. It is `own` itself if
+    `other` adds nothing."""
+    if not (other and other.state):
+        return own
+    if not own.state:
+        return other
+    later, earlier = (other, own) if other.is_later_than(own) else (own, other)
+    assert later.state and earlier.state
+    rollback = earlier.pending.rollback if earlier.state.serial == later.state.serial else None
+    if missed := _missed_rejections(later.state, earlier.state):
+        state = later.state.replace(rejected=(*later.state.rejected, *missed))
+        in_service = (state.serving, *(state.run.arms[CANDIDATE:] if state.run else ()))
+        if any(version.identity in missed for version in in_service):
+            rollback = _FOUND_IN_A_COPY
+        later = later.replace(state=state)
+    if rollback and not later.pending.rollback:
+        later = later.replace(commands=later.pending.replace(rollback=rollback))
+    return later
+
+
+def mended(live: Status, copy: Status | None) -> Status:
+    """As `merged`, for a status whose commands still wait, whichever of the two is the later."""
+    status = merged(live, copy)
+    if status is live or (status.pending.rollback and not live.pending.rollback):
+        return status
+    return status.replace(commands=live.commands)
+
+
+def _missed_rejections(later: State, earlier: State) -> list[str]:
+    """None that the later copy once had, since only a retry takes one away."""
+    known = {(entry.id, entry.time) for entry in later.journal}
+    oldest = later.journal[0].id if later.journal else ""
+    missed_one = later.key != earlier.key or any(
+        entry.id >= oldest and (entry.id, entry.time) not in known
+        for entry in earlier.journal
+        if entry.kind == "transition"
+        and (entry.phase == "RolledBack" or entry.reason == Reason.SCALING_UP)
+    )
+    return [each for each in earlier.rejected if each not in later.rejected] if missed_one else []
 
 
 class StatusStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def save(self, key: Key, status: Status) -> None:
-        with self._database.write(key) as tx:
-            _put(tx, status)
-
     def catch_up(self, key: Key, status: Status) -> None:
-        """Save a status that has waited, unless a successor has saved a later one meanwhile."""
+        """Save a status, unless the stored one knows something that it does not."""
         with self._database.write(key) as tx:
-            stored = _get(tx.connection, key)
-            if not (stored and stored.is_later_than(status)):
-                _put(tx, status)
+            if merged(status, _get(tx.connection, key)) is status:
+                _set(tx, status=status.model_dump_json(exclude_none=True))
 
     def load(self, key: Key) -> Status | None:
         with self._database.read() as connection:
@@ -45,48 +80,14 @@ class StatusStore:
 def _get(connection: Connection, key: Key) -> Status | None:
     query = select(col(RolloutRow.status)).where(col(RolloutRow.id) == rollout_id_query(key))
     text = connection.scalar(query)
-    return Status.model_validate_json(text) if text else None
-
-
-def _put(tx: Transaction, status: Status) -> None:
-    _set(tx, status=status.model_dump_json(exclude_none=True))
+    try:
+        return Status.model_validate_json(text) if text else None
+    except ValidationError:
+        raise StoreUnavailable(
+            f"The database's copy of the status of {key} cannot be read; "
+            "if a later release wrote it, run that, and otherwise restore a backup"
+        ) from None
 
 
 def _set(tx: Transaction, **values: str | None) -> None:
     tx.connection.execute(update(RolloutRow).where(col(RolloutRow.id) == tx.rollout).values(values))
-
-
-class StatusBackupFile:
-    """Room for one status beside a SQLite file, set aside while the disk still has some. It is
-    empty unless it holds a later status than the database does."""
-
-    def __init__(self, database: Path | None) -> None:
-        self._path = database and database.with_name(f"{database.name}-status")
-        self._empty = False
-
-    def load(self, key: Key) -> Status | None:
-        with suppress(OSError, ValidationError):
-            text = self._path.read_bytes().partition(b"\0")[0] if self._path else b""
-            owner, status = _FILE_CONTENT.validate_json(text)
-            return status if owner == key else None
-        return None
-
-    def save(self, key: Key, status: Status) -> None:
-        self._empty = False
-        self._overwrite(_FILE_CONTENT.dump_json((key, status), exclude_none=True) + b"\0")
-
-    def clear(self) -> None:
-        self._empty = self._empty or self._overwrite(bytes(_FILE_BYTES))
-
-    def _overwrite(self, data: bytes) -> bool:
-        """In place, which needs no free block."""
-        if self._path is None:
-            return False
-        try:
-            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError:
-            return False
-        return True

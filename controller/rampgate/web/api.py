@@ -3,15 +3,18 @@ responses to grade, captured exchanges and preflight results."""
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
 
 from rampgate.control.access import Right
-from rampgate.control.intake import receive_batch, receive_outcomes
+from rampgate.control.intake import LARGE_POST_BYTES, OutcomeQueue, receive_batch
 from rampgate.errors import UserError
 from rampgate.evidence.batch import CORRECTION_HEADER, MAX_BATCH_BYTES, Batch, RedactedExchange
 from rampgate.judge.client import without_model_name
@@ -21,9 +24,11 @@ from rampgate.preflight.results import CaseResult
 from rampgate.responses.json_documents import Unreadable, dump_json, embedded
 from rampgate.spec.load import parse
 from rampgate.spec.state import CONTROL, HistoryEntry
-from rampgate.spec.status import Commands, Status
+from rampgate.spec.status import Commands, CommandSet, Status
 from rampgate.store.judge import ReviewFilter, ReviewItem
 from rampgate.web import outcomes
+from rampgate.web.backpressure import BodyBudget
+from rampgate.web.commands import answer_commands
 from rampgate.web.dependencies import (
     ROLLOUT,
     Admin,
@@ -64,7 +69,8 @@ async def get_status(rollout: Viewed) -> Response:
     snapshot = await rollout.loop.source.read(rollout.key)
     if snapshot is None:
         raise HTTPException(404, f"{rollout.key} has been deleted.")
-    return _json(snapshot.status.public(), {GENERATION_HEADER: str(snapshot.generation)})
+    generation = snapshot.generation + 1 if snapshot.settling else snapshot.generation
+    return _json(snapshot.status.public(), {GENERATION_HEADER: str(generation)})
 
 
 @router.get(f"{ROLLOUT}/history", response_model=list[HistoryEntry])
@@ -86,21 +92,21 @@ async def post_commands(
     rollout: Annotated[AuthorizedRollout, Depends(needs(Right.COMMAND))],
     admin: Admin,
     request: Request,
-) -> dict[str, list[str]]:
-    """Leave commands in status. The history shows what came of them."""
+) -> Response:
+    """Leave commands in status, and say what came of each."""
     body = await read_body(request, MAX_COMMAND_BYTES)
     try:
         given = msgspec.json.decode(body, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"The body is no JSON object: {error}") from None
-    commands = parse(Commands, given).dump()
+    commands = parse(CommandSet, given).dump()
     if not given or given.keys() - commands.keys():
-        names = ", ".join(Commands.model_fields)
+        names = ", ".join(CommandSet.model_fields)
         raise UserError(f'Give one of {names}, such as {{"pause": {{}}}}.')
     if caller := await admin.authorizer.identify(token_of(request)):
         commands = {name: fields | {"by": caller[:256]} for name, fields in commands.items()}
-    await rollout.loop.source.command(rollout.key, Commands.model_validate(commands))
-    return {"accepted": list(commands)}
+    source = rollout.loop.source
+    return await answer_commands(source, rollout.key, Commands.model_validate(commands))
 
 
 @router.post(
@@ -114,13 +120,23 @@ async def post_outcomes(
     rollout: Annotated[AuthorizedRollout, Depends(needs(Right.REPORT))], request: Request
 ) -> dict[str, int | dict[str, int]]:
     """Store outcomes and labels: all of them, or on an error none. A repeated id counts once."""
-    body = await read_body(request, outcomes.MAX_BYTES)
-    now = await rollout.loop.now()
-    parsed = await asyncio.to_thread(outcomes.parse_outcomes, body, now)
-    try:
-        added = await receive_outcomes(rollout.loop, rollout.key, rollout.state, parsed, now)
-    except ValueError as error:
-        raise UserError(str(error)) from None
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise HTTPException(415, "Outcomes cannot be compressed; send them as they are.")
+    loop, key = rollout.loop, rollout.key
+    bodies: BodyBudget = request.app.state.outcome_bodies
+    queue: OutcomeQueue = request.app.state.outcome_queue
+    async with bodies.body(request, outcomes.MAX_BYTES) as body:
+        now = await loop.now()
+        read = partial(outcomes.parse_outcomes, body, now, loop.store.database.priority.in_steps)
+        async with queue.turn(key, len(body)):
+            # A backfill that gave up waiting sends this again, perhaps with no ids.
+            if len(body) > LARGE_POST_BYTES and await request.is_disconnected():
+                raise ClientDisconnect
+            state = replace(rollout, status=loop.source.status(key) or rollout.status).state
+            try:
+                added = await queue.add(key, state, read, now)
+            except ValueError as error:
+                raise UserError(str(error)) from None
     unknown = {"unknownEvents": dict(added.unknown_events)} if added.unknown_events else {}
     return {"stored": added.stored, "duplicate": added.duplicate, **unknown}
 

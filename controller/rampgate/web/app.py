@@ -17,10 +17,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from rampgate.control.access import Unauthenticated
+from rampgate.control.intake import OutcomeQueue
 from rampgate.errors import Unreachable, UserError
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.store import Store
 from rampgate.web import api
+from rampgate.web.backpressure import BodyBudget
 from rampgate.web.dashboard import browser_access, pages
 from rampgate.web.dashboard.rendering import STATIC, page
 from rampgate.web.dependencies import Admin, AdminContext, same_site, token_of, visible_rollouts
@@ -43,6 +45,8 @@ def create_app(admin: AdminContext) -> FastAPI:
     # FastAPI's own documentation pages load scripts from the internet.
     app = FastAPI(title="Rampgate", version=version("rampgate"), docs_url=None, redoc_url=None)
     app.state.admin = admin
+    app.state.outcome_bodies = BodyBudget()
+    app.state.outcome_queue = OutcomeQueue(admin.loop)
     app.add_middleware(browser_access.BrowserMiddleware)
     app.add_exception_handler(HTTPException, _refuse_as_raised)
     for kind, (code, headers) in _REFUSALS.items():
@@ -52,11 +56,14 @@ def create_app(admin: AdminContext) -> FastAPI:
     app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.get("/healthz", response_class=PlainTextResponse)
-    @app.get("/readyz", response_class=PlainTextResponse)
     async def healthy() -> str:
-        """The server listens only once the rollouts are listed. It stays ready with the database
-        down, since status and commands do not need that."""
         return "ok\n"
+
+    @app.get("/readyz", response_class=PlainTextResponse)
+    async def ready() -> str:
+        """The server listens only once the rollouts are listed. It stays ready through a fault,
+        and names it, since clients are still served and a rollback must still arrive."""
+        return "".join(f"serving, but {fault}\n" for fault in admin.faults()) or "ok\n"
 
     return app
 

@@ -18,6 +18,8 @@ from rampgate.spec.status import Status
 from rampgate.store.runs import RunRecord
 
 ROLLOUT = "/v1/rollouts/{namespace}/{name}"
+IDLE_SECONDS = 60
+"""The longest wait for the next part of a request's body."""
 _SCOPES: tuple[Callable[[Key], Key], ...] = (
     lambda key: Key("", ""),
     lambda key: Key(key.namespace, ""),
@@ -34,6 +36,8 @@ class AdminContext:
     authorizer: Authorizer
     loopback_only: bool
     """Callers need no token, so only requests addressed to this machine are answered."""
+    faults: Callable[[], list[str]] = list
+    """What is wrong though it serves, for anyone to read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,16 +150,26 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_body(
+    request: Request, limit: int, grown_to: Callable[[int], None] = lambda size: None
+) -> bytes:
     too_large = HTTPException(413, f"The body is larger than the limit of {limit:,} bytes.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    return bytes(body)
+    try:
+        async with asyncio.timeout(IDLE_SECONDS) as idle:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+                grown_to(len(body))
+                idle.reschedule(asyncio.get_running_loop().time() + IDLE_SECONDS)
+        return bytes(body)
+    except TimeoutError:
+        raise HTTPException(408, f"No more of the body came for {IDLE_SECONDS} s.") from None
+    finally:
+        body.clear()  # An exception's traceback would keep it until the next garbage collection.
 
 
 def _hostname(authority: str) -> str:

@@ -1,6 +1,7 @@
 """Reads the outcomes that an application posts: one object, an array, or JSON Lines."""
 
 import codecs
+from collections.abc import Callable, Iterable
 from datetime import datetime
 
 import msgspec
@@ -34,8 +35,15 @@ class PostedOutcome(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 _decoder = msgspec.json.Decoder(PostedOutcome | list[PostedOutcome])
 
 
-def parse_outcomes(body: bytes, now: float) -> list[Outcome]:
+_Pace = Callable[[range], Iterable[int]]
+
+
+def parse_outcomes(body: bytes, now: float, in_steps: _Pace = iter) -> list[Outcome]:
     """All of them, or an error that names the first bad one."""
+    too_many = UserError(f"One request takes at most {MAX_OUTCOMES:,} outcomes; send several.")
+    # Millions of tiny documents would take their memory before they could be counted.
+    if body.count(b"{") + body.count(b"[") > 5 * MAX_OUTCOMES:
+        raise too_many
     try:
         documents = _decoder.decode_lines(body.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -47,11 +55,13 @@ def parse_outcomes(body: bytes, now: float) -> list[Outcome]:
     if not documents:
         raise UserError("The body is empty.")
     if len(posted) > MAX_OUTCOMES:
-        raise UserError(f"One request takes at most {MAX_OUTCOMES:,} outcomes; send several.")
+        raise too_many
+    del documents
+    posted.reverse()  # Each is freed as it is read.
     parsed = []
-    for number, item in enumerate(posted, 1):
+    for number in in_steps(range(1, len(posted) + 1)):
         try:
-            parsed.append(_outcome(item, now))
+            parsed.append(_outcome(posted.pop(), now))
         except ValueError as error:
             raise UserError(f"Outcome {number}: {error}. Nothing was stored.") from None
     return parsed

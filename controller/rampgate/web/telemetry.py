@@ -10,6 +10,7 @@ from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from rampgate import logs
 from rampgate.control.extension import Extension
 from rampgate.control.reconcile import RolloutSource
 from rampgate.evidence.batch import Batch, PreflightCall
@@ -69,16 +70,21 @@ class Telemetry(Extension):
         if status.state and (run := status.state.measured_run):
             self._due_at[snapshot.key] = now + run.plan.interval
 
+    def forget(self, key: Key) -> None:
+        self._due_at.pop(key, None)
+        self._heard_at.pop(key, None)
+
     def totals(self, source: RolloutSource, store_up: bool) -> Iterator[Metric]:
         """What names no rollout, and so may be shown to anyone."""
         statuses = {key: status for key in source.keys() if (status := source.status(key))}  # noqa: SIM118
-        self._heard_at = {key: at for key, at in self._heard_at.items() if key in statuses}
         yield GaugeMetricFamily("rampgate_leader", "1 on the replica that decides.", source.leading)
         yield GaugeMetricFamily("rampgate_store_up", "1 if the database answers.", store_up)
         yield CounterMetricFamily("rampgate_looks", "Looks taken.", self._looks)
         late = "Looks that came over a second after their run's interval was up."
         yield CounterMetricFamily("rampgate_late_looks", late, self._late_looks)
         yield CounterMetricFamily("rampgate_batches", "Batches of runs' evidence.", self._batches)
+        dropped = "Log lines dropped because standard error was not being read."
+        yield CounterMetricFamily("rampgate_dropped_log_lines", dropped, logs.dropped_lines())
         rollouts = GaugeMetricFamily("rampgate_rollouts", "Rollouts by phase.", labels=["phase"])
         counts = Counter(status.phase for status in statuses.values())
         for phase in PHASES:
