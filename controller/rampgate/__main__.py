@@ -13,6 +13,10 @@ def main() -> None:
 
     open_standard_streams()
 
+    from rampgate.cli.process import prepare
+
+    prepare()
+
     from rampgate.cli.main import main as run_command
 
     try:

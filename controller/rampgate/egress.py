@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from urllib.parse import urlsplit
 
-VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
 _LOCAL_DOMAINS = (".localhost", ".svc", ".cluster.local")
@@ -17,6 +17,7 @@ def proxy_for(url: str, environment: Mapping[str, str] = os.environ) -> str | No
     """The proxy's URL, which may hold a password. None if the URL is reached directly."""
     parts = urlsplit(url)
     proxy = _variable(f"{parts.scheme.upper()}_PROXY", environment)
+    proxy = proxy or _variable("ALL_PROXY", environment)
     host = (parts.hostname or "").rstrip(".")
     if not proxy or _is_local(host, environment):
         return None
@@ -34,6 +35,7 @@ def shareable_variables(environment: Mapping[str, str] = os.environ) -> dict[str
 
 
 def _variable(name: str, environment: Mapping[str, str]) -> str:
+    """Where both spellings are set, the one in lower case counts, as it does for curl."""
     return (environment.get(name.lower()) or environment.get(name, "")).strip()
 
 

@@ -5,7 +5,7 @@ import socket
 
 from rampgate.errors import UserError
 
-_ACCEPT_QUEUE = 4096
+ACCEPT_QUEUE = 4096
 
 
 def listen(address: tuple[str, int]) -> socket.socket:
@@ -16,7 +16,7 @@ def listen(address: tuple[str, int]) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
-            (host, port), family=family, backlog=_ACCEPT_QUEUE, dualstack_ipv6=host == "::"
+            (host, port), family=family, backlog=ACCEPT_QUEUE, dualstack_ipv6=host == "::"
         )
     except (OSError, ValueError, OverflowError) as error:
         code = getattr(error, "errno", None) or 0

@@ -12,15 +12,17 @@ import ssl
 from bisect import bisect_left
 from collections import deque
 from time import monotonic
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from msgspec import Struct
 
 from rampgate.evidence.batch import RawResponse
-from rampgate.router import limits
-from rampgate.router.backends import BackendTarget, Origin
+from rampgate.router import limits, pacing
+from rampgate.router.backends import BackendTarget
 from rampgate.router.counters import ABANDONED, BUCKETS, FAILED
+from rampgate.router.descriptors import MOST_FOR_A_CALL, Descriptors
 from rampgate.router.exchange import BodyBuffer, ByteBudget, HttpError, Request, Response, header
+from rampgate.router.origins import Origin
 
 _LONGEST_UNCHECKED = 1.0
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -71,6 +73,8 @@ class CallsInFlight:
         self.responses = ByteBudget()
         self.mirrors = 0
         self.mirror_bytes = 0
+        self.descriptors = Descriptors(self.calls)
+        self.pacer = pacing.ShadowPacer()
         self._awake = monotonic()
         """When the event loop was last seen to turn."""
         self._last_sweep = self._awake
@@ -78,6 +82,9 @@ class CallsInFlight:
         sweep may come before the answers that arrived during it."""
         self._resumed = -math.inf
         self._standstills: deque[tuple[float, float]] = deque(maxlen=32)
+
+    def has_room_for_mirrors(self, copies: int) -> bool:
+        return not self.pacer.is_spent and self.descriptors.has_room_for_mirrors(copies)
 
     def stalled_since(self, start: float, now: float) -> float:
         """For how much of that time the worker was suspended, or its event loop blocked."""
@@ -106,6 +113,7 @@ class CallsInFlight:
         older a call is, the less often it is checked, so thousands of streams cost little."""
         self.stalled_since(now, now)
         self._awake = now
+        self.pacer.refill(now)
         for call in [call for call in self.calls if call.due <= now]:
             call.due = now + min((now - call.started) / 20, _LONGEST_UNCHECKED)
             call.check(now)
@@ -113,6 +121,11 @@ class CallsInFlight:
 
 
 class BackendCall(Struct, eq=False):
+    is_live: ClassVar[bool] = False
+    """A user waits for it."""
+    expendable: ClassVar[bool] = False
+    """It may be ended to make room for one that is live."""
+
     in_flight: CallsInFlight
     pool: ConnectionPool
     target: BackendTarget
@@ -128,10 +141,13 @@ class BackendCall(Struct, eq=False):
     quiet_since: float = 0.0
     """Progress sets it to zero, which costs less than reading the clock."""
     due: float = 0.0
+    paused: float = 0.0
+    """Since when it has waited for its turn to read, if it is not live."""
     sent: bool = False
     hides_usage: bool = False
 
     response: Response | None = None
+    interims: int = 0
     status: int = 0
     first_piece: bytes = b""
     pieces: int = 0
@@ -163,6 +179,10 @@ class BackendCall(Struct, eq=False):
     def response_headers(self) -> bytes:
         return self.response.headers if self.response else b""
 
+    @property
+    def descriptors(self) -> int:
+        return MOST_FOR_A_CALL if self.target.origin.tls else 1
+
     def elapsed(self, now: float) -> float:
         return self.seconds if self.finished else self.in_flight.running_since(self.started, now)
 
@@ -171,11 +191,19 @@ class BackendCall(Struct, eq=False):
         self.in_flight.calls.add(self)
         connection = self.pool.take(self.target.origin)
         if connection is None:
-            self.connecting = asyncio.create_task(self._connect())
+            has_room = self.in_flight.descriptors.make_room(0, live=not self.expendable)
+            self.connecting = asyncio.create_task(self._connect(has_room))
+            if self.target.origin.tls and not self.is_live:
+                self.in_flight.pacer.charge(pacing.HANDSHAKE)
         else:
             self._send(connection)
 
-    async def _connect(self) -> None:
+    async def _connect(self, has_room: bool = True) -> None:
+        if not has_room:
+            self.connecting = None
+            self.excused = True
+            self.fail("the router has too many connections", 503)
+            return
         timeout = min(self.target.timeout, limits.CONNECT_TIMEOUT)
         began = monotonic()
         try:
@@ -186,7 +214,8 @@ class BackendCall(Struct, eq=False):
                 return
             self.connecting = None
             self.excused = isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES
-            self.fail(f"it cannot be connected to ({_cause(error)})")
+            way = " through the egress proxy" if self.target.origin.proxy else ""
+            self.fail(f"it cannot be connected to{way} ({_cause(error)})")
             return
         self.connecting = None
         if connection is None:
@@ -250,7 +279,20 @@ class BackendCall(Struct, eq=False):
         self.pass_on(response, content, framed)
 
     def pass_on(self, response: Response | None, content: bytes, framed: bytes) -> None:
-        """Only a live call has a client to give it to."""
+        """Only a live call has a client to give it to. Any other reads when there is time."""
+        pacer = self.in_flight.pacer
+        cost = pacing.cost_of_read(content, framed)
+        pacer.charge(cost)
+        if pacer.is_spent and self.connection and not self.paused:
+            self.paused = monotonic()
+            self.connection.pause_reading()
+            pacer.wait(cost, self._read_on)
+
+    def _read_on(self) -> None:
+        if self.connection:
+            self.started += monotonic() - self.paused  # The wait was the router's time.
+            self.connection.resume_reading()
+        self.paused = 0.0
 
     def check(self, now: float) -> None:
         if self.finished:
@@ -265,7 +307,7 @@ class BackendCall(Struct, eq=False):
 
     def may_be_silent(self) -> bool:
         """Whether the backend's silence is no fault of its own, or has a timeout of its own."""
-        return self.connection is None
+        return self.connection is None or self.paused > 0
 
     def awaits_client(self) -> bool:
         if self.request.upload is None or self.request.upload.done:
@@ -289,6 +331,10 @@ class BackendCall(Struct, eq=False):
             self.started = monotonic()  # The time so far was the client's, not the model's.
         self._disconnect()
         self.finish(monotonic())
+
+    def give_way(self) -> None:
+        self.excused = True
+        self.abandon()
 
     def _disconnect(self) -> None:
         if self.connecting:

@@ -5,10 +5,9 @@ each request with a `Client` that takes the response.
 """
 
 import asyncio
-import resource
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from msgspec.structs import replace
 
@@ -17,6 +16,7 @@ from rampgate.router import limits
 from rampgate.router.backends import BackendTarget
 from rampgate.router.calls import BackendCall, ConnectionPool
 from rampgate.router.counters import WorkerCounters
+from rampgate.router.descriptors import Descriptors
 from rampgate.router.exchange import (
     UNSTATED,
     ByteBudget,
@@ -26,6 +26,7 @@ from rampgate.router.exchange import (
     header,
     is_compressed,
 )
+from rampgate.router.redirects import ADDRESS_HEADER
 
 
 class Client(Protocol):
@@ -37,6 +38,9 @@ class Client(Protocol):
     """The client abandons it if it leaves."""
     congested: bool
     """The client takes the response more slowly than it is sent."""
+
+    def awaits(self, request: Request) -> bool:
+        """Whether the client is still there, and has had no response to it."""
 
     def send_error(self, status: int, message: str, headers: bytes = b"") -> None:
         """A whole response in the router's own name."""
@@ -59,32 +63,28 @@ class Client(Protocol):
         """Read no faster than the backend takes what is read."""
 
 
-class ClientConnection(Protocol):
-    def check(self, now: float) -> None:
-        """Hold the connection to its timeouts."""
-
-    def reset(self) -> None: ...
-
-
 class Frontend:
     """What all of a worker's client connections share."""
 
     def __init__(
-        self, dispatch: Callable[[Client, Request], None], counters: WorkerCounters
+        self,
+        dispatch: Callable[[Client, Request], None],
+        counters: WorkerCounters,
+        descriptors: Descriptors,
     ) -> None:
         self.dispatch = dispatch
         self.counters = counters
-        self.connections: set[ClientConnection] = set()
+        self.descriptors = descriptors
+        self.connections = descriptors.clients
         self.uploads = ByteBudget()
         self.longest_idle = limits.CLIENT_IDLE
         self.leaving = False
         """Each response closes its connection, which moves the client to another router."""
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        reserved = min(limits.MIRRORS + 100, files // 4)
-        self.most_connections = min(limits.CLIENTS, (files - reserved) // 2)
 
 
 class LiveCall(BackendCall):
+    is_live: ClassVar[bool] = True
+
     client: Client = None  # type: ignore[assignment]  # A default, since it follows others.
     usage_filter: UsageFilter | None = None
 
@@ -115,11 +115,15 @@ class LiveCall(BackendCall):
         backend = self.connection.hand_over()
         self.connection = None
         self.status = 200
-        headers = response.headers + self.target.response_headers + self.request.id
+        headers = self.target.leading_back(response.headers, self.request)
+        headers += self.target.response_headers + self.request.id
         self.client.open_tunnel(replace(response, headers=headers), backend, rest)
         self.finish(monotonic())
 
     def pass_on(self, response: Response | None, content: bytes, framed: bytes) -> None:
+        if response is not None and ADDRESS_HEADER.search(response.headers):
+            headers = self.target.leading_back(response.headers, self.request)
+            response = replace(response, headers=headers)
         if self.hides_usage and response and _is_uncompressed_stream(response):
             self.usage_filter = UsageFilter()
             response = replace(response, length=UNSTATED)
@@ -144,12 +148,16 @@ class LiveCall(BackendCall):
         if self.status:
             client.break_off()
         elif fallback := self._fallback():
-            client.call = LiveCall(self.in_flight, self.pool, fallback, request, client=client)
-            client.call.start()
+            self.call_instead(fallback)
         else:
             message = f"{self.target.name} did not answer: {self.failure}"
             headers = self.target.response_headers + request.id
             client.send_error(self.failure_status, message, headers)
+
+    def call_instead(self, target: BackendTarget) -> None:
+        client = self.client
+        client.call = LiveCall(self.in_flight, self.pool, target, self.request, client=client)
+        client.call.start()
 
     def _fallback(self) -> BackendTarget | None:
         """Only for a request that cannot have been received, and that can still be sent whole."""

@@ -9,6 +9,7 @@ import zlib
 from array import array
 from collections.abc import Callable
 from functools import lru_cache
+from io import BytesIO
 
 from msgspec import Struct
 
@@ -47,6 +48,9 @@ class Request(Struct):
     """A tester's token."""
     via: bytes
     """The marks of the routers that it has come through."""
+    host: bytes = b""
+    peer: bytes = b""
+    """The host that it asked for, and the address that it came from. Empty in the router's own."""
     id: bytes = b""
     body: bytes = b""
     upload: "Upload | None" = None
@@ -133,32 +137,35 @@ class Upload:
         self.request = request
         self._budget = budget
         self._charged = 0
-        self.kept: bytearray | None = bytearray()
+        self.kept: BytesIO | None = BytesIO()
         """All that has come. None once it has been dropped, or has become the request's body."""
         self.size = 0
         self.done = False
         self.limit = limits.BACKLOG
         """The most that is worth keeping. At the least, enough to try another connection."""
+        self.expendable = False
+        """The live call can do without the copy, so it leaves room for those that cannot."""
         self.on_end: Callable[[], None] | None = None
         """Called when the body is whole, or has proved too large to keep."""
 
     @property
     def too_large(self) -> bool:
-        crowded = self.size > limits.BACKLOG and self._budget.held > limits.UPLOADS
+        room = limits.UPLOADS // 2 if self.expendable else limits.UPLOADS
+        crowded = self.size > limits.BACKLOG and self._budget.held > room
         return crowded or max(self.size, self.request.length) > self.limit
 
     def add(self, content: bytes, done: bool) -> None:
         self.size += len(content)
         self.done = done
         if self.kept is not None:
-            self.kept += content
+            self.kept.write(content)
             self._charged += len(content)
             self._budget.held += len(content)
 
     def settle(self) -> None:
         """Follows each `add`, once a call that is under way has passed the content on."""
         if self.done and self.kept is not None:
-            self.request.body = bytes(self.kept)
+            self.request.body = self.kept.getvalue()  # It takes the buffer, with no copy.
             self.request.upload = None
             self.kept = None  # It stays in the budget until the request is answered.
         on_end = self.on_end
@@ -200,7 +207,9 @@ class BodyBuffer:
         growth = len(content) + 16
         if len(self._tail) > _COMPRESSED_BLOCK and self._budget.held > limits.RESPONSES // 4:
             # A token stream is mostly the same envelope, so many times more of them fit compressed.
-            self._blocks.append(zlib.compress(self._tail, 1))
+            # Large pieces are no such stream, and compressing them would hold up other requests.
+            level = 1 if len(self._tail) < 2 * _COMPRESSED_BLOCK else 0
+            self._blocks.append(zlib.compress(self._tail, level))
             growth += len(self._blocks[-1]) - len(self._tail)
             self._tail = bytearray()
         self._charged += growth

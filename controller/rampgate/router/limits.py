@@ -14,7 +14,7 @@ RESPONSES = 128 * 2**20
 """All responses that are kept while they arrive."""
 BACKLOG = 256 * 2**10
 """What is read ahead of a peer that is not ready for it."""
-ACCEPT_QUEUE = 4096
+INTERIM_RESPONSES = 1000
 CLIENTS = 50_000
 """Open client connections, where the limit on open files allows as many."""
 
@@ -25,6 +25,9 @@ MIRROR_PATIENCE = 20.0
 MIRROR_PATIENCE_FACTOR = 10
 """Once the live call has ended, a mirrored one may be silent for this long, or for this many
 times the live call's duration if that is more."""
+SHADOW_CPU = 0.25
+SHADOW_BURST = 0.025
+"""The part of a core, and the seconds at a stretch, for reading answers that no user waits for."""
 
 HEAD_TIMEOUT = 30.0
 """From a request's first byte to the end of its headers."""

@@ -60,7 +60,9 @@ class Supervisor:
     def publish(self, status: Status) -> None:
         """Route by this status from now on. One that is published before the context is entered
         takes the cached one's place."""
-        status = Status(phase=status.phase, commands=status.commands, state=status.state)
+        status = Status(
+            phase=status.phase, run=status.run, commands=status.commands, state=status.state
+        )
         if status.state is None or status == self._status:
             return
         self._status = status

@@ -22,7 +22,7 @@ import uvloop
 from msgspec.structs import replace
 
 from rampgate import logs
-from rampgate.router import limits
+from rampgate.listeners import ACCEPT_QUEUE
 from rampgate.router.clients import Frontend
 from rampgate.router.counters import WorkerCounters, WorkerStats
 from rampgate.router.dispatch import Dispatcher
@@ -55,8 +55,10 @@ class Worker:
         self._scoring = ScoringProcess()
         self._queue = BatchQueue(self._counters, self._state)
         self._dispatcher = Dispatcher(settings, self._queue, self._scoring)
-        self._frontend = Frontend(self._dispatcher.dispatch, self._counters)
+        descriptors = self._dispatcher.in_flight.descriptors
+        self._frontend = Frontend(self._dispatcher.dispatch, self._counters, descriptors)
         self._pool = UpstreamPool()
+        descriptors.pools.append(self._pool)
         preflight = PreflightCaller(self._dispatcher, self._queue, self._pool, json_post)
         self._shipper = Shipper(settings, self._queue, preflight.accept)
         self._was_draining = False
@@ -99,7 +101,7 @@ class Worker:
         server = await asyncio.get_running_loop().create_server(
             lambda: Downstream(self._frontend, self._pool),
             sock=listener,
-            backlog=limits.ACCEPT_QUEUE,
+            backlog=ACCEPT_QUEUE,
         )
         async with asyncio.TaskGroup() as tasks:
             upkeep = tasks.create_task(self._keep_sweeping())
@@ -122,7 +124,7 @@ class Worker:
             log.warning("the drain timed out", extra={"connections": len(connections)})
         for call in calls:
             call.excused = True
-        for connection in list(connections):
+        for connection in [*connections, *self._frontend.descriptors.turned_away]:
             connection.reset()
         await _until(lambda: not calls, _WIND_DOWN)
         for call in list(calls):
@@ -149,7 +151,8 @@ class Worker:
             self._queue.urgent.set()
         self._pool.sweep(now)
         if thorough:
-            for connection in list(self._frontend.connections):
+            descriptors = self._frontend.descriptors
+            for connection in [*descriptors.clients, *descriptors.turned_away]:
                 connection.check(now)
             if self._dispatcher.table:
                 self._dispatcher.table.refresh()

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import h11
 import pytest
 
-from rampgate.router.backends import Origin
 from rampgate.router.clients import Frontend
 from rampgate.router.counters import WorkerCounters
 from rampgate.router.dispatch import Dispatcher
 from rampgate.router.http1.downstream import Downstream
 from rampgate.router.http1.pool import UpstreamPool
+from rampgate.router.origins import Origin
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
 from rampgate.router.ship import BatchQueue, WorkerState

@@ -2,14 +2,17 @@
 client to its limits."""
 
 import asyncio
+import fcntl
 import socket
 import struct
+import termios
 from typing import cast
 
 from rampgate.router import limits
 from rampgate.router.calls import ConnectionPool
 from rampgate.router.clients import Frontend, LiveCall
-from rampgate.router.exchange import HttpError, Response, Upload
+from rampgate.router.exchange import HttpError, Request, Response, Upload
+from rampgate.router.forwarding import peer_address
 from rampgate.router.http1 import parse, relay, tunnel
 from rampgate.router.http1.parse import CHUNKED, ChunkReader, Http1Request
 from rampgate.router.http1.relay import Reframing
@@ -21,9 +24,9 @@ would reset the connection, and the response might be lost."""
 
 class Downstream(asyncio.Protocol):
     __slots__ = (
-        "_backlog", "_chunks", "_closing", "_frontend", "_reframing", "_request", "_scanned",
-        "_tunnelled", "_unsent", "_upload", "_uploading", "_waiting_since", "call", "congested",
-        "pool", "transport",
+        "_backlog", "_chunks", "_closing", "_frontend", "_peer", "_reframing", "_request",
+        "_scanned", "_tunnelled", "_unsent", "_upload", "_uploading", "_waiting_since", "call",
+        "congested", "pool", "transport",
     )  # fmt: skip
 
     transport: asyncio.Transport
@@ -51,14 +54,18 @@ class Downstream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        if len(self._frontend.connections) >= self._frontend.most_connections:
+        self._peer = peer_address(transport.get_extra_info("peername"))
+        if not self._frontend.descriptors.admit(self):
             self._refuse(HttpError(503, "the router has too many connections"))
-            self.transport.close()
-        self._frontend.connections.add(self)
+            if not self._frontend.descriptors.can_linger:
+                self.transport.close()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._frontend.connections.discard(self)
+        self._frontend.descriptors.forget(self)
         self._give_up()
+
+    def awaits(self, request: Request) -> bool:
+        return self._request is request
 
     # Reading requests
 
@@ -87,6 +94,7 @@ class Downstream(asyncio.Protocol):
             return
         self._waiting_since = 0.0
         self._request = request = parse.parse_request(data[:end])
+        request.peer = self._peer
         length = request.length
         if length == CHUNKED or end + length > len(data):
             self._begin_upload(request, data[end:])
@@ -249,6 +257,7 @@ class Downstream(asyncio.Protocol):
         if self.transport.is_closing():
             backend.abort()
         else:
+            self._frontend.descriptors.tunnels.add(self)
             tunnel.join(self.transport, backend, backend_left=self._close)
             backend.write(early)
 
@@ -291,6 +300,23 @@ class Downstream(asyncio.Protocol):
                 self._refuse(HttpError(408, "the request did not arrive in time"))
         elif waited >= self._frontend.longest_idle:
             self._close()
+
+    def idle_since(self, now: float) -> float | None:
+        if self._request or self._uploading or self._tunnelled or self.transport.is_closing():
+            return None
+        # A head that a check has found still incomplete is no request under way.
+        is_arriving = self._backlog and not (self._scanned and self._waiting_since)
+        if is_arriving or self.transport.get_write_buffer_size():
+            return None
+        return self._waiting_since or now
+
+    def give_way(self) -> bool:
+        descriptor = self.transport.get_extra_info("socket").fileno()
+        if any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))):
+            return False
+        self._give_up()
+        self.transport.abort()
+        return True
 
     def _refuse(self, error: HttpError) -> None:
         """The client has broken a rule, so nothing more that it sends can be trusted."""

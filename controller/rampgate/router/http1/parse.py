@@ -61,6 +61,7 @@ class _HopHeaders(Struct, frozen=True):
     """Where the Content-Length is among the pieces that the pattern makes. 0 if there is none."""
     other_length: int
     hosts: int
+    host: bytes
     close: bool
     keep_alive: bool
     named: frozenset[bytes]
@@ -88,7 +89,9 @@ def parse_request(head: bytes) -> Http1Request:
     length = int(parts[hop.length_at]) if hop.length_at else hop.other_length
     websocket = hop.websocket and length in (0, UNSTATED)
     headers = kept[len(line) : -4]
-    request = Http1Request(method, target, headers, length, websocket, hop.preview, hop.via)
+    request = Http1Request(
+        method, target, headers, length, websocket, hop.preview, hop.via, hop.host
+    )
     if hop.close or hop.expects_continue:
         request.keep_alive = not hop.close
         request.expects_continue = hop.expects_continue
@@ -144,6 +147,8 @@ def parse_response(head: bytes) -> Http1Response:
         status_line = _OK
     elif line := _STATUS_LINE.match(kept):
         status = int(line[2])
+        if status == 407:  # It is addressed to the router, and no client could answer it.
+            raise HttpError(502, "a proxy on the way asks for credentials")
         status_line = b"HTTP/1.1" + line[0][8:]
         keep_alive &= line[1] == b"1" or hop.keep_alive
     else:
@@ -180,6 +185,7 @@ def _hop_headers(lines: tuple[bytes | None, ...]) -> _HopHeaders:
         length_at=1 + 3 * lines.index(None) if None in lines else 0,
         other_length=CHUNKED if codings else UNSTATED,
         hosts=len(values[b"host"]),
+        host=b",".join(values[b"host"]),
         close=b"close" in options,
         keep_alive=b"keep-alive" in options,
         named=options - {b"close", b"keep-alive", b"upgrade"},

@@ -1,12 +1,15 @@
 """Writes the messages that are passed on, and frames their bodies for the next hop."""
 
+from collections.abc import Iterator
 from enum import Enum, auto
 from http import HTTPStatus
 
 import msgspec
 
+from rampgate.router import limits
 from rampgate.router.backends import BackendTarget, earlier_routers
 from rampgate.router.exchange import Request, Response
+from rampgate.router.forwarding import with_forwarded
 from rampgate.router.http1.parse import CHUNKED, Http1Request
 
 WEBSOCKET_HEADERS = b"\r\nConnection: Upgrade\r\nUpgrade: websocket"
@@ -21,19 +24,20 @@ class Reframing(Enum):
     UNTIL_CLOSE = auto()
 
 
-def format_request(request: Request, target: BackendTarget) -> bytes:
+def format_request(request: Request, target: BackendTarget, with_body: bool = True) -> bytes:
     """The request's head, and as much of its body as has come."""
-    path, headers, body = request.target, request.headers, request.body
+    path, headers = request.target, with_forwarded(request)
     if target.edits:
         path = target.path(path)
         headers = target.screened(headers)
-    if request.upload is not None:
-        body = bytes(request.upload.kept or b"")
+    body = request.body if with_body else b""
+    if request.upload is not None and request.upload.kept is not None:
+        body = request.upload.kept.getvalue()
     if request.length >= 0:
         hop = b"\r\nContent-Length: %d" % request.length
     elif request.length == CHUNKED:
         hop = _CHUNKED_HEADER
-        body = request_chunks(request, target, body, done=request.upload is None)
+        body = request_chunks(request, target, body, done=with_body and request.upload is None)
     else:
         hop = b""
     if request.websocket:
@@ -44,6 +48,15 @@ def format_request(request: Request, target: BackendTarget) -> bytes:
         request.method, b" ", path, b" HTTP/1.1\r\nHost: ", target.host, headers, hop,
         target.request_headers, request.id, b"\r\n\r\n", body,
     ))  # fmt: skip
+
+
+def body_pieces(request: Request, target: BackendTarget) -> Iterator[bytes]:
+    """A large body, framed, in pieces that each take little time to copy or encrypt."""
+    body = request.body
+    for start in range(0, len(body), limits.BACKLOG):
+        piece = body[start : start + limits.BACKLOG]
+        done = start + len(piece) == len(body)
+        yield request_chunks(request, target, piece, done) if request.length == CHUNKED else piece
 
 
 def request_chunks(request: Request, target: BackendTarget, content: bytes, done: bool) -> bytes:

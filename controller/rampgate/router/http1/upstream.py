@@ -6,21 +6,28 @@ import random
 import socket
 import sys
 import termios
+from collections.abc import Iterator
 from time import monotonic
 from typing import cast
 
 from rampgate.router import limits
-from rampgate.router.backends import Origin
 from rampgate.router.calls import BackendCall
 from rampgate.router.exchange import UNSTATED, HttpError, Request, Response
 from rampgate.router.http1.parse import CHUNKED, ChunkReader, Http1Response, parse_response
-from rampgate.router.http1.relay import BODILESS_STATUSES, format_request, request_chunks
+from rampgate.router.http1.relay import (
+    BODILESS_STATUSES,
+    body_pieces,
+    format_request,
+    request_chunks,
+)
+from rampgate.router.origins import Origin
 
 
 class Upstream(asyncio.Protocol):
     __slots__ = (
-        "_call", "_chunks", "_idle", "_origin", "_partial_head", "_remaining", "_response",
-        "_retire_at", "_socket", "_written", "congested", "idle_since", "transport",
+        "_call", "_chunks", "_idle", "_next_piece", "_origin", "_partial_head",
+        "_pieces", "_remaining", "_response", "_retire_at", "_socket", "_written", "congested",
+        "idle_since", "transport",
     )  # fmt: skip
 
     transport: asyncio.Transport
@@ -34,6 +41,9 @@ class Upstream(asyncio.Protocol):
         self._call: BackendCall | None = None
         self._written = 0
         """The bytes of this call's request."""
+        self._pieces: Iterator[bytes] | None = None
+        self._next_piece: bytes | None = None
+        """What is left to send of a large body."""
         self._response: Http1Response | None = None
         self._partial_head = b""
         self._remaining = 0
@@ -51,9 +61,25 @@ class Upstream(asyncio.Protocol):
 
     def send(self, call: BackendCall, request: Request) -> None:
         self._call = call
-        message = format_request(request, call.target)
+        is_small = len(request.body) <= limits.BACKLOG
+        message = format_request(request, call.target, is_small)
         self._written = len(message)
         self.transport.write(message)
+        if not is_small:
+            self._pieces = body_pieces(request, call.target)
+            self._next_piece = next(self._pieces)
+            self._send_piece()
+
+    def _send_piece(self) -> None:
+        """One for each turn of the loop, so that other requests are served in between."""
+        piece, pieces = self._next_piece, self._pieces
+        if piece is None or pieces is None or self.congested or self.transport.is_closing():
+            return
+        self._next_piece = next(pieces, None)
+        self._written += len(piece)
+        self.transport.write(piece)
+        if not self.congested:
+            asyncio.get_running_loop().call_soon(self._send_piece)
 
     def send_body(self, content: bytes, done: bool) -> None:
         call = self._call
@@ -68,7 +94,9 @@ class Upstream(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self.congested = False
-        if self._call:
+        if self._next_piece:
+            asyncio.get_running_loop().call_soon(self._send_piece)
+        elif self._call:
             self._call.resume_upload()
 
     def pause_reading(self) -> None:
@@ -119,6 +147,9 @@ class Upstream(asyncio.Protocol):
             if response.status == 101:
                 call.switch_protocols(response, data)
                 return
+            call.interims += 1
+            if call.interims > limits.INTERIM_RESPONSES:
+                raise HttpError(502, f"it sent over {limits.INTERIM_RESPONSES:,} interim responses")
             call.receive_interim(response)
         if len(data) >= limits.HEAD:
             raise HttpError(502, f"the answer's headers are larger than {limits.HEAD // 1024} KiB")
@@ -158,7 +189,7 @@ class Upstream(asyncio.Protocol):
         self._response = self._call = call.connection = None
         now = monotonic()
         reusable = clean and response and response.keep_alive and (upload is None or upload.done)
-        if reusable and now < self._retire_at and not self._origin.retired:
+        if reusable and now < self._retire_at and not (self._origin.retired or self._next_piece):
             self.idle_since = now
             self.transport.resume_reading()
             self._idle.append(self)
@@ -203,7 +234,7 @@ class Upstream(asyncio.Protocol):
         call.fail(f"it closed the connection {when}")
 
     def hand_over(self) -> asyncio.Transport:
-        self._call = None
+        self._call = self._pieces = self._next_piece = None
         if self._socket:
             self._socket.close()
         return self.transport
