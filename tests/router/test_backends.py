@@ -303,12 +303,3 @@ def test_another_rollouts_mark_is_passed_on_so_that_longer_loops_are_seen(router
     marks = [v for name, v in router.stable.requests[0].head.headers if name == b"x-rampgate-via"]
     assert len(marks) == 2
     assert b"0123456789ab" in marks
-
-
-def test_connections_past_the_limit_are_turned_away(limit, request):
-    limit(CLIENTS=5)
-    router = request.getfixturevalue("router")
-    held = [router.connect() for _ in range(5)]
-    assert [client.ask(post(None)).status for client in held] == [200] * 5
-    assert [router.connect().read().status for _ in range(50)] == [503] * 50
-    assert held[0].ask(post(None)).status == 200

@@ -23,7 +23,11 @@ def module_command(module: str, *arguments: object) -> list[str]:
 
 
 def frame(data: bytes) -> bytes:
-    return len(data).to_bytes(_LENGTH) + data
+    return frame_head(len(data)) + data
+
+
+def frame_head(length: int) -> bytes:
+    return length.to_bytes(_LENGTH)
 
 
 async def read_frame(reader: asyncio.StreamReader) -> bytes | None:

@@ -127,7 +127,7 @@ async def proxy(monkeypatch):
     dispatcher = Dispatcher(settings, BatchQueue(counters, WorkerState), ScoringProcess())
     backend = version("v1", "http://127.0.0.1:1")
     dispatcher.follow(routing_of(status_of(backend, backend)))
-    frontend = Frontend(dispatcher.dispatch, counters)
+    frontend = Frontend(dispatcher.dispatch, counters, dispatcher.in_flight.descriptors)
     proxy = SimpleNamespace(dispatcher=dispatcher, frontend=frontend, pool=UpstreamPool())
     return proxy
 
