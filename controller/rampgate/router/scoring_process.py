@@ -23,7 +23,7 @@ from rampgate import logs
 from rampgate.metrics.exchange import Exchange, Scores
 from rampgate.responses.usual import UsualAnswersByPath
 from rampgate.router import limits
-from rampgate.router.ipc import frame, read_frame, read_frame_from
+from rampgate.router.ipc import frame, frame_head, module_command, read_frame, read_frame_from
 from rampgate.router.trip import BUDGET
 from rampgate.scoring.scorer import Scorer
 
@@ -52,7 +52,7 @@ OnScored = Callable[[Scores | None, int], None]
 
 class _Job(NamedTuple):
     plan: bytes
-    frame: bytes
+    exchange: bytes
     on_scored: OnScored
     submitted: float
     is_extra: bool
@@ -132,11 +132,10 @@ class ScoringProcess:
         if is_extra and not passes and self._extras * self._extra_cost >= limits.SCORING_DELAY / 4:
             return False
         self._extras += is_extra
-        message = frame(_EXCHANGE + msgspec.msgpack.encode(exchange))
-        job = _Job(plan, message, on_scored, monotonic(), is_extra)
+        job = _Job(plan, msgspec.msgpack.encode(exchange), on_scored, monotonic(), is_extra)
         (self._urgent if passes else self._queued).append(job)
         self.jobs += 1
-        self._size += len(job.frame)
+        self._size += len(job.exchange)
         self.start()
         self._feed()
         return True
@@ -153,7 +152,7 @@ class ScoringProcess:
             if job.plan is not self._plan:
                 self._plan = job.plan
                 self._pipe.write(frame(_PLAN + job.plan))
-            self._pipe.write(job.frame)
+            self._pipe.writelines((frame_head(1 + len(job.exchange)) + _EXCHANGE, job.exchange))
 
     async def _keep_running(self) -> None:
         while True:
@@ -166,10 +165,8 @@ class ScoringProcess:
 
     async def _run_process(self) -> None:
         pipe = asyncio.subprocess.PIPE
-        command = ("-P", "-m", _MODULE, str(limits.SCORING_TIMEOUT))
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, *command, stdin=pipe, stdout=pipe
-        )
+        command = module_command(_MODULE, limits.SCORING_TIMEOUT)
+        process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe)
         assert process.stdout
         try:
             if await read_frame(process.stdout) is None:
@@ -198,7 +195,7 @@ class ScoringProcess:
         cost = min(self._time_on_first(now), _LONGEST_COST)
         job = self._written.popleft()
         self.jobs -= 1
-        self._size -= len(job.frame)
+        self._size -= len(job.exchange)
         if job.is_extra:
             self._extras -= 1
             self._extra_cost += (cost - self._extra_cost) / 4
@@ -249,8 +246,8 @@ def _reply(data: bytes) -> None:
 def main(timeout: float) -> None:
     logs.configure()
     os.nice(5)
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)  # It ends with its input, once the worker has drained.
+    # It ends with its input, once the worker has drained.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     plan = b""
     _reply(b"")
     while message := read_frame_from(sys.stdin.buffer):
