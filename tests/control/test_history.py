@@ -104,3 +104,14 @@ async def test_a_rollback_on_a_full_disk_outlives_a_restart(file, source, store,
     await Replica(restarted, store).look()
     await Replica(restarted, store).look(retry=Command(run=1))
     assert FileSource(file, store).status(source.key).run == 2
+
+
+async def test_a_promotions_warnings_outlast_its_rollback(source, store):
+    replica = Replica(source, store)
+    await replica.look()
+    promoted = await replica.look(promote=Command(run=1, reason="for the test"))
+    state = promoted.state.replace(promotion_warnings=("Quality was not checked.",))
+    await source.write(await source.read(source.key), promoted.replace(state=state))
+    await replica.look(rollback=Rollback())
+    status = store.runs.get(source.key, 1).status
+    assert (status.phase, status.warnings) == ("RolledBack", ("Quality was not checked.",))

@@ -4,6 +4,8 @@ import pytest
 
 from rampgate.lifecycle import rejections
 from rampgate.lifecycle.checkpoints import UNDO_SECONDS
+from rampgate.routing import routing_of
+from tests.released.release import assert_released_router_accepts
 from tests.support.commands import outcome
 from tests.support.lifecycle import POLICY, ManagedRollout, backend, deployed
 
@@ -71,6 +73,13 @@ def test_half_a_rejected_stable_does_not_go_on_serving():
     managed.command(rollback={"to": "v1"})
     managed.edit(stable=backend("v2"))
     assert managed.edit(stable=V2).serving == "v1"
+
+
+def test_released_routers_follow_each_step():
+    managed = at_half()
+    statuses = [managed.command(veto={}), managed.edit(candidate=None), managed.edit(candidate=V2)]
+    revisions = [routing_of(status).revision for status in statuses]
+    assert assert_released_router_accepts(*statuses) == revisions
 
 
 def test_one_that_comes_back_late_starts_afresh():

@@ -74,6 +74,19 @@ def test_unknown_fields_at_any_depth_change_no_arm_and_hide_no_rollback(name, da
     assert routing_of(followed(released(name), later)).allocation is None
 
 
+@given(st.sampled_from(["sqlite-shadow", "sqlite-canary"]), st.data())
+def test_no_value_at_any_depth_makes_a_router_miss_a_rollback(name, data):
+    rollback = {"id": "a", "run": released(name).get("run"), "reason": "INC-42"}
+    later = released(name) | {"commands": {"rollback": rollback, "queue": [{"pause": {}}]}}
+    later["state"] |= {"checkpoints": [{"time": 0}], "packed": ""}
+    fields = [(place, field) for place in objects_in(later) for field in place]
+    fields = [each for each in fields if each[1] not in ("commands", "rollback")]
+    for index in data.draw(st.sets(st.sampled_from(range(len(fields))), min_size=1, max_size=3)):
+        place, field = fields[index]
+        place[field] = data.draw(st.sampled_from([None, -1.5, "later", [], [[]], {"deep": [{}]}]))
+    assert routing_of(followed(released(name), later)).allocation is None
+
+
 def test_each_single_unknown_field_is_ignored_in_a_cache_and_refused_in_a_policy(tmp_path):
     path = tmp_path / "cache.json"
     for index in range(len(objects_in(released()))):

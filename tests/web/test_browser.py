@@ -86,6 +86,27 @@ def test_a_run_is_watched_and_rolled_back_without_a_reload(page, tmp_path):
         expect(page.get_by_role("alert")).to_contain_text("Not updated since")
 
 
+def test_a_dialog_that_things_have_overtaken_stays_open_and_says_so(page, tmp_path):
+    stages = [{"approval": {}}, {"canary": {"percent": 50, "duration": "1h"}}]
+    policy = {"unit": {"header": "x-user-id"}, "stages": stages, "interval": "200ms"}
+    backends = {
+        name: {"name": name, "url": f"http://127.0.0.1:{name[1]}"} for name in ("v1", "v2", "v3")
+    }
+    with Standalone(
+        tmp_path, policy, {"stable": backends["v1"], "candidate": backends["v2"]}
+    ) as run:
+        page.goto(f"{run.admin}/rollouts/default/bot")
+        for label, pushed, number in [("Roll back", "v3", 2), ("Approve", "v2", 3)]:
+            expect(page.locator(".hero")).to_contain_text(f"Run {number - 1}")
+            page.locator("main").get_by_role("button", name=label).click()
+            run.edit(candidate=backends[pushed] | {"path": "/new"})
+            run.until(run=number, reason="AwaitingApproval")
+            page.locator("#confirmed").click()
+            expect(page.locator("#confirm-problem")).to_contain_text(f"this is run {number}")
+            run.until(run=number, reason="AwaitingApproval")
+            page.get_by_role("button", name="Cancel").click()
+
+
 def test_one_key_grades_a_response(page, run):
     sign_in(page, f"{run.page}/review")
     labels = {}

@@ -84,7 +84,7 @@ def rollback(
         outcome = f"Rollback of {name} is in its status. {moved}"
     elif answer.result and answer.result.outcome == "unchanged":
         outcome = f"{answer.result.message} {outcome}"
-    _show(answer, options, outcome)
+    _show(answer, options, outcome, status.phase == "RolledBack" and to in (None, status.serving))
 
 
 def _add_simple_command(verb: str, summary: str) -> None:
@@ -200,15 +200,17 @@ def _send_and_show(
     _show(answer, options, None if answer.waiting else answer.status.message)
 
 
-def _show(answer: Answer, options: CommandOptions, outcome: str | None) -> None:
-    """Exits 1 if the command was refused."""
+def _show(
+    answer: Answer, options: CommandOptions, outcome: str | None, evident: bool = False
+) -> None:
+    """Exits 1 if the command was refused. `evident` says that the status shows it to be done."""
     if options.output == OutputFormat.JSON:
         result = {"result": answer.result.dump()} if answer.result else {}
         print_json(answer.status.public() | result)
     if answer.result and answer.refused:
         warn(answer.result.message, "red")
         raise typer.Exit(1)
-    if not (answer.result or answer.waiting):
-        warn("The controller kept no result of it; see `rampgate history`.", "yellow")
+    if not (answer.result or answer.waiting or evident):
+        raise UserError("the controller kept no result of the command; see `rampgate history`")
     if outcome and options.output == OutputFormat.TEXT:
         say(outcome)

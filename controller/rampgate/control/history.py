@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from rampgate.lifecycle.checkpoints import UNDO_SECONDS
+from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import Phase, Status
@@ -113,6 +114,9 @@ class HistoryWriter:
         # After a restart the whole journal comes again, and must not notify anyone twice.
         known = {entry.id for entry in self._store.history.read(key, limit=len(entries) + 50)}
         new = [(entry, notices) for entry, notices in entries if entry.id not in known]
+        resumed = status.state and status.state.measured_run
+        if resumed and any(entry.reason == Reason.EDIT_UNDONE for entry, _ in new):
+            self._store.runs.reopen(key, resumed.id)
         latest = {entry.run: entry for entry, _ in new if entry.kind == "transition"}
         for number, entry in latest.items():
             self._update_run(key, number, status, entry)

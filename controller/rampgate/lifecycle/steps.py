@@ -160,10 +160,11 @@ def finish(update: StatusUpdate) -> Status:
     if stage and not state.run:
         stage = stage.replace(progress=None, seconds_left=None)
     warnings = [*standing_holds(state), *update.warnings, *_troubles(update)]
-    retryable = [] if state.run or state.returning else commands.retry_entrants(update)
+    barred = state.run or state.returning or (update.obstacle and update.obstacle.refuses_retry)
+    retryable = [] if barred else commands.retry_entrants(update)
     return update.status.replace(
         message=update.status.message and update.status.message[: 3 * MESSAGE_LENGTH],
-        retryable=retryable[0].name if retryable and not update.snapshot.problem else None,
+        retryable=retryable[0].name if retryable else None,
         stage=stage,
         bake=baking,
         serving=(state.earlier[0] if baking and baking.returned else state.serving).name,
