@@ -116,7 +116,15 @@ def routing_of(status: Status) -> Routing | None:
         run = state.measured_run
         stable = run.control if run and state.bake.breach else state.serving
         return Routing(state, stable, run, _baking(state.bake))
-    return Routing(state, state.serving, state.run, allocation_of(state.run) if state.run else None)
+    allocation = allocation_of(state.run) if state.run else None
+    if state.run and allocation and allocation.mode != "split" and _needs_no_pairs(state.run):
+        allocation = None
+    return Routing(state, state.serving, state.run, allocation)
+
+
+def _needs_no_pairs(run: Run) -> bool:
+    """Second calls cost money, so none is made for a run that could not use them."""
+    return run.paused or run.veto is not None or bool(run.shadow_passed)
 
 
 def rollback_in_force(status: Status) -> Rollback | None:
@@ -157,6 +165,24 @@ def rollback_target(status: Status, to: str | None) -> Version | None:
         return None
     allowed = (version for version in state.earlier if version.identity not in state.rejected)
     return next((version for version in allowed if to in (None, version.name)), None)
+
+
+def holders_of(routing: Routing) -> list[Version]:
+    """The versions that may hold users' stored state and may still be called, stable first.
+
+    A candidate comes last, and only once it has served users: no shadow answer may reach one.
+    """
+    state, run = routing.state, routing.run
+    retired = (*state.earlier, *(state.withdrawn or ()))
+    arms = run.arms if run else ()
+    has_served = routing.allocation is not None and routing.allocation.mode == "split"
+    barred = {*state.rejected, *(run.removed if run else ())}
+    others = (*arms[:CANDIDATE], state.passthrough, *retired, *(arms if has_served else ()))
+    holders = {routing.stable.identity: routing.stable}
+    for version in others:
+        if version and version.identity not in barred and version.parked_replicas is None:
+            holders.setdefault(version.identity, version)
+    return list(holders.values())
 
 
 def stage_cohort(index: int) -> str:

@@ -130,6 +130,27 @@ def test_a_released_router_follows_each_example_and_today_reads_it_whole():
     assert_followed_and_read_whole(statuses)
 
 
+def test_a_released_router_gets_remove_as_nulls():
+    fields = BACKEND_FIELDS["remove"]
+    status = changed({"serving": version(remove=fields, body={"text": {"x": 1}})})
+    body = status.dump()["state"]["serving"]["backend"]["body"]
+    assert body == {"max_tokens": None, "text": {"format": None, "x": 1}}
+
+
+def test_a_released_router_cannot_call_a_candidate_that_it_would_call_wrongly():
+    for example in ("run.candidate.backend.tls", "run.plan.match.models"):
+        run = changed(EXAMPLES[example]).dump()["state"]["run"]
+        assert run["candidate"]["backend"]["headers"] == first_release._UNREADABLE_HEADER
+        assert not run["control"]["backend"]["headers"]
+
+
+def test_stored_versions_keep_their_identity():
+    states = (Status(**stored).state for stored in STORED.values())
+    versions = [version for state in states if state for version in state.versions]
+    bare = [version for version in versions if not version.backend.workload]
+    assert bare and all(version.backend.identity() == version.identity for version in bare)
+
+
 def test_a_status_that_uses_nothing_new_has_no_additions():
     for stored in STORED.values():
         assert '"additions"' not in Status.model_validate(stored).model_dump_json()

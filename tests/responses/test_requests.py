@@ -61,6 +61,37 @@ def test_a_merge_patch_sets_merges_and_removes():
     assert body == {"model": "b", "seed": 2**70, "options": {"x": 2, "y": "\ud83d"}}
 
 
+def test_fields_are_removed_before_the_patch_applies():
+    request = {"max_tokens": 5, "text": {"format": 1, "x": 2}, "options": {"old": 1}, "n": 1}
+    remove = ["max_tokens", "$.text.format", "options", "absent.deeper", "n.deeper"]
+    body, _ = rewritten(request, remove=remove, body={"options": {"new": 2}})
+    assert body == {"text": {"x": 2}, "n": 1, "options": {"new": 2}}
+
+
+def test_what_a_patch_does_not_touch_passes_byte_for_byte():
+    backend = Backend(name="b", url="http://b", body={"a": 1})
+    assert (
+        rewrite(b'{"x": [1.10, 1e400]}', backend, "json", b"/").body == b'{"x":[1.10, 1e400],"a":1}'
+    )
+    assert rewrite(b'{"x": [NaN]}', backend, "json", b"/").body == b'{"x":[NaN],"a":1}'
+
+
+@pytest.mark.parametrize(
+    ("url", "path", "before", "after"),
+    [
+        ("http://b", b"/v1/responses", {}, {"store": False}),
+        ("http://b", b"/v1/chat/completions", {"store": True}, {"store": False}),
+        ("http://b", b"/v1/chat/completions", {}, {}),
+        ("https://api.openai.com", b"/v1/chat/completions", {}, {"store": False}),
+        ("http://b", b"/rank", {"store": "Leeds"}, {"store": "Leeds"}),
+    ],
+)
+def test_a_shadow_call_stores_nothing(url, path, before, after):
+    backend = Backend(name="b", url=url)
+    body = rewrite(json.dumps(before).encode(), backend, "openai", path, shadow=True).body
+    assert json.loads(body) == after
+
+
 def test_only_a_json_object_can_be_rewritten():
     backend = Backend(name="b", url="http://b", body={"a": 1})
     assert rewrite(gzip.compress(b"{}"), backend, "json", b"/", "gzip").body == b'{"a":1}'

@@ -104,14 +104,6 @@ def test_a_request_that_only_the_candidates_rewrite_refuses_is_its_failure(route
     assert router.evidence().endings(CANDIDATE) == Endings(failed=1)
 
 
-def test_commas_in_a_prompt_are_no_json_values(router, limit):
-    limit(JSON_VALUES=100)
-    router.route(SHADOW, candidate={"body": {"model": "small"}})
-    router.post(body=b'{"prompt": "\\"%b"}' % (b"," * 200))
-    router.post(body=b'{"rows": [%b0]}' % (b"0," * 200))
-    eventually(lambda: router.controller.endings(CANDIDATE) == Endings(succeeded=1, unread=1))
-
-
 def test_a_blocked_event_loop_is_no_timeout_and_no_slowness(router):
     router.route(candidate={"timeout": "1s"}, threshold=1500)
     router.candidate.respond = lambda peer, request: time.sleep(2.2) or response()

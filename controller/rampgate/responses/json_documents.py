@@ -89,7 +89,7 @@ def embedded(text: str) -> Any:
 
 def find(path: str, document: Any) -> list[Any]:
     """Every value at a JSONPath."""
-    steps = _steps(path)
+    steps = plain_steps(path)
     if steps is None:
         return [match.obj for match in _matches(path, document)]
     for step in steps:
@@ -175,7 +175,7 @@ def number(value: Any) -> float | None:
 
 
 @lru_cache(maxsize=1024)
-def _steps(path: str) -> tuple[str | int, ...] | None:
+def plain_steps(path: str) -> tuple[str | int, ...] | None:
     """A path of names and indices alone, which is walked ten times faster by hand."""
     if not _PLAIN_PATH.fullmatch(path):
         return None

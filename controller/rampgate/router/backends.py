@@ -5,12 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
-
-from rampgate.responses.json_documents import Unreadable
-from rampgate.responses.rewrite import rewrite, rewrites
+from rampgate.responses.rewrite import rewrites
 from rampgate.router.counters import Role, WorkerCounters
-from rampgate.router.exchange import BODY_HEADERS, Request, json_text, without_headers
+from rampgate.router.exchange import Request, without_headers
 from rampgate.router.forwarding import without_client_details, without_credentials
 from rampgate.router.origins import Origin as Origin
 from rampgate.router.origins import tls_context as tls_context
@@ -55,7 +52,9 @@ class BackendTarget:
         self.context = context
         self.name = backend.name
         self.timeout = backend.timeout
-        self.rewrites = role != "unmatched" and rewrites(backend)
+        self.is_shadow = role in ("shadow", "stable-shadow")
+        self.rewrites = self.is_shadow or (role != "unmatched" and rewrites(backend))
+        """A shadow call may have to be told to store nothing."""
         self.fallback: BackendTarget | None = None
         self.problem: str | None = None
         """Why it cannot be called."""
@@ -98,21 +97,6 @@ class BackendTarget:
         configured += self._proxy_headers
         via = b"\r\nx-rampgate-via: " + self.context.mark
         self.request_headers = configured + _ROLE_HEADERS[self._role] + via + _REQUEST_ID
-
-    def rewritten(self, request: Request) -> tuple[Request, bool]:
-        """The request with this backend's body, and whether usage must be hidden in the response.
-        A body that is no JSON object is left for the backend to refuse. Raises HttpError."""
-        try:
-            body, hides_usage = rewrite(
-                json_text(request), self.backend, self.context.protocol, request.target
-            )
-        except (Unreadable, RecursionError):
-            return request, False
-        headers = without_headers(request.headers, BODY_HEADERS)
-        if hides_usage:
-            headers = without_headers(headers, frozenset([b"accept-encoding"]))
-            headers += b"\r\nAccept-Encoding: identity"
-        return replace(request, headers=headers, body=body, length=len(body)), hides_usage
 
     def screened(self, headers: bytes) -> bytes:
         """Less the headers that this backend sets itself, or may not see."""

@@ -19,6 +19,7 @@ from msgspec import Struct
 from rampgate.evidence.batch import RawResponse
 from rampgate.router import limits, pacing
 from rampgate.router.backends import BackendTarget
+from rampgate.router.bodies import Pending, rewrite_request
 from rampgate.router.counters import ABANDONED, BUCKETS, FAILED
 from rampgate.router.descriptors import MOST_FOR_A_CALL, Descriptors
 from rampgate.router.exchange import BodyBuffer, ByteBudget, HttpError, Request, Response, header
@@ -144,6 +145,8 @@ class BackendCall(Struct, eq=False):
     paused: float = 0.0
     """Since when it has waited for its turn to read, if it is not live."""
     sent: bool = False
+    rewriting: Pending = None
+    rewritten: Request | None = None
     hides_usage: bool = False
 
     response: Response | None = None
@@ -184,9 +187,14 @@ class BackendCall(Struct, eq=False):
         return MOST_FOR_A_CALL if self.target.origin.tls else 1
 
     def elapsed(self, now: float) -> float:
-        return self.seconds if self.finished else self.in_flight.running_since(self.started, now)
+        if self.finished or not self.started:
+            return self.seconds
+        return self.in_flight.running_since(self.started, now)
 
     def start(self) -> None:
+        if self.target.rewrites and self.rewritten is None:
+            self.rewriting = rewrite_request(self.request, self.target, self._start_rewritten)
+            return
         self.started = self.quiet_since = monotonic()
         self.in_flight.calls.add(self)
         connection = self.pool.take(self.target.origin)
@@ -197,6 +205,19 @@ class BackendCall(Struct, eq=False):
                 self.in_flight.pacer.charge(pacing.HANDSHAKE)
         else:
             self._send(connection)
+
+    def _start_rewritten(self, request: Request | HttpError, hides_usage: bool) -> None:
+        """Rewriting is the router's time, so the call's clock starts only after it."""
+        self.rewriting = None
+        if self.finished:
+            return
+        if isinstance(request, HttpError):
+            self.started = monotonic()
+            self.refuse(request)
+        else:
+            self.rewritten = request
+            self.hides_usage = hides_usage
+            self.start()
 
     async def _connect(self, has_room: bool = True) -> None:
         if not has_room:
@@ -226,17 +247,8 @@ class BackendCall(Struct, eq=False):
 
     def _send(self, connection: BackendConnection) -> None:
         self.connection = connection
-        request = self.request
-        if self.target.rewrites:
-            began = monotonic()
-            try:
-                request, self.hides_usage = self.target.rewritten(request)
-            except HttpError as error:
-                self.refuse(error)
-                return
-            self.started += monotonic() - began  # Rewriting is the router's time.
         self.sent = True
-        connection.send(self, request)
+        connection.send(self, self.rewritten or self.request)
 
     def refuse(self, error: HttpError) -> None:
         """The router will not send the request."""
@@ -337,6 +349,10 @@ class BackendCall(Struct, eq=False):
         self.abandon()
 
     def _disconnect(self) -> None:
+        if self.rewriting:
+            self.rewriting.cancel()
+            self.started = monotonic()
+            self.excused = True
         if self.connecting:
             self.connecting.cancel()
         if self.connection:

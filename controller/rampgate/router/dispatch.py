@@ -7,20 +7,25 @@ from functools import partial
 from itertools import count
 from time import monotonic
 
+from rampgate.responses.references import TAKES_ITEMS
+from rampgate.responses.request_facts import NOT_READ, RequestFacts
+from rampgate.responses.side_effects import path_of
 from rampgate.router import limits
 from rampgate.router.answer_kinds import AnswerKinds
 from rampgate.router.backends import BackendTarget
-from rampgate.router.calls import CallObserver, CallsInFlight
+from rampgate.router.bodies import read_request
+from rampgate.router.calls import CallsInFlight
 from rampgate.router.clients import Client, LiveCall
 from rampgate.router.endings import FAILED, UNREAD
-from rampgate.router.exchange import HttpError, Request, Upload, is_json_object
-from rampgate.router.mirror import InterleavedCall, MirrorCall, reserve_mirrors
+from rampgate.router.exchange import HttpError, Request, Upload
+from rampgate.router.mirror import InterleavedCall, Pairing, can_be_compared
 from rampgate.router.observe import ExchangeObserver
 from rampgate.router.recorder import ExchangeKey, RunRecorder
-from rampgate.router.routing_table import RoutingTable
+from rampgate.router.routing_table import Holders, RoutingTable
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
 from rampgate.router.ship import BatchQueue
+from rampgate.router.stored_state import Conversations, CreatingCall, PairObserver, SeekingCall
 from rampgate.routing import BASELINE, Allocation, Routing
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Run
 
@@ -40,6 +45,7 @@ class Dispatcher:
         self.request_ids = map((secrets.token_hex(8).encode() + b"-%x").__mod__, count(1))
         self.table: RoutingTable | None = None
         self.in_flight = CallsInFlight()
+        self._conversations = Conversations()
 
     def follow(self, routing: Routing) -> None:
         """Requests in flight go on under the routing that they began with."""
@@ -49,14 +55,16 @@ class Dispatcher:
             return
         origins = old.origins if old else {}
         self.table = table = RoutingTable(routing, self._settings, origins, self._queue.counters)
-        for url in origins.keys() - table.origins.keys():
-            origins[url].retired = True
+        for key in origins.keys() - table.origins.keys():
+            origins[key].retired = True
         if run is None:
             self.recorder = None
+            self._conversations = Conversations()
         elif self.recorder and self.recorder.records(run):
             self.recorder.update(run)
         else:
             self.recorder = self._new_recorder(routing, run)
+            self._conversations = Conversations()
         if not old or old.revision != table.revision:
             log.info(
                 "routing changed", extra={"stable": table.stable.name, "revision": table.revision}
@@ -94,52 +102,111 @@ class Dispatcher:
             message = "a backend leads back to the router; give the model's own address"
             client.send_error(508, message)
         elif not table.matches(request.method, request.target):
-            self._forward(client, request, table.unmatched)
+            self._pass_through(client, request, table)
         elif request.upload and self._must_wait_for(request.upload, table):
-            request.upload.on_end = partial(self._route, client, request)
+            request.upload.on_end = partial(self._read, client, request)
+        elif table.reads_body or self._conversations.are_apart:
+            self._read(client, request)
         else:
-            self._route(client, request)
+            self._route(client, request, NOT_READ)
 
     def _must_wait_for(self, upload: Upload, table: RoutingTable) -> bool:
         """It also has the body kept, if routing, a mirrored call or the scorer will need it."""
         rewritten_preview = upload.request.preview and table.preview and table.preview.rewrites
-        needed_now = bool(table.needs_body or rewritten_preview)
+        needed_now = bool(table.needs_body or rewritten_preview or self._conversations.are_apart)
         needed_later = self.recorder and (self.recorder.reads_bodies or not table.split)
-        if needed_now or needed_later:
+        if needed_now or needed_later or _may_be_sent_again(upload.request, table):
             upload.limit = limits.BODY
+            upload.expendable = not needed_now
         return needed_now and not upload.too_large
 
-    def _route(self, client: Client, request: Request) -> None:
-        """A matched request, by the routing in force now that enough of it has come."""
+    def _read(self, client: Client, request: Request) -> None:
+        """A request whose method and path match, now that its body has come."""
+        assert self.table
+        unit_path = self.table.unit_path
+
+        def with_facts(facts: RequestFacts) -> None:
+            table = self.table
+            if not (table and client.awaits(request)):
+                return
+            if table.unit_path != unit_path:
+                self._read(client, request)
+            elif table.matches_model(facts.model):
+                self._route(client, request, facts)
+            elif facts.is_read or not table.stable.rewrites:
+                self._pass_through(client, request, table)
+            else:  # Without stable's patch it might get another model than it should.
+                self._forward(client, request, table.stable, table.holders)
+
+        read_request(request, with_facts, unit_path)
+
+    def _pass_through(self, client: Client, request: Request, table: RoutingTable) -> None:
+        """A request that the match leaves out."""
+        if request.upload and _may_be_sent_again(request, table):
+            request.upload.limit = limits.BODY
+            request.upload.expendable = True
+        if not (self._conversations.are_apart and self._begin_conversation(client, request, table)):
+            self._forward(client, request, table.unmatched, table.unmatched_holders)
+
+    def _begin_conversation(self, client: Client, request: Request, table: RoutingTable) -> bool:
+        """A new conversation goes to the store of its unit's arm, or the candidate would get none.
+        False for any other request."""
+        creates = request.method == b"POST" and path_of(request.target).endswith(b"/conversations")
+        unit_id = table.read_unit(request) if creates else None
+        if not (unit_id and table.split and self.recorder) or table.routing.state.passthrough:
+            return False
+        _, arm = table.assign(unit_id)
+        target = table.unpatched[arm]
+        if arm in self.recorder.diversion.tripped:
+            return False
+        if request.upload and not request.upload.too_large:
+            request.upload.on_end = partial(self._pass_through, client, request, table)
+            return True
+        if request.upload:
+            return False
+        client.call = CreatingCall(self.in_flight, client.pool, target, request, client=client)
+        self._conversations.trace(client.call, table.split.cohort, arm)
+        client.call.start()
+        return True
+
+    def _route(self, client: Client, request: Request, facts: RequestFacts) -> None:
+        """A matched request, by the routing in force now that enough of it is known."""
         table, recorder = self.table, self.recorder
         assert table
+        if table.takes_part and not table.takes_part(request.method, request.target):
+            self._forward(client, request, table.stable, None)
+            return
         token = request.preview
         if token and table.preview and table.admits_tester(token, self._clock()):
-            self._forward(client, request, table.preview)
+            self._forward(client, request, table.preview, table.holders)
             return
         batch = self._queue.open[recorder.run_id if recorder else ""].batch
         batch.matched += 1
         if recorder is None:
-            self._forward(client, request, table.stable)
+            self._forward(client, request, table.stable, table.holders)
             return
-        unit_id = table.read_unit(request)
+        split = table.split
+        unit_id = table.read_unit(request) or facts.unit
         if not unit_id:
             batch.anonymous += 1
             self._queue.counters.anonymous += 1
-            # After a promotion the candidate serves these too.
-            tripped = CANDIDATE in recorder.diversion.tripped
-            self._forward(client, request, table.serving[CONTROL] if tripped else table.stable)
-            return
-        split = table.split
+            if not (recorder.counts_anonymous and split):
+                # After a promotion the candidate serves these too.
+                tripped = CANDIDATE in recorder.diversion.tripped
+                target = table.serving[CONTROL] if tripped else table.stable
+                self._forward(client, request, target, table.holders)
+                return
+            unit_id = request.id
         if split is None:
             self._shadow(client, request, table, recorder, unit_id)
             return
-        self._split(client, request, table, recorder, split, unit_id)
+        self._split(client, request, facts, table, recorder, split, unit_id)
 
     def _split(
         self,
         client: Client,
         request: Request,
+        facts: RequestFacts,
         table: RoutingTable,
         recorder: RunRecorder,
         split: Allocation,
@@ -148,8 +215,8 @@ class Dispatcher:
         """The unit's arm serves, unless its trip diverts the request."""
         unit, arm = table.assigned.get(unit_id) or table.assign(unit_id)
         now = monotonic() + self._clock.epoch
-        is_evidence = not (split.counted_from or table.patches_differ) or self._is_evidence(
-            request, table, recorder, split
+        is_evidence = not (split.counted_from or table.patches_differ) or can_be_compared(
+            facts, table, recorder, split, now
         )
         diversion = recorder.diversion
         trip = diversion.trips.get(arm)
@@ -162,8 +229,10 @@ class Dispatcher:
             self._queue.counters.diverted += 1
             arm = CONTROL
             is_evidence = False
-        live = LiveCall(self.in_flight, client.pool, table.serving[arm], request)
+        live = SeekingCall(self.in_flight, client.pool, table.serving[arm], request)
         live.client = client
+        live.holders = table.holders
+        live.conversations = conversations = self._conversations
         observer = ExchangeObserver(
             recorder, split.cohort, split.share, unit, unit_id, now, live, arm, ticket, is_evidence
         )
@@ -176,20 +245,13 @@ class Dispatcher:
             return
         client.call = live
         live.observers = (observer,)
+        if conversations.are_apart and is_evidence:
+            conversations.follow(observer, live, facts.references)
         if is_evidence and now >= recorder.next_draw:
             observer.draw()
         if is_evidence and recorder.measuring and arm < CANDIDATE:
             _observe_baseline(recorder, live, unit, unit_id, now)
         live.start()
-
-    def _is_evidence(
-        self, request: Request, table: RoutingTable, recorder: RunRecorder, allocation: Allocation
-    ) -> bool:
-        """It depends on nothing that differs between the arms."""
-        if table.patches_differ and not is_json_object(request):
-            recorder.note_unpatched()
-            return False
-        return self._clock() >= allocation.counted_from
 
     def _shadow(
         self,
@@ -213,61 +275,47 @@ class Dispatcher:
             self._queue.count_lost(recorder.run_id)
         if table.impaired or arm != CANDIDATE or request.websocket:
             allocation = None
-        kind = InterleavedCall if allocation and allocation.mode == "interleave" else LiveCall
+        kind = InterleavedCall if allocation and allocation.mode == "interleave" else SeekingCall
         live = client.call = kind(self.in_flight, client.pool, table.stable, request)
         live.client = client
+        live.holders = table.holders
         now = monotonic() + self._clock.epoch
         if recorder.measuring:
             _observe_baseline(recorder, live, unit, unit_id, now)
         if allocation is None:
             live.start()
             return
-        observer = ExchangeObserver(
+        observer = PairObserver(
             recorder, allocation.cohort, allocation.share, unit, unit_id, now, live
         )
+        observer.conversations = self._conversations
         if now >= recorder.next_draw:
             observer.draw()
         if kind is InterleavedCall:
             live.keeps_body = True
         live.start()
+        pairing = Pairing(observer, table, allocation)
         if upload and not upload.too_large:
-            upload.on_end = partial(self._mirror, observer, table, allocation)
+            upload.on_end = pairing.begin
         else:
-            self._mirror(observer, table, allocation)
+            pairing.begin()
 
-    def _mirror(
-        self, observer: ExchangeObserver, table: RoutingTable, allocation: Allocation
+    def _forward(
+        self, client: Client, request: Request, target: BackendTarget, holders: Holders | None
     ) -> None:
-        live, recorder = observer.live, observer.recorder
-        if live.finished:
-            return
-        copies = 2 if recorder.repeats and allocation.mode == "shadow" else 1
-        if not reserve_mirrors(self.in_flight, live.request, copies):
-            self._queue.open[recorder.run_id].batch.shed += 1
-            self._queue.counters.shed += 1
-            return
-        observers: tuple[CallObserver, ...] = ()
-        if self._is_evidence(live.request, table, recorder, allocation):
-            observers = (observer,)
-            recorder.cohort(allocation.cohort).endings[UNENROLLED].unread -= 1
-        live.observers += observers
-        for target in table.mirrored[:copies]:
-            mirror = MirrorCall(
-                self.in_flight, live.pool, target, live.request, observers, live.keeps_body
-            )
-            mirror.live = live
-            observer.mirrors += (mirror,)
-            mirror.start()
-        if isinstance(live, InterleavedCall) and table.interleave:
-            live.merge_with(observer.mirrors[0], table.interleave, observer.record_impression)
-
-    def _forward(self, client: Client, request: Request, target: BackendTarget) -> None:
         """A request that is no evidence."""
         if refusal := _refusal(request, target):
             client.send_error(refusal.status, str(refusal))
-        else:
-            client.call = LiveCall(self.in_flight, client.pool, target, request, client=client)
-            client.call.start()
+            return
+        client.call = SeekingCall(
+            self.in_flight, client.pool, target, request, client=client, holders=holders
+        )
+        client.call.start()
+
+
+def _may_be_sent_again(request: Request, table: RoutingTable) -> bool:
+    """Whether it may name what another version holds. Any small body is kept anyway."""
+    return bool(table.holders and TAKES_ITEMS.search(path_of(request.target)))
 
 
 def _observe_baseline(
@@ -291,7 +339,7 @@ def _count_diverted(recorder: RunRecorder, key: ExchangeKey, arm: int) -> None:
 def _refusal(request: Request, target: BackendTarget) -> HttpError | None:
     """Why a request cannot be sent as its backend must get it."""
     if target.problem:
-        return HttpError(503, f"the router cannot read a header that {target.name} needs")
+        return HttpError(503, f"the router cannot read a setting that {target.name} needs")
     if not (request.upload and target.rewrites):
         return None
     if max(request.upload.size, request.length) > limits.BODY:

@@ -70,6 +70,9 @@ class Diversion:
             trip.succeeded(ticket)
         self._follow(arm, trip)
 
+    def withdraw(self, arm: int, ticket: int) -> None:
+        self.trips[arm].withdraw(ticket, self._queue.clock.steady())
+
     def _is_plain_failure(self, ended: CallEnding) -> bool:
         return ended.ending == "abandoned" or bool(ended.error_value(self._statuses))
 

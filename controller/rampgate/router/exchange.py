@@ -13,10 +13,7 @@ from io import BytesIO
 
 from msgspec import Struct
 
-from rampgate.responses.compression import inflate
-from rampgate.responses.json_documents import Unreadable, parse_json
 from rampgate.router import limits
-from rampgate.router.body_tests import is_json
 
 UNSTATED = -1
 """The length of a message that does not give one. An HTTP version may use lower numbers too."""
@@ -87,41 +84,6 @@ def is_compressed(headers: bytes) -> bool:
 def without_headers(headers: bytes, names: frozenset[bytes]) -> bytes:
     lines = headers.split(b"\r\n")
     return b"\r\n".join(line for line in lines if line.partition(b":")[0].lower() not in names)
-
-
-def json_text(request: Request) -> bytes:
-    """The body without its content coding. Raises Unreadable, or HttpError for one that would hold
-    up every other request: parsing costs by the value, and a small upload can inflate to millions.
-    """
-    text = inflate(request.body, header(request.headers, "content-encoding"))
-    most = limits.JSON_VALUES
-    if len(text) > most and _separators(text) > most and _values(text, most) > most:
-        raise HttpError(413, f"a body that is rewritten may hold at most {most:,} JSON values")
-    return text
-
-
-def _separators(text: bytes) -> int:
-    return sum(map(text.count, (b",", b"[", b"{")))
-
-
-def _values(text: bytes, most: int) -> int:
-    """About how many JSON values there are, counted up to `most`. A prompt's commas are none."""
-    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    strings = text.count(b'"') // 2
-    return strings if strings > most else _separators(b"".join(text.split(b'"')[::2]))
-
-
-def is_json_object(request: Request) -> bool:
-    """Whether a backend's `body` and `systemPrompt` can be applied to it. One that is too large to
-    tell is taken to be, since a backend that rewrites refuses it."""
-    if request.upload or (request.body[:1] == b"{" and is_json(request.body)):
-        return True
-    try:
-        return isinstance(parse_json(json_text(request)), dict)
-    except HttpError:
-        return True
-    except Unreadable:
-        return False
 
 
 class ByteBudget(Struct):

@@ -4,8 +4,12 @@ HEAD = 64 * 2**10
 """A request's or a response's first line and headers, and its trailers."""
 BODY = 32 * 2**20
 """A request body that is mirrored, rewritten or searched for a unit. Others have no limit."""
-JSON_VALUES = 2_000_000
-"""In a body that is rewritten or searched."""
+INLINE_BODY = 256 * 2**10
+MEDIUM_BODY = 2 * 2**20
+"""A body that is parsed on the event loop, and one that does not wait for larger ones."""
+BODY_MEMORY = 384 * 2**20
+BODY_TIMEOUT = 10.0
+"""The memory and the CPU time of a process that parses a larger one."""
 UPLOADS = 256 * 2**20
 """All request bodies that are kept as they arrive, until they are answered."""
 RESPONSE = 8 * 2**20

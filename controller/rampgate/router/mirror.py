@@ -1,34 +1,141 @@
 """A second call for a request: one whose response no user sees, or one that is interleaved."""
 
 import asyncio
+import re
 from collections.abc import Callable
+from functools import partial
+from typing import ClassVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from rampgate.responses.interleave import merge_rankings
+from rampgate.evidence.batch import ACTS
+from rampgate.responses.interleave import MergedRanking, merge_rankings
+from rampgate.responses.request_facts import RequestFacts
+from rampgate.responses.side_effects import is_known_to_act, path_of
 from rampgate.router import limits
-from rampgate.router.calls import BackendCall, CallsInFlight
-from rampgate.router.clients import LiveCall
+from rampgate.router.bodies import cost_of, read_request, work_on
+from rampgate.router.calls import BackendCall, CallObserver, CallsInFlight
 from rampgate.router.exchange import BODY_HEADERS, HttpError, Request, Response, without_headers
+from rampgate.router.recorder import RunRecorder
+from rampgate.router.routing_table import RoutingTable
+from rampgate.router.stored_state import PairObserver, SeekingCall
+from rampgate.routing import Allocation
 from rampgate.spec.stages import InterleaveStage
+from rampgate.spec.state import UNENROLLED
+
+_IDEMPOTENCY_KEY = re.compile(rb"\r\n(?i:(?:x-)?idempotency-key):[^\r]*")
 
 
-def reserve_mirrors(in_flight: CallsInFlight, request: Request, copies: int) -> bool:
+class Pairing(Struct):
+    """Makes a live call into a pair, if its request is safe to send again."""
+
+    observer: PairObserver
+    table: RoutingTable
+    allocation: Allocation
+    copies: int = 0
+
+    def begin(self) -> None:
+        """Its body has come, or has proved too large."""
+        live, recorder = self.observer.live, self.observer.recorder
+        if live.finished:
+            return
+        self.copies = 2 if recorder.repeats and self.allocation.mode == "shadow" else 1
+        if not _reserve(live.in_flight, live.request, self.copies):
+            self._shed()
+        elif read_request(live.request, self._on_read, for_shadow=True):
+            live.keeps_body = True  # It may end before its pair begins.
+
+    def _on_read(self, facts: RequestFacts) -> None:
+        live = self.observer.live
+        acts = facts.acts or self._patch_acts()
+        if facts.is_read and not (acts or live.abandoned):
+            self._mirror(facts)
+            return
+        _release(live.in_flight, live.request, self.copies)
+        if acts:
+            self.observer.recorder.cohort(self.allocation.cohort).left_out[ACTS] += 1
+        elif not facts.is_read:
+            self._shed()
+
+    def _patch_acts(self) -> bool:
+        """A backend's own `body` may add a tool that acts."""
+        target = self.observer.live.request.target
+        patches = (each.backend.body for each in self.table.mirrored[: self.copies])
+        return any(is_known_to_act(b"POST", path_of(target), patch) for patch in patches if patch)
+
+    def _shed(self) -> None:
+        recorder = self.observer.recorder
+        recorder.queue.open[recorder.run_id].batch.shed += 1
+        recorder.queue.counters.shed += 1
+
+    def _mirror(self, facts: RequestFacts) -> None:
+        observer, table = self.observer, self.table
+        live, recorder = observer.live, observer.recorder
+        observer.references = facts.references
+        observers: tuple[CallObserver, ...] = ()
+        if can_be_compared(facts, table, recorder, self.allocation, observer.time):
+            observers = (observer,)
+            recorder.cohort(self.allocation.cohort).endings[UNENROLLED].unread -= 1
+        if not live.finished:
+            live.observers += observers
+        request = _without_idempotency_key(live.request)
+        for target in table.mirrored[: self.copies]:
+            mirror = MirrorCall(
+                live.in_flight, live.pool, target, request, observers, live.keeps_body
+            )
+            mirror.live = live
+            observer.mirrors += (mirror,)
+        for each in observer.mirrors:
+            each.start()
+        if isinstance(live, InterleavedCall) and table.interleave:
+            live.merge_with(observer.mirrors[0], table.interleave, observer.record_impression)
+
+
+def can_be_compared(
+    facts: RequestFacts,
+    table: RoutingTable,
+    recorder: RunRecorder,
+    allocation: Allocation,
+    time: float,
+) -> bool:
+    """It depends on nothing that differs between the arms."""
+    if table.patches_differ and not facts.is_object:
+        recorder.note_unpatched()
+        return False
+    return time >= allocation.counted_from
+
+
+def _without_idempotency_key(request: Request) -> Request:
+    """With it, a server that both calls reach could give the user the mirrored call's answer."""
+    if not _IDEMPOTENCY_KEY.search(request.headers):
+        return request
+    return replace(request, headers=_IDEMPOTENCY_KEY.sub(b"", request.headers))
+
+
+def _reserve(in_flight: CallsInFlight, request: Request, copies: int) -> bool:
     """False if there is no room for them all. Each gives its part back when it ends."""
     mirrors = in_flight.mirrors + copies
     size = in_flight.mirror_bytes + copies * len(request.body)
     if request.upload or mirrors > limits.MIRRORS or size > limits.MIRROR_BYTES:
+        return False
+    if not in_flight.has_room_for_mirrors(copies):
         return False
     in_flight.mirrors = mirrors
     in_flight.mirror_bytes = size
     return True
 
 
+def _release(in_flight: CallsInFlight, request: Request, copies: int) -> None:
+    in_flight.mirrors -= copies
+    in_flight.mirror_bytes -= copies * len(request.body)
+
+
 class MirrorCall(BackendCall):
     """It outlives the live call, or a slow candidate would never be seen to be slow. It does so
     within bounds, or a hung one would be evidence only after its whole timeout."""
 
+    expendable: ClassVar[bool] = True
     live: BackendCall | None = None
 
     def check(self, now: float) -> None:
@@ -52,8 +159,7 @@ class MirrorCall(BackendCall):
         BackendCall.refuse(self, error)
 
     def conclude(self) -> None:
-        self.in_flight.mirrors -= 1
-        self.in_flight.mirror_bytes -= len(self.request.body)
+        _release(self.in_flight, self.request, 1)
 
 
 class _PendingMerge(Struct):
@@ -65,7 +171,7 @@ class _PendingMerge(Struct):
     """Stable's body so far, in both forms."""
 
 
-class InterleavedCall(LiveCall):
+class InterleavedCall(SeekingCall):
     """A live call whose response waits, briefly, to be merged with the candidate's."""
 
     pending: _PendingMerge | None = None
@@ -85,7 +191,7 @@ class InterleavedCall(LiveCall):
 
     def pass_on(self, response: Response | None, content: bytes, framed: bytes) -> None:
         if self.pending is None:
-            LiveCall.pass_on(self, response, content, framed)
+            SeekingCall.pass_on(self, response, content, framed)
             return
         self.pending.content += content
         self.pending.framed += framed
@@ -97,12 +203,12 @@ class InterleavedCall(LiveCall):
         pending = self.pending
         self.pending = None
         if pending and self.response:
-            LiveCall.pass_on(self, self.response, bytes(pending.content), bytes(pending.framed))
+            SeekingCall.pass_on(self, self.response, bytes(pending.content), bytes(pending.framed))
 
     def conclude(self) -> None:
         if self.pending is None or self.failure or self.abandoned:
             self._send_unmerged()
-            LiveCall.conclude(self)
+            SeekingCall.conclude(self)
         elif self.pending.mirror.finished:
             self._merge()
         else:
@@ -117,21 +223,27 @@ class InterleavedCall(LiveCall):
             self._merge()
 
     def _merge(self) -> None:
-        pending, response = self.pending, self.response
+        pending = self.pending
         self.timer = None
+        if not (pending and pending.mirror.finished):
+            self._send_merged(None)
+            return
+        stable, candidate = self.raw_response(), pending.mirror.raw_response()
+        cost = sum(cost_of(each.body, each.content_encoding) for each in (stable, candidate))
+        work = partial(merge_rankings, pending.stage, stable, candidate, self.request.id.decode())
+        work_on(cost, work, self._send_merged)
+
+    def _send_merged(self, merged: MergedRanking | HttpError | None) -> None:
+        pending, response = self.pending, self.response
         if self.client.call is not self or not (pending and response):
             self.pending = None
             return
-        merged = None
-        if pending.mirror.finished:
-            stable, candidate = self.raw_response(), pending.mirror.raw_response()
-            merged = merge_rankings(pending.stage, stable, candidate, self.request.id.decode())
-        if merged:
+        if isinstance(merged, MergedRanking):
             self.pending = None
             headers = without_headers(response.headers, BODY_HEADERS)
             response = replace(response, headers=headers, length=len(merged.body))
-            LiveCall.pass_on(self, response, merged.body, merged.body)
+            SeekingCall.pass_on(self, response, merged.body, merged.body)
             pending.on_merged(merged.teams)
         else:
             self._send_unmerged()
-        LiveCall.conclude(self)
+        SeekingCall.conclude(self)

@@ -1,18 +1,19 @@
 """A routing, made ready for each request: its unit, the unit's arm, and the arm's backend."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from hashlib import sha256
 from urllib.parse import unquote_to_bytes
 
-from rampgate.responses.json_documents import Unreadable, find, parse_json
 from rampgate.responses.matching import RequestMatcher
-from rampgate.router.backends import BackendTarget, Origin, RoutingContext
+from rampgate.router.backends import BackendTarget, RoutingContext
 from rampgate.router.counters import Role, WorkerCounters
-from rampgate.router.exchange import HttpError, Request, header_pattern, json_text
+from rampgate.router.exchange import Request, header_pattern
+from rampgate.router.origins import Origin
 from rampgate.router.settings import RouterSettings
-from rampgate.routing import Routing, bucket, unit_key, unit_text
+from rampgate.routing import Routing, bucket, holders_of, unit_key
+from rampgate.spec.backend import Tls
 from rampgate.spec.base import Empty, digest
 from rampgate.spec.policy import Unit
 from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Version
@@ -20,13 +21,50 @@ from rampgate.spec.state import CANDIDATE, CONTROL, UNENROLLED, Version
 _REMEMBERED_UNITS = 2**17
 _LONGEST_REMEMBERED = 64
 
+Origins = dict[tuple[str, Tls | None], Origin]
+"""By address and TLS settings, since a connection serves only those that it was opened with."""
+
+
+class Holders:
+    """The versions that may hold what a request names, in the order in which they are asked."""
+
+    def __init__(
+        self,
+        routing: Routing,
+        versions: list[Version],
+        new_target: Callable[[Version, Role], BackendTarget],
+        matched: bool,
+    ) -> None:
+        """Only a `matched` request is rewritten."""
+        self._new_target = new_target
+        arms = routing.run.arms if routing.run else ()
+        self._current = [version.backend for version in (routing.stable, *arms)]
+        self._roles: list[tuple[Version, Role]] = []
+        for version in versions:
+            if version is routing.state.passthrough or not matched:
+                self._roles.append((version, "unmatched"))
+            else:
+                self._roles.append((version, "candidate" if version in arms[1:] else "stable"))
+
+    def besides(self, asked: BackendTarget) -> Iterator[BackendTarget]:
+        """Each is made when it is needed, so an old version's missing Secret troubles no run."""
+        for version, role in self._roles:
+            if version.backend != asked.backend:
+                target = self._new_target(version, role)
+                if not target.problem:
+                    yield target
+
+    def is_retired(self, target: BackendTarget) -> bool:
+        """Whether it is neither stable nor in the run, so that it may be gone for good."""
+        return target.backend not in self._current
+
 
 class RoutingTable:
     def __init__(
         self,
         routing: Routing,
         settings: RouterSettings,
-        origins: dict[str, Origin],
+        origins: Origins,
         counters: WorkerCounters,
     ) -> None:
         """`origins` are those of the table before, whose connections are taken over."""
@@ -36,23 +74,37 @@ class RoutingTable:
         self.routing = routing
         self.revision = routing.revision
         self.mark = digest([*settings.key, state.key])[:12].encode()
-        self.matches = RequestMatcher(plan.match, plan.protocol).matches
+        arms = run.arms if run else ()
+        keeps_embeddings = not routing.stable.skips_embeddings
+        matcher = RequestMatcher(plan.match, plan.protocol, keeps_embeddings)
+        self.matches = matcher.matches
+        self.matches_model = matcher.matches_model
+        self.takes_part: Callable[[bytes, bytes], bool] | None = None
+        """Set where stable keeps a wider match than the run has."""
+        if keeps_embeddings and plan.protocol == "openai" and any(v.skips_embeddings for v in arms):
+            self.takes_part = RequestMatcher(plan.match, plan.protocol, embeddings=False).matches
         self.read_unit = _unit_reader(unit)
+        self.unit_path = unit.json_path
         self.interleave = run.current.interleave if run else None
         self.assigned: dict[bytes, tuple[int, int]] = {}
-        self.origins: dict[str, Origin] = {}
+        self.origins: Origins = {}
         self._targets: list[BackendTarget] = []
         namespace = settings.key.namespace
         context = RoutingContext(
             namespace, plan.protocol, self.mark, self.revision, settings.secrets, counters
         )
 
-        def target(version: Version, role: Role) -> BackendTarget:
+        def new_target(version: Version, role: Role) -> BackendTarget:
             if version.identity == routing.stable.identity:
                 version = routing.stable  # Its headers and timeout follow the spec.
-            url = version.backend.address(namespace)
-            origin = self.origins.setdefault(url, origins.get(url) or Origin(url))
-            self._targets.append(BackendTarget(version, role, origin, context))
+            key = version.backend.address(namespace), version.backend.tls
+            if key not in self.origins:
+                self.origins[key] = origins.get(key) or Origin(*key, settings.secrets)
+            origin = self.origins[key]
+            return BackendTarget(version, role, origin, context)
+
+        def target(version: Version, role: Role) -> BackendTarget:
+            self._targets.append(new_target(version, role))
             return self._targets[-1]
 
         self.stable = target(routing.stable, "stable")
@@ -60,24 +112,36 @@ class RoutingTable:
         self.preview = target(run.candidate, "preview") if run else None
         self.serving = {UNENROLLED: self.stable}
         """By arm: who serves it in a split."""
+        self.unpatched = {UNENROLLED: self.unmatched}
+        """By arm: the same, for a request that is not to be rewritten."""
         self.shadows: list[BackendTarget] = []
         """By arm: for calls whose responses no user sees."""
-        for arm, version in enumerate(run.arms if run else ()):
+        for arm, version in enumerate(arms):
             self.shadows.append(target(version, "stable-shadow" if arm == CONTROL else "shadow"))
             self.serving[arm] = target(version, "stable" if arm == CONTROL else "candidate")
+            self.unpatched[arm] = target(version, "unmatched")
             if version.identity != routing.stable.identity:
                 self.serving[arm].fallback = self.stable
+                self.unpatched[arm].fallback = self.unmatched
         self.mirrored = [self.shadows[CANDIDATE], self.shadows[CONTROL]] if run else []
         """Who gets a copy of a shadowed request: the candidate, then stable for a noise floor."""
 
-        backends = [version.backend for version in run.arms] if run else []
-        patches = [(backend.body or None, backend.system_prompt) for backend in backends]
+        self.holders = self.unmatched_holders = None
+        if len(holders := holders_of(routing)) > 1:
+            self.holders = Holders(routing, holders, new_target, matched=True)
+            self.unmatched_holders = Holders(routing, holders, new_target, matched=False)
+
+        patches = [version.backend.patch for version in arms]
         self.patches_differ = any(patch != patches[0] for patch in patches)
         """Whether a request that cannot be rewritten would miss what is being compared."""
         self._splits = routing.allocation is not None and routing.allocation.mode == "split"
         live = self.serving.values() if self._splits else [self.stable]
-        self.needs_body = any(each.rewrites for each in live) or bool(unit.json_path)
-        """Whether a matched request can be sent on only once it is whole."""
+        self.reads_body = bool(
+            unit.json_path or plan.match.models or (self._splits and self.patches_differ)
+        )
+        """Whether a matched request is routed, or counted, by what its body says."""
+        self.needs_body = self.reads_body or any(each.rewrites for each in live)
+        """Whether it can be sent on only once it is whole."""
         self.refresh()
 
     def refresh(self) -> None:
@@ -106,7 +170,8 @@ class RoutingTable:
 
 
 def _unit_reader(unit: Unit) -> Callable[[Request], bytes | None]:
-    """It gives None, or nothing, for a request that has no id. Of several it gives the first."""
+    """It gives None, or nothing, for a request that has no id outside its body. Of several it
+    gives the first."""
     if unit.header:
         search = header_pattern(unit.header).search
         return lambda request: found[1].strip() if (found := search(request.headers)) else None
@@ -116,7 +181,7 @@ def _unit_reader(unit: Unit) -> Callable[[Request], bytes | None]:
     if unit.query:
         return partial(_from_query, unit.query.encode())
     if unit.json_path:
-        return partial(_from_body, unit.json_path)
+        return lambda request: None
     return lambda request: request.id
 
 
@@ -131,11 +196,3 @@ def _from_query(name: bytes, request: Request) -> bytes | None:
         if unquote_to_bytes(key) == name:
             return unquote_to_bytes(value).strip()
     return None
-
-
-def _from_body(path: str, request: Request) -> bytes | None:
-    try:
-        found = find(path, parse_json(json_text(request)))
-    except (Unreadable, HttpError):
-        return None
-    return unit_text(found[0]) if found else None
