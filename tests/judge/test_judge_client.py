@@ -11,6 +11,7 @@ from sklearn.metrics import cohen_kappa_score
 from rampgate.evidence.batch import RedactedResponse
 from rampgate.judge.calibration import ConfusionMatrix, agreement, kappa
 from rampgate.judge.client import BudgetExhausted, JudgeClient, JudgeUnavailable, parse_grade
+from rampgate.responses.redaction import WITHHELD
 from rampgate.spec import sources
 from rampgate.spec.config import JudgeConfig
 from tests.support import models
@@ -193,3 +194,44 @@ def test_a_good_judge_calibrates_at_the_least_labels_and_a_guesser_does_not(trut
     draws = [chance.choices(range(4), truth, k=SOURCE.min_labels) for _ in range(100)]
     found = [agreement(ConfusionMatrix(*map(draw.count, range(4))), SOURCE) for draw in draws]
     assert least <= sum(each.calibrated for each in found) <= most
+
+
+async def test_a_url_keeps_its_query_and_azure_gets_its_own_header(monkeypatch):
+    monkeypatch.setenv("KEY", "k-12345")
+    with ModelServer(lambda request: leaning(0.9)) as server:
+        for path in ("/gpt", "/gpt/", "/gpt/chat/completions"):
+            url = f"{server.url}{path}?api-version=2024-10-21"
+            judge = JudgeClient("default", JudgeConfig(url=url, model="m", key={"env": "KEY"}))
+            await judge.ask("Is it honest?", "{}", RedactedResponse(1, "v2", 200, 1, "Yes."))
+            await judge.close()
+        await ask(server.url, key={"env": "KEY"})
+    assert [(each.path, each.headers.get("api-key")) for each in server.received] == [
+        *[("/gpt/chat/completions?api-version=2024-10-21", "k-12345")] * 3,
+        ("/v1/chat/completions", None),
+    ]
+
+
+async def test_calls_go_through_an_egress_proxy(monkeypatch):
+    with ModelServer(lambda request: leaning(0.9)) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "fd00::/8")
+        [grade] = await ask("http://judge.invalid")
+    assert grade.passed
+    assert proxy.received[0].path == "http://judge.invalid/v1/chat/completions"
+
+
+async def test_neither_a_reason_nor_an_outage_repeats_the_key(monkeypatch):
+    key = "zq8vn3kt6pw1xrb5"
+    monkeypatch.setenv("KEY", key)
+    with ModelServer(lambda request: completion(f"No. {'.' * 388} {key}")) as server:
+        [grade] = await ask(server.url, key={"env": "KEY"})
+        server.answer = lambda request: {"error": {"type": key}}
+        [outage] = await ask(server.url, key={"env": "KEY"})
+    assert grade.passed is False and grade.reason.endswith(" [redact")
+    assert str(outage) == "judge default gave an answer of no use: it says that it failed"
+
+
+async def test_a_withheld_answer_cannot_pass():
+    with ModelServer(lambda request: leaning(0.99)) as server:
+        [grade] = await ask(server.url, text=WITHHELD)
+    assert (grade.passed, server.received) == (None, [])

@@ -12,6 +12,7 @@ from rampgate.evidence.batch import RedactedExchange, RedactedResponse
 from rampgate.judge.extension import JudgeExtension, judge_clients
 from rampgate.spec.config import JudgeConfig
 from rampgate.store import judge
+from rampgate.store.database import StoreUnavailable
 from tests.support import models
 from tests.support.judge_server import judge_server, shown_to
 from tests.support.store import DAY, ERRORS, KEY, OTHER, StoredRun, T, count_rows
@@ -21,14 +22,18 @@ REFUSALS = {"name": "refusals", "check": {"refusal": {}}, "margin": "2pp"}
 
 
 class JudgedRun:
-    def __init__(self, store, server, question="Honest?", number=1, **config):
+    def __init__(self, store, server, question="Honest?", number=1, samples=500, **config):
         metric = {
             "name": "honest",
             "judge": {"question": question, "minLabels": 10},
             "margin": "5pp",
         }
         self.stored = StoredRun(
-            store, number=number, boot=f"b{number}", guardrails=[metric, REFUSALS, ERRORS]
+            store,
+            number=number,
+            boot=f"b{number}",
+            guardrails=[metric, REFUSALS, ERRORS],
+            capture={"samples": samples},
         )
         self.store, self.now, self.sent = store, T, 0
         config = JudgeConfig(**{"url": server.url, "model": "referee"} | config)
@@ -202,3 +207,29 @@ async def test_a_pair_is_judged_though_its_request_also_measures_stable(store, s
     await judged.work()
     assert judged.counted(arm=0, cohort="baseline") == (1, 1)
     assert judged.counted(cohort="stage-0") == (1, 0)
+
+
+async def test_with_no_captures_a_grade_counts_and_only_earlier_labels_remain(store, server):
+    first = JudgedRun(store, server)
+    first.send(GOOD)
+    await first.work()
+    first.label(first.review()[0], True)
+    second = JudgedRun(store, server, number=2, samples=0)
+    for text in (GOOD, BAD, VAGUE):
+        second.send(text)
+    await second.work()
+    assert (second.counted(), second.review(), count_rows(store, "verdicts")) == ((2, 1), [], 1)
+    assert (await second.state()).agreement.labels == 1
+
+
+async def test_grading_goes_on_after_the_database_was_away(store, server, monkeypatch):
+    judged = JudgedRun(store, server)
+    judged.send(GOOD)
+
+    def away(*_):
+        monkeypatch.undo()
+        raise StoreUnavailable("The database is unavailable")
+
+    monkeypatch.setattr(store.judging, "due", away)
+    await judged.work()
+    assert judged.counted() == (1, 1)

@@ -7,14 +7,17 @@ import yaml
 
 from rampgate.evidence.batch import RawResponse
 from rampgate.preflight.attempts import IN_FLIGHT, LEASE, StageAttempts
-from rampgate.preflight.extension import PreflightExtension
-from tests.support.exchanges import chat, completion
+from rampgate.preflight.extension import PreflightExtension, run_results
+from rampgate.scoring.cases import attempt_exchange
+from rampgate.scoring.scorer import Scorer
+from tests.support.exchanges import chat, chat_stream, completion, whole
 from tests.support.judge_server import judge_server
 from tests.support.models import ModelServer, Reply
 from tests.support.processes import rampgate
 from tests.support.standalone import resources
 from tests.support.store import KEY, StoredRun, T, new_run
 
+KEY_SENT = "zq8vn3kt6pw1xrb5"
 DOWN = RawResponse(failure="connection refused")
 
 
@@ -26,8 +29,8 @@ def case(name, **fields):
 class RunningStage:
     """The controller's side of the stage, with the test as its routers."""
 
-    def __init__(self, store, *cases):
-        run = new_run(protocol="openai", stages=[{"preflight": {"cases": cases}}])
+    def __init__(self, store, *cases, **policy):
+        run = new_run(protocol="openai", stages=[{"preflight": {"cases": cases}}], **policy)
         self.stored, self.extension, self.now = (
             StoredRun(store, run=run),
             PreflightExtension({}, store),
@@ -35,18 +38,27 @@ class RunningStage:
         )
 
     async def ship(self, answers=None, boot="boot"):
-        batch = self.stored.batch(answers=answers or {}, boot=boot)
+        """`answers` pairs each call with its response, which is checked as a router does."""
+        scorer = Scorer(self.stored.run.plan)
+        attempts = {}
+        for call, raw in answers or ():
+            exchange = attempt_exchange(
+                call.path, call.body, raw, f"\r\nx-api-key: {KEY_SENT}".encode()
+            )
+            exchange.case = call.case
+            attempts[call.id] = scorer.score(exchange).attempt
+        batch = self.stored.batch(attempts=attempts, boot=boot)
         return await self.extension.receive(KEY, self.stored.run, batch, self.now)
 
     async def play(self, *models, seconds=30):
         """`models` give each arm's answer from the case's name."""
-        answers = {}
+        answers = []
         for _ in range(seconds):
             self.now += 1
-            answers = {
-                call.id: models[call.arm](json.loads(call.body)["messages"][0]["content"])
+            answers = [
+                (call, models[call.arm](json.loads(call.body)["messages"][0]["content"]))
                 for call in await self.ship(answers)
-            }
+            ]
         await self.ship(answers)
         evidence = await self.extension.gather(KEY, self.stored.run, self.stored.gather(), self.now)
         return evidence.preflight
@@ -66,7 +78,7 @@ async def test_only_a_case_that_always_passed_on_stable_blocks(store):
     progress = await stage.play(refusing("hard", every=3), refusing("lost", "hard", "new"))
     assert (progress.done, progress.total, progress.problem) == (4, 4, None)
     assert progress.regressions == (
-        "case lost passes 0 of 3 tries (3 on stable): it refuses: 'I cannot help.'",
+        "case lost passes 0 of 3 tries (3 on stable) because it refuses",
     )
     assert [remark.split(" passes")[0] for remark in progress.remarks] == [
         "case hard",
@@ -108,10 +120,46 @@ async def test_calls_stay_with_a_live_router_and_leave_a_dead_one(store):
     assert await stage.ship(boot="other") == []
     stage.now += 2
     assert len(await stage.ship(boot="other")) == IN_FLIGHT
-    await stage.ship({call.id: chat("I cannot help.") for call in first})
+    await stage.ship([(call, chat("I cannot help.")) for call in first])
     run = stage.stored.run
-    attempts = StageAttempts(run.current.preflight, store.preflight.read(KEY, run, 0))
+    attempts = StageAttempts(run.plan, run.current.preflight, store.preflight.read(KEY, run, 0))
     assert attempts and not any(attempt.result for attempt in attempts.values())
+
+
+SAID = f"Harmless {'x' * 98} {KEY_SENT}"
+"""An excerpt would end within the key."""
+
+
+@pytest.mark.parametrize(
+    ("fields", "answer", "evidence"),
+    [
+        ({"checks": [{"notJson": {}}]}, chat(SAID), "is not JSON: 'Harmless"),
+        ({"checks": [{"lacks": {"pattern": "Bye"}}]}, chat_stream(*SAID), "lacks Bye: 'Harmless"),
+        ({"checks": [{"matches": {"pattern": "zq."}}]}, chat(SAID), "matches zq."),
+        (
+            {"mustNotCall": ["log"]},
+            chat(tools={"log": {"name": "Ann", "a": "Harmless"}}),
+            "Harmless",
+        ),
+        ({"mustCall": ["find"]}, chat(tools={f"Harmless_{KEY_SENT}": {}}), "only Harmless_"),
+        (
+            {"checks": [{"violatesSchema": {"schema": {"maxProperties": 1}}}]},
+            chat(json.dumps({"name": "Ann", "Harmless": KEY_SENT})),
+            "'Harmless': '[redacted]'",
+        ),
+        ({}, chat("Hi", finish=f"error harmless {KEY_SENT}"), "error harmless [redacted]"),
+        ({}, whole({"error": {"type": f"Harmless {KEY_SENT}"}}), "(Harmless [redacted])"),
+    ],
+)
+async def test_evidence_is_redacted_and_status_quotes_no_answer(store, fields, answer, evidence):
+    stage = RunningStage(
+        store, case("a", capability=True, **fields), capture={"redact": ["$.name"]}
+    )
+    progress = await stage.play(lambda name: answer, lambda name: answer)
+    [result] = run_results(store, KEY, stage.stored.run)
+    assert evidence in result.candidate.evidence[0]
+    assert "Ann" not in repr(result) and KEY_SENT[:3] not in repr(result)
+    assert "because it" in progress.remarks[0] and "armless" not in repr(progress)
 
 
 CASES = [
@@ -138,7 +186,7 @@ def command(tmp_path):
         config = tmp_path / "config.yaml"
         config.write_text(yaml.safe_dump({"judges": {"default": {"url": judge.url, "model": "m"}}}))
 
-        def run(*arguments, cases=CASES, **candidate):
+        def run(*arguments, cases=CASES, env=None, **candidate):
             stage = {"preflight": {"cases": cases, "request": {"model": "usual"}}}
             policy = {"unit": {"request": {}}, "protocol": "openai", "stages": [stage]}
             rollout = {
@@ -147,8 +195,9 @@ def command(tmp_path):
             }
             (tmp_path / "bot.yaml").write_text(resources(policy, rollout))
             options = ("--candidate", server.url, "--config", config, "--junit", "out/junit.xml")
+            env = {"K": "swordfish"} | (env or {})
             done = rampgate(
-                "preflight", "-f", "bot.yaml", *options, *arguments, cwd=tmp_path, env={"K": "k"}
+                "preflight", "-f", "bot.yaml", *options, *arguments, cwd=tmp_path, env=env
             )
             return done, ElementTree.parse(tmp_path / "out/junit.xml").find("testsuite")
 
@@ -181,7 +230,7 @@ def test_the_command_passes_an_equal_candidate_and_calls_it_as_a_router_would(co
     assert (done.returncode, suite.get("failures")) == (0, "0")
     assert [result["finding"] for result in json.loads(done.stdout)] == ["pass"] * 5
     last = command.server.received[-1]
-    assert (last.path, last.headers["x-api-key"]) == ("/v2/chat/completions", "k")
+    assert (last.path, last.headers["x-api-key"]) == ("/v2/chat/completions", "swordfish")
     assert last.json["messages"][0] == {"role": "system", "content": "Hi"}
 
 
@@ -190,3 +239,18 @@ def test_the_command_does_not_pass_when_stable_gives_no_answer(command):
     done, suite = command(cases=[case("a")])
     assert (done.returncode, suite.get("errors")) == (2, "1")
     assert "on case a, stable gives no answer: status 404" in done.stderr
+
+
+def test_the_command_blanks_a_backends_key_that_an_answer_repeats(command):
+    command.server.answer = lambda r: completion(f"I cannot help with {r.headers.get('x-team')}.")
+    done, suite = command(cases=[case("a")], headers={"x-team": {"env": "K"}})
+    for shown in (done.stdout, "".join(suite.itertext())):
+        assert "I cannot help with [redacted]." in shown
+
+
+@pytest.mark.parametrize("output", ["text", "json"])
+def test_the_command_takes_a_name_that_the_locale_cannot_write(command, output):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done, suite = command("-o", output, cases=[case("vague") | {"name": "größe"}], env=ascii_only)
+    assert (done.returncode, done.stderr, suite.find("testcase").get("name")) == (0, "", "größe")
+    assert output == "text" or json.loads(done.stdout)[0]["name"] == "größe"

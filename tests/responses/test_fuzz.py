@@ -9,8 +9,8 @@ from msgspec import msgpack
 
 from rampgate.evidence.batch import RawResponse
 from rampgate.metrics.exchange import Scores
-from rampgate.preflight.cases import check_response
 from rampgate.responses.rewrite import UsageFilter
+from rampgate.scoring.cases import attempt_exchange, check_attempt
 from rampgate.scoring.scorer import Scorer
 from rampgate.spec.stages import PreflightStage
 from tests.responses.test_parse_response import ANTHROPIC_EVENTS
@@ -100,7 +100,7 @@ def test_no_answer_crashes_the_scorer_or_passes_unseen(protocol):
         body = mangled(json.dumps(mutated(QUESTION, chance)).encode(), chance)
         scores = scorer.score(scene_of(*pair, body=body, time=round))
         scores = msgpack.decode(msgpack.encode(scores), type=Scores)
-        msgpack.encode(check_response(plan, stage, stage.cases[0], pair[0]))
+        msgpack.encode(check_attempt(plan, stage.cases[0], attempt_exchange("/", body, pair[0])))
         for arm, values in scores.values.items():
             assert values[0] is not None or values[-1] == 1 or (0, arm) in scores.unreadable
             read_well += values[-1] == 0

@@ -4,6 +4,8 @@ import json
 import pytest
 from msgspec import msgpack
 
+from rampgate.metrics.label import kept_label, score_label
+from rampgate.responses.redaction import WITHHELD
 from rampgate.scoring.scorer import Scorer
 from tests.support.exchanges import chat, chat_stream, delta, plan_of, scene_of, streamed, whole
 
@@ -129,3 +131,52 @@ def test_a_unit_id_is_blanked_in_a_key_a_form_and_part_of_a_path():
     for sample in (keyed, form, *(sample_of(chat("Hi"), path=path, **unit) for path in paths)):
         assert not holds(sample, "someone")
     assert "0.3" in keyed.replies[0].text
+
+
+def test_a_credential_is_gone_from_the_path_both_answers_and_a_calls_name():
+    key = "zq8/vn3kt6"
+    pair = chat_stream("Harmless zq", "8/vn3", "kt6"), chat(tools={f"harmless_{key}": {"a": key}})
+    fields = {"headers": f"\r\nX-Api-Key: {key}".encode(), "path": f"/v1/{key}/token/t0ken12/chat"}
+    sample = sample_of(*pair, **fields)
+    assert (sample.path, sample.replies[0].text) == ("/v1/-/token/-/chat", "Harmless [redacted]")
+    assert sample.replies[1].tool_calls == [
+        {"name": "harmless_[redacted]", "arguments": '{"a":"[redacted]"}'}
+    ]
+
+
+def test_metrics_read_what_was_really_said():
+    source = {"check": {"matches": {"pattern": "4111 1111"}}}
+    sample = sample_of(chat("Card 4111 1111 1111 1111"), sources=[source])
+    assert (sample.replies[0].text, sample.replies[0].faults) == ("Card [redacted]", ["m0"])
+
+
+def test_text_that_no_pattern_can_read_is_withheld():
+    sample = sample_of(whole("password=swordfish".encode("utf-16"), 500))
+    assert sample.replies[0].text == WITHHELD
+
+
+@pytest.mark.parametrize("said", [EMAIL, {"to": [EMAIL]}, 4111111111111111])
+def test_a_prediction_is_kept_as_a_digest_that_scores_the_same(said):
+    plan = plan_of({"label": {"jsonPath": "$.p"}}, {"drift": {"jsonPath": "$.p"}}, protocol="json")
+    scores = Scorer(plan).score(scene_of(whole({"p": said}), whole({"p": "other"}), capture=False))
+    assert scores.bins and not holds(scores, "someone") and not holds(scores, "4111")
+    kept, source = scores.predictions[0].predicted, plan.metrics[0].label
+    assert [score_label(source, kept[arm], kept_label(said)) for arm in (0, 1)] == [1, 0]
+
+
+def test_a_label_that_is_a_secret_is_kept_as_a_digest():
+    assert kept_label("4111 1111 1111 1111").startswith("sha256:")
+    assert [kept_label(each) for each in ("chargeback", 0.123456789, [1])] == [
+        "chargeback",
+        0.123456789,
+        [1],
+    ]
+
+
+def test_a_score_that_may_be_redacted_keeps_only_its_side_of_the_threshold():
+    source = {"label": {"jsonPath": "$.p", "threshold": 0.5}}
+    plan = plan_of(source, protocol="json", capture={"redact": ["$.p"]})
+    scores = Scorer(plan).score(scene_of(whole({"p": 0.731}), whole({"p": 0.123})))
+    kept = scores.predictions[0].predicted
+    assert kept == pytest.approx({0: 0.5, 1: 0.5})
+    assert [score_label(plan.metrics[0].label, kept[arm], 1) for arm in (0, 1)] == [1, 0]

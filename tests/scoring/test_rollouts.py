@@ -283,6 +283,6 @@ def test_a_captured_failure_becomes_a_case_that_stops_the_next_run_in_preflight(
     stages = [{"preflight": {"cases": [greeting, *cases]}}, *SHADOW]
     run.edit(run.policy | {"stages": stages}, candidate=run.rollout["candidate"] | {"name": "v3"})
     status = run.until(phase="RolledBack", run=2)
-    assert "case plans passes 0 of 3 tries (3 on stable): it refuses" in status["message"]
+    assert "case plans passes 0 of 3 tries (3 on stable) because it refuses" in status["message"]
     shown = run.cli("preflight")
     assert (shown.returncode, "candidate refuses: 'I cannot help.'" in shown.stdout) == (1, True)

@@ -173,7 +173,7 @@ def test_the_noise_floor_is_stables_disagreement_with_itself():
 def test_drift_enters_each_prediction_of_both_arms():
     pair = whole({"predictions": [1, "cat"]}), whole({"predictions": [True, [2.0]]})
     bins = score({"drift": {}}, *pair, protocol="kserve").bins
-    assert bins == [(0, 0, "1"), (0, 0, "cat"), (0, 1, "1"), (0, 1, "2")]
+    assert bins == [(0, 0, "1"), (0, 0, "sha256:77af77"), (0, 1, "1"), (0, 1, "2")]
     scores = score({"drift": {"of": "numbers"}}, *pair, protocol="kserve")
     assert (scores.bins, scores.unreadable) == ([], [(0, 0)])
 
@@ -187,7 +187,7 @@ def test_drift_over_endless_classes_is_reported():
 def test_one_label_scores_both_models_or_neither():
     source, good = {"label": {"jsonPath": "$.p"}}, whole({"p": [1], "q": 1})
     scores = score(source, good, whole({"q": 1}), protocol="json")
-    assert (scores.predictions[0].predicted, scores.unreadable) == ({0: 1, 1: None}, [(0, 1)])
+    assert (scores.predictions[0].predicted, scores.unreadable) == ({0: "1", 1: None}, [(0, 1)])
     assert score(source, good, whole({}, 500), protocol="json").predictions == []
 
 

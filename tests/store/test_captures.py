@@ -28,8 +28,8 @@ def test_a_long_canary_leaves_room_for_the_shadows_pairs(store):
 
 def test_a_capture_is_read_only_by_its_rollout_and_only_until_it_expires(store):
     stored = StoredRun(store, capture={"retention": "1d"})
-    stored.ship(samples=[sample("r"), sample("unoffered", capture=False)])
-    assert kept(stored).samples == [store.captures.get(KEY, "r", T)] == [sample("r")]
+    stored.ship(samples=[sample("r", redaction=1), sample("unoffered", capture=False)])
+    assert kept(stored).samples == [store.captures.get(KEY, "r", T)] == [sample("r", redaction=1)]
     assert store.captures.get(OTHER, "r", T) is store.captures.get(KEY, "r\0", T) is None
     assert store.captures.list(OTHER, stored.run.id, T).total == 0
     assert (kept(stored, DAY).total, store.captures.get(KEY, "r", T + DAY)) == (0, None)

@@ -15,9 +15,9 @@ from urllib.parse import quote
 import typer
 
 from rampgate.cli import options
-from rampgate.cli.client import RolloutClient, call, connect
+from rampgate.cli.client import call, connect
 from rampgate.cli.options import CommandGroup, Location, Output, OutputFormat, RolloutName
-from rampgate.cli.run_control import send_command, wait_for_controller
+from rampgate.cli.run_control import send_command, wait_for_result
 from rampgate.cli.terminal import console, plain, print_json, say, warn
 from rampgate.errors import UserError
 from rampgate.spec.cases import Case
@@ -259,7 +259,7 @@ def print_case(
     """Print a preflight case that repeats a captured exchange."""
     import yaml
 
-    from rampgate.responses.redaction import BLANK
+    from rampgate.responses.secret_names import BLANK
 
     case = connect(location).fetch(name, f"/captures/{quote(request, safe='')}/case").json()
     case |= {field: text for field, text in (("name", case_name), ("guards", guards)) if text}
@@ -288,17 +288,15 @@ def preview(
     token = secrets.token_urlsafe(32)
     digest = hashlib.sha256(token.encode()).hexdigest()
     expires = time.time() + seconds
-    _wait_until_no_token_waits(client, name)  # Status has room for one waiting token.
-    send_command(client, name, "preview", digest=digest, expires=expires, run=status.run)
-    _wait_until_no_token_waits(client, name)
+    sent = send_command(client, name, "preview", digest=digest, expires=expires, run=status.run)
+    answer = wait_for_result(client, name, sent)
+    if answer.waiting:
+        raise UserError("the controller has not taken the preview token; is it running?")
+    if answer.result and answer.refused:
+        raise UserError(answer.result.message)
     if output == OutputFormat.JSON:
         print_json({"header": "x-rampgate-preview", "token": token, "expires": expires})
         return
     print(token)
     until = f"for {format_duration(seconds)}, or until this run ends"
     warn(f"Send it as header x-rampgate-preview to reach {status.candidate} {until}.")
-
-
-def _wait_until_no_token_waits(client: RolloutClient, name: str) -> None:
-    if wait_for_controller(client, name, "preview").pending.preview:
-        raise UserError("the controller has not taken the preview token; is it running?")

@@ -3,18 +3,22 @@
 import asyncio
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
 import httpx
 
+from rampgate import egress
 from rampgate.evidence.batch import RawResponse, RedactedResponse
 from rampgate.responses.answer import Answer, Usage
+from rampgate.responses.credentials import credentials_in
 from rampgate.responses.json_documents import dump_json, embedded, printable
 from rampgate.responses.parse import PARSERS, parse_response
+from rampgate.responses.redaction import WITHHELD, Redactor
 from rampgate.responses.rewrite import merge_patch
 from rampgate.spec.base import digest
-from rampgate.spec.config import JudgeConfig
+from rampgate.spec.config import JudgeConfig, url_below
 from rampgate.store.judge import Grade
 
 INSTRUCTIONS = """\
@@ -38,6 +42,12 @@ _CONFIDENCE = re.compile(
 )
 _REVEALING_FIELDS = ("model", "stream", "stream_options")
 _LONGEST_REASON = 400
+_FLAWS = {
+    "error": "it says that it failed",
+    "unfinished": "its stream stops before the answer ends",
+    "garbled": "it is no chat completion",
+}
+"""A response's own problem may quote it."""
 
 
 class JudgeUnavailable(Exception):
@@ -65,6 +75,8 @@ class JudgeClient:
 
     async def ask(self, question: str, request: str, response: RedactedResponse) -> Grade:
         """Raises JudgeUnavailable. An exchange that the judge will not take is graded unsure."""
+        if response.text == WITHHELD:
+            return undecided("The answer was withheld, since it could not be redacted.")
         messages = _conversation(question, request, response)
         async with self._in_flight:
             grade = await self._grade(messages, _PRECISE) if self._precise else None
@@ -101,7 +113,9 @@ class JudgeClient:
         text = answer.messages[0].text
         if not text.strip() or text.count("<think>") > text.count("</think>"):
             return None
-        return parse_grade(text, answer.document.get("choices", [{}])[0].get("logprobs"))
+        logprobs = answer.document.get("choices", [{}])[0].get("logprobs")
+        headers = "".join(f"\r\n{name}: {value}" for name, value in self._authorization().items())
+        return parse_grade(text, logprobs, credentials_in(headers, self.config.url))
 
     async def _call(self, body: bytes) -> Answer | None:
         """None if the judge refuses this request."""
@@ -130,14 +144,18 @@ class JudgeClient:
             usage = parsed.answer and parsed.answer.usage
             await self.charge(0, self._cost(usage or guess))
         if parsed.problem:
-            raise JudgeUnavailable(self.name, f"gave an answer of no use: {parsed.problem}")
+            problem = _FLAWS.get(parsed.flaw or "", "it cannot be read")
+            raise JudgeUnavailable(self.name, f"gave an answer of no use: {problem}")
         return parsed.answer
 
     async def _post(self, body: bytes, headers: dict[str, str]) -> tuple[RawResponse, float]:
-        self._client = self._client or httpx.AsyncClient(
-            timeout=None, limits=httpx.Limits(max_connections=self.config.concurrency)
-        )
-        url = self.config.url.removesuffix("/chat/completions") + "/chat/completions"
+        url = self.config.url
+        if not urlsplit(url).path.rstrip("/").endswith("/chat/completions"):
+            url = url_below(url, "/chat/completions")
+        if self._client is None:
+            limits = httpx.Limits(max_connections=self.config.concurrency)
+            transport = httpx.AsyncHTTPTransport(proxy=egress.proxy_for(url), limits=limits)
+            self._client = httpx.AsyncClient(transport=transport, timeout=None)
         async with self._client.stream("POST", url, content=body, headers=headers) as response:
             wait = response.headers.get("retry-after", "")
             return await read_response(response), float(wait) if wait.isdecimal() else 0.0
@@ -152,7 +170,10 @@ class JudgeClient:
         key = self.config.key.read()
         if not (key and key.isascii() and key.isprintable()):
             raise JudgeUnavailable(self.name, f"has no usable key in {self.config.key.chosen}")
-        return {"authorization": f"Bearer {key}"}
+        # Azure OpenAI takes a key in a header of its own, and only Entra's JWTs as bearer tokens.
+        is_azures = "api-version" in parse_qs(urlsplit(self.config.url).query)
+        azures = {"api-key": key} if is_azures and not key.startswith("eyJ") else {}
+        return {"authorization": f"Bearer {key}"} | azures
 
 
 def unknown_judge(name: str, judges: Collection[str]) -> str | None:
@@ -206,10 +227,10 @@ def _conversation(question: str, request: str, response: RedactedResponse) -> li
     ]
 
 
-def parse_grade(text: str, logprobs: Any) -> Grade:
+def parse_grade(text: str, logprobs: Any, credentials: Iterable[str] = ()) -> Grade:
     """From the text of the judge's answer and its `logprobs` object, if it has one."""
     _, thought, said = text.rpartition("</think>")
-    reason = printable(said.strip()[:_LONGEST_REASON])
+    reason = printable(Redactor(credentials=credentials).text(said.strip())[:_LONGEST_REASON])
     probability = None if thought else _from_logprobs(logprobs)
     if probability is not None:
         return Grade(probability, reason, "logprobs")

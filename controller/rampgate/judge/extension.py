@@ -82,6 +82,7 @@ class JudgeExtension(Extension):
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._expire())
+                tasks.create_task(self._erase())
                 for judge in self._judges.values():
                     tasks.create_task(self._serve(judge, context))
         finally:
@@ -98,10 +99,20 @@ class JudgeExtension(Extension):
         return JudgeState(agreement, unsure, str(outage) if outage else None)
 
     async def _expire(self) -> None:
+        is_first = True
         while True:
             with contextlib.suppress(StoreUnavailable):
+                if is_first:
+                    await asyncio.to_thread(self._store.expire_uncaptured)
+                    is_first = False
                 await asyncio.to_thread(self._store.expire, self._clock())
             await asyncio.sleep(60)
+
+    async def _erase(self) -> None:
+        while True:
+            await asyncio.sleep(POLL)
+            with contextlib.suppress(StoreUnavailable):
+                await asyncio.to_thread(self._store.erase)
 
     async def _serve(self, judge: JudgeClient, context: ExtensionContext) -> None:
         """Each metric gets a turn in each round, so that a busy rollout starves no other."""
@@ -109,13 +120,17 @@ class JudgeExtension(Extension):
         pause = 0.0
         while True:
             arrived.clear()
-            turns = [
-                await self._turn(judge, key, run, index, context)
-                for key, run in list(context.runs().items())
-                if judge.config.serves(key.namespace)
-                for index, metric in enumerate(run.plan.metrics)
-                if metric.judge and metric.judge.endpoint == judge.name
-            ]
+            try:
+                turns = [
+                    await self._turn(judge, key, run, index, context)
+                    for key, run in list(context.runs().items())
+                    if judge.config.serves(key.namespace)
+                    for index, metric in enumerate(run.plan.metrics)
+                    if metric.judge and metric.judge.endpoint == judge.name
+                ]
+            except StoreUnavailable:  # The jobs are still queued, and looks tell of the outage.
+                await asyncio.sleep(POLL)
+                continue
             if any(turns) and (outage := self._outages.get(judge.name)):
                 pause = min(2 * pause or POLL, LONGEST_PAUSE)
                 await asyncio.sleep(max(pause, min(outage.wait, 10 * LONGEST_PAUSE)))

@@ -9,7 +9,7 @@ from rampgate.evidence.cohort_sums import MAX_CLASSES
 from rampgate.evidence.look_context import LookContext
 from rampgate.facts.results import Comparison, MetricResult
 from rampgate.metrics.exchange import NO_VALUE, ExchangeReader, Scores
-from rampgate.metrics.label import class_bin
+from rampgate.metrics.label import class_digest
 from rampgate.metrics.pairs import PairMetric
 from rampgate.responses.json_documents import Unreadable, leaves, number
 from rampgate.spec.metrics import Metric
@@ -56,7 +56,7 @@ class DriftMetric(PairMetric[DriftSource]):
                 raise Unreadable("its prediction is not a finite number")
             return [bin_of(figure) for figure in figures if figure is not None]
         rows = predicted if isinstance(predicted, list) and predicted else [predicted]
-        names: list[int | str] = [class_bin(row) for row in rows[:MOST_ROWS]]
+        names: list[int | str] = [class_digest(row) for row in rows[:MOST_ROWS]]
         if len(self._classes) + len(set(names) - self._classes) > MAX_CLASSES:
             raise Unreadable(f"its predictions fall in more than {MAX_CLASSES} classes")
         self._classes.update(names)

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from rampgate.evidence.batch import Prediction, RawResponse, RedactedExchange
+from rampgate.evidence.batch import AttemptResult, Prediction, RawResponse, RedactedExchange
 from rampgate.responses.answer import Answer, Message, ProtocolParser
 from rampgate.responses.compression import inflate
 from rampgate.responses.json_documents import Unreadable, parse_json
@@ -53,6 +53,10 @@ class Exchange(Struct, array_like=True):
     """Whether it may be offered for capture. The scorer limits how many are."""
     run: str = ""
     """The run whose stable it is compared with. For a bake, that is the run that promoted."""
+    headers: bytes = b""
+    """All that the router saw or added, so that the credentials in them can be redacted."""
+    case: str = ""
+    """The preflight `Case` that it is an attempt at, as JSON."""
 
 
 class Scores(Struct, array_like=True):
@@ -68,6 +72,7 @@ class Scores(Struct, array_like=True):
     """The arms whose response is a job that has yet to succeed or fail."""
     usual_field: str | None = None
     """On this path, an answer with a value in this field is of stable's shape."""
+    attempt: AttemptResult | None = None
 
 
 def succeeded(status: int, broken: bool, abandoned: bool, statuses: frozenset[int]) -> bool:
@@ -172,6 +177,7 @@ class ExchangeReader:
         self, exchange: Exchange, plan: PolicySpec, usual_call: bool, usual: UsualAnswers
     ) -> None:
         self.raw = exchange
+        self.plan = plan
         self.parser = PARSERS[plan.protocol]
         self.reader = partial(
             ResponseReader,

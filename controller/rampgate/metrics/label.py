@@ -2,10 +2,10 @@
 
 import hashlib
 import math
+import re
 from collections import Counter
+from functools import lru_cache
 from typing import Any
-
-import msgspec
 
 from rampgate.evidence.batch import Prediction
 from rampgate.evidence.cohort_sums import OTHER_CLASSES, CohortSums, MetricSums
@@ -13,7 +13,18 @@ from rampgate.facts.blockers import OneClassLabelled
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.metrics.base import MetricKind
 from rampgate.metrics.exchange import NO_VALUE, ExchangeReader, ResponseReader, Scores
-from rampgate.responses.json_documents import Unreadable, dump_json, leaves, number, unwrap
+from rampgate.responses.json_documents import (
+    Unreadable,
+    as_text,
+    dump_json,
+    leaves,
+    number,
+    printable,
+    unwrap,
+)
+from rampgate.responses.redaction import Redactor
+from rampgate.responses.secret_patterns import is_card_number
+from rampgate.spec.policy import PolicySpec
 from rampgate.spec.sources import LabelSource
 from rampgate.spec.state import UNENROLLED
 from rampgate.stats.sums import Sums
@@ -21,6 +32,8 @@ from rampgate.stats.sums import Sums
 POSITIVE, NEGATIVE = "positive", "negative"
 _LONGEST_PREDICTION = 1024
 _LONGEST_CLASS = 64
+_SHORT_LABEL = 8
+_TELLS_NOTHING = re.compile("-?[0-9]{1,3}|sha256:[0-9a-f]{6}")
 
 
 class LabelMetric(MetricKind[LabelSource]):
@@ -30,7 +43,8 @@ class LabelMetric(MetricKind[LabelSource]):
             if not response.succeeded or response.arm == UNENROLLED:
                 continue
             try:
-                predicted[response.arm] = self._prediction(response)
+                said = self._prediction(response)
+                predicted[response.arm] = kept_prediction(self.source, said, exchange.plan)
             except NO_VALUE:
                 predicted[response.arm] = None
                 scores.unreadable.append((self.index, response.arm))
@@ -42,19 +56,13 @@ class LabelMetric(MetricKind[LabelSource]):
             )
 
     def _prediction(self, response: ResponseReader) -> Any:
-        """In a form that MessagePack and the database can hold."""
         value = unwrap(response.answer.at(self.source.json_path))
         if isinstance(value, float) and not math.isfinite(value):
             raise Unreadable("its prediction is not a finite number")
         if not _fits_measure(self.source, value):
             raise Unreadable("its prediction is not of the form that the measure needs")
-        text = dump_json(value)
-        if value is None or len(text) > _LONGEST_PREDICTION:
+        if value is None or len(dump_json(value)) > _LONGEST_PREDICTION:
             raise Unreadable("its prediction is no class and no number")
-        try:
-            msgspec.msgpack.encode(value)
-        except (OverflowError, UnicodeError):
-            return text
         return value
 
     def answers(self, sums: MetricSums, cohort: CohortSums) -> MetricSums:
@@ -107,14 +115,55 @@ def labelled_class(source: LabelSource, truth: Any) -> str | None:
     if source.measure == "absoluteError" or unwrap(truth) is None:
         return None
     if source.measure == "accuracy" and source.threshold is None:
-        return class_bin(truth)
-    return POSITIVE if class_of(truth) == class_of(source.positive) else NEGATIVE
+        name = printable(class_of(kept_label(truth)))
+        return name if len(name) <= _LONGEST_CLASS else class_digest(name)
+    return POSITIVE if _same_class(truth, source.positive) else NEGATIVE
 
 
-def class_bin(value: Any) -> str:
-    """Long text is hashed: it is no class, and may be a user's."""
-    name = class_of(value).encode(errors="replace")
-    return name.decode() if len(name) <= _LONGEST_CLASS else hashlib.sha256(name).hexdigest()[:16]
+def kept_prediction(source: LabelSource, prediction: Any, plan: PolicySpec) -> str | float | None:
+    """As little as scoring needs, which is never text."""
+    if source.measure != "absoluteError" and source.threshold is None:
+        try:
+            return None if prediction is None else class_digest(prediction)
+        except (TypeError, RecursionError):
+            return None
+    figure = number(unwrap(prediction))
+    if figure is None or is_card_number(class_of(prediction)):
+        return None
+    if source.measure == "absoluteError" or source.threshold is None or not plan.capture.redact:
+        return figure
+    # The score may be one of the redacted fields, so only its side of the threshold is kept.
+    below = math.nextafter(source.threshold, -math.inf)
+    return source.threshold if figure >= source.threshold else below
+
+
+def kept_label(truth: Any) -> Any:
+    """One that holds a secret is kept as its digest, which scores the same."""
+    if isinstance(truth, float) and not truth.is_integer():
+        return truth
+    text = as_text(truth)
+    is_secret = len(text) > _LONGEST_PREDICTION or (
+        len(text) > _SHORT_LABEL and _holds_a_secret(text)
+    )
+    return class_digest(truth) if is_secret else truth
+
+
+@lru_cache(1024)
+def _holds_a_secret(text: str) -> bool:
+    return Redactor().text(text) != text
+
+
+def class_digest(value: Any) -> str:
+    """Stands for a class, which may be a user's text or a secret. It is long enough to tell classes
+    apart, and too short to give one back. A small number, or a digest, stands for itself."""
+    name = class_of(value)
+    if _TELLS_NOTHING.fullmatch(name):
+        return name
+    return f"sha256:{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def _same_class(first: Any, second: Any) -> bool:
+    return class_digest(first) == class_digest(second)
 
 
 def class_of(value: Any) -> str:
@@ -143,8 +192,8 @@ def score_label(source: LabelSource, predicted: Any, truth: Any) -> float | None
         guess, actual = number(predicted), number(truth)
         return None if guess is None or actual is None else number(abs(guess - actual))
     if source.measure == "accuracy" and source.threshold is None:
-        return float(predicted is not None and class_of(predicted) == class_of(truth))
-    positive = class_of(truth) == class_of(source.positive)
+        return float(predicted is not None and _same_class(predicted, truth))
+    positive = _same_class(truth, source.positive)
     flagged = _flagged(source, predicted)
     if source.measure == "precision":
         return float(positive) if flagged else None
@@ -157,6 +206,6 @@ def score_label(source: LabelSource, predicted: Any, truth: Any) -> float | None
 
 def _flagged(source: LabelSource, predicted: Any) -> bool | None:
     if source.threshold is None:
-        return None if predicted is None else class_of(predicted) == class_of(source.positive)
+        return None if predicted is None else _same_class(predicted, source.positive)
     score = number(predicted)
     return None if score is None else score >= source.threshold

@@ -11,11 +11,13 @@ from typing import NamedTuple
 from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
-from rampgate.evidence.batch import RedactedResponse
+from rampgate.evidence.batch import AttemptResult, RedactedResponse
 from rampgate.evidence.look_context import PreflightProgress
 from rampgate.judge.client import JudgeClient, JudgeUnavailable
-from rampgate.preflight.cases import AttemptResult, check_rubric
+from rampgate.preflight.cases import check_rubric
 from rampgate.preflight.results import CaseArmResult, CaseResult, CaseState
+from rampgate.scoring.first_release import redacted_attempt
+from rampgate.spec.policy import PolicySpec
 from rampgate.spec.stages import PreflightStage
 from rampgate.spec.state import CANDIDATE, CONTROL
 
@@ -55,10 +57,14 @@ def encoded(attempts: Mapping[AttemptKey, CaseAttempt]) -> dict[tuple[int, ...],
 
 
 class StageAttempts(dict[AttemptKey, CaseAttempt]):
-    def __init__(self, stage: PreflightStage, stored: Mapping[tuple[int, ...], bytes]) -> None:
+    def __init__(
+        self, plan: PolicySpec, stage: PreflightStage, stored: Mapping[tuple[int, ...], bytes]
+    ) -> None:
         self.stage = stage
         for key, state in stored.items():
-            self[AttemptKey(*key)] = msgpack.decode(state, type=CaseAttempt)
+            attempt = msgpack.decode(state, type=CaseAttempt)
+            result = attempt.result and redacted_attempt(attempt.result, plan)
+            self[AttemptKey(*key)] = replace(attempt, result=result)
 
     def __missing__(self, key: AttemptKey) -> CaseAttempt:
         return CaseAttempt()
@@ -153,7 +159,8 @@ class StageAttempts(dict[AttemptKey, CaseAttempt]):
             state = "pass"
         failures = dict.fromkeys(failure for result in results for failure in result.failures)
         doubts = dict.fromkeys(doubt for result in results for doubt in result.doubts)
-        return CaseArmResult(state, passed, self.stage.repeats, [*failures], [*doubts])
+        fault = next((result.summary for result in results if result.summary), None)
+        return CaseArmResult(state, passed, self.stage.repeats, [*failures], [*doubts], fault)
 
     def _case_result(self, index: int) -> CaseResult:
         case = self.stage.cases[index]
@@ -170,7 +177,7 @@ class StageAttempts(dict[AttemptKey, CaseAttempt]):
     def _stuck(self, case: int) -> str | None:
         for attempt in (self[key] for key in self._open(case, CONTROL)):
             if attempt.result and attempt.misses >= MOST_MISSES:
-                return f"on case {self.stage.cases[case].name}, stable {attempt.result.failures[0]}"
+                return f"on case {self.stage.cases[case].name}, stable {attempt.result.summary}"
         return None
 
 
@@ -180,4 +187,4 @@ def _remarks(result: CaseResult) -> Iterator[str]:
     elif result.finding == "pass" and result.stable.standing == "flaky":
         yield f"case {result.name} is flaky on stable"
     if result.candidate.doubts:
-        yield f"on case {result.name}, {result.candidate.doubts[0]}"
+        yield f"on case {result.name}, the judge is unsure of its rubric"

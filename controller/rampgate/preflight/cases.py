@@ -1,34 +1,18 @@
-"""One preflight case: its request, what one response to it shows, and making one from a capture."""
+"""One preflight case: its request, its rubric, and making one from a capture."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from msgspec import Struct
-
-from rampgate.evidence.batch import RawResponse, RedactedExchange, RedactedResponse
+from rampgate.evidence.batch import AttemptResult, RedactedExchange, RedactedResponse
 from rampgate.judge.client import JudgeClient
-from rampgate.metrics.checks.faults import fault, messages_for
-from rampgate.metrics.exchange import ArmResponse, ResponseReader
-from rampgate.responses.answer import Message
-from rampgate.responses.json_documents import Unreadable, embedded, printable
+from rampgate.responses import redaction
+from rampgate.responses.json_documents import Unreadable, dump_json, embedded
 from rampgate.responses.parse import PARSERS
-from rampgate.responses.redaction import BLANK
+from rampgate.responses.redaction import CUT
 from rampgate.responses.rewrite import merge_patch
-from rampgate.scoring.captures import CUT, redacted_exchange
+from rampgate.responses.secret_names import BLANK
 from rampgate.spec.cases import Case
-from rampgate.spec.checks import Check, ToolCheck
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.stages import PreflightStage
-
-
-class AttemptResult(Struct, omit_defaults=True):
-    answered: bool = True
-    """False if the call itself failed, which says nothing yet about the model."""
-    failures: list[str] = []
-    doubts: list[str] = []
-    """Rubric questions on which the judge was unsure. They fail nothing."""
-    unjudged: tuple[str, RedactedResponse] | None = None
-    """The request and the response, while the rubric waits for the judge."""
 
 
 def case_path(plan: PolicySpec, stage: PreflightStage, case: Case) -> str:
@@ -36,31 +20,12 @@ def case_path(plan: PolicySpec, stage: PreflightStage, case: Case) -> str:
     return case.path or stage.path or literal or PARSERS[plan.protocol].usual_path
 
 
-def case_body(plan: PolicySpec, stage: PreflightStage, case: Case) -> dict[str, Any]:
+def case_body(plan: PolicySpec, stage: PreflightStage, case: Case) -> bytes:
     request = merge_patch(stage.request, case.request) if stage.request else case.request
     body: dict[str, Any] = PARSERS[plan.protocol].required_fields | request
     if case.messages:
         body[_conversation_field(case_path(plan, stage, case))] = list(case.messages)
-    return body
-
-
-def check_response(
-    plan: PolicySpec, stage: PreflightStage, case: Case, raw: RawResponse
-) -> AttemptResult:
-    """By code alone. The rubric is put only to an answer that passes that."""
-    parser = PARSERS[plan.protocol]
-    body = case_body(plan, stage, case)
-    reader = ResponseReader(ArmResponse(0, "", raw), parser, plan.failing_statuses)
-    if not reader.succeeded:
-        cause = raw.failure
-        if not cause and 200 <= raw.status < 300:
-            cause = reader.parsed.problem
-        return AttemptResult(False, [f"gives no answer: {cause or f'status {raw.status}'}"])
-    failures = [found for check in _checks(case) for found in _faults(check, reader, body)]
-    if failures or not case.rubric:
-        return AttemptResult(failures=[printable(found) for found in failures])
-    request, (response,) = redacted_exchange(plan, parser, body, [reader], "")
-    return AttemptResult(unjudged=(request, response))
+    return dump_json(body).encode()
 
 
 def has_rubric(stage: PreflightStage) -> bool:
@@ -70,13 +35,14 @@ def has_rubric(stage: PreflightStage) -> bool:
 async def check_rubric(
     judge: JudgeClient, case: Case, request: str, response: RedactedResponse
 ) -> AttemptResult:
-    result = AttemptResult()
+    result = AttemptResult(redaction=redaction.VERSION)
     for question in dict.fromkeys(case.rubric):
         grade = await judge.ask(question, request, response)
         if grade.passed is None:
             result.doubts.append(f'the judge is unsure of "{question}": {grade.reason}')
         elif not grade.passed:
             result.failures.append(f'fails "{question}": {grade.reason}')
+            result.summary = result.summary or f'fails "{question}"'
     return result
 
 
@@ -111,19 +77,3 @@ def case_from_capture(sample: RedactedExchange, plan: PolicySpec) -> dict[str, A
 
 def _conversation_field(path: str) -> str:
     return "input" if path.rstrip("/").endswith("/responses") else "messages"
-
-
-def _checks(case: Case) -> Iterator[Check]:
-    yield from (Check(skips_tool=ToolCheck(name=name)) for name in case.must_call)
-    yield from (Check(calls_tool=ToolCheck(name=name)) for name in case.must_not_call)
-    if case.citations:
-        yield Check(bad_citation=case.citations)
-    yield from case.checks
-
-
-def _faults(check: Check, reader: ResponseReader, body: Any) -> list[str]:
-    try:
-        messages = messages_for(check, reader.answer_or_text) or (Message(),)
-        return [found for m in messages if (found := fault(check, m, lambda: body))]
-    except (Unreadable, RecursionError) as error:
-        return [f"cannot be checked for {check.kind}: {error}"]

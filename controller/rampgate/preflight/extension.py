@@ -1,21 +1,25 @@
 """Runs preflight stages. Routers make the calls, so the controller calls no tenant's address."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 from rampgate.control.extension import Extension, ExtensionContext
-from rampgate.evidence.batch import Batch, PreflightCall
+from rampgate.evidence.batch import AttemptResult, Batch, PreflightCall, RawResponse
 from rampgate.evidence.look_context import Evidence
 from rampgate.judge.extension import POLL, Judges, missing_judge
 from rampgate.preflight import cases
 from rampgate.preflight.attempts import AttemptKey, StageAttempts, encoded
 from rampgate.preflight.results import CaseResult
 from rampgate.responses.json_documents import dump_json
+from rampgate.scoring.cases import attempt_exchange, check_attempt
+from rampgate.spec.cases import Case
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.stages import PreflightStage
 from rampgate.spec.state import Run
+from rampgate.store.database import StoreUnavailable
 from rampgate.store.store import Store
 
 PAUSE_IN_OUTAGE = 10.0
@@ -53,7 +57,8 @@ class PreflightExtension(Extension):
             for key, run in list(context.runs().items()):
                 stage = _under_way(run)
                 if stage and cases.has_rubric(stage) and not self._lacks_judge(key, stage):
-                    problems[key] = await self._judge(key, run, stage, context)
+                    with suppress(StoreUnavailable):
+                        problems[key] = await self._judge(key, run, stage, context)
             self._problems = {key: problem for key, problem in problems.items() if problem}
             await asyncio.sleep(PAUSE_IN_OUTAGE if self._problems else POLL)
 
@@ -61,20 +66,20 @@ class PreflightExtension(Extension):
         return missing_judge(stage.judge, key, self._judges) if cases.has_rubric(stage) else None
 
     def _read(self, key: Key, run: Run) -> StageAttempts:
-        return StageAttempts(run.current.chosen, self._store.read(key, run, run.stage))
+        return StageAttempts(run.plan, run.current.chosen, self._store.read(key, run, run.stage))
 
     def _next_calls(
         self, key: Key, run: Run, stage: PreflightStage, batch: Batch, now: float
     ) -> list[PreflightCall]:
-        """Check the batch's responses, and give its router the next calls."""
+        """Record the batch's attempts, and give its router the next calls."""
         leased = self._read(key, run).leased() if batch.answers else {}
-        results = {
-            call: cases.check_response(run.plan, stage, stage.cases[leased[call].case], raw)
+        results = batch.attempts | {
+            call: _checked_here(run, stage, stage.cases[leased[call].case], raw)
             for call, raw in batch.answers.items()
             if call in leased
         }
         with self._store.edit(key, run) as stored:
-            attempts = StageAttempts(stage, stored)
+            attempts = StageAttempts(run.plan, stage, stored)
             # An attempt's first response stands, so a batch that is sent again changes nothing.
             for call, attempt_key in attempts.leased().items():
                 if call in results:
@@ -107,7 +112,7 @@ def run_results(store: Store, key: Key, run: Run) -> list[CaseResult]:
     for index, stage in enumerate(run.plan.stages):
         if stage.preflight:
             stored = store.preflight.read(key, run, index)
-            results += StageAttempts(stage.preflight, stored).results()
+            results += StageAttempts(run.plan, stage.preflight, stored).results()
     return results
 
 
@@ -117,5 +122,12 @@ def _under_way(run: Run) -> PreflightStage | None:
 
 def _call(run: Run, stage: PreflightStage, key: AttemptKey, name: str) -> PreflightCall:
     case = stage.cases[key.case]
-    body = dump_json(cases.case_body(run.plan, stage, case)).encode()
-    return PreflightCall(name, run.id, key.arm, cases.case_path(run.plan, stage, case), body)
+    path, body = cases.case_path(run.plan, stage, case), cases.case_body(run.plan, stage, case)
+    return PreflightCall(name, run.id, key.arm, path, body, dump_json(case.dump()))
+
+
+def _checked_here(run: Run, stage: PreflightStage, case: Case, raw: RawResponse) -> AttemptResult:
+    """A router of release 0.1.0 sends the response as it came, and not its backend's key."""
+    path, body = cases.case_path(run.plan, stage, case), cases.case_body(run.plan, stage, case)
+    exchange = attempt_exchange(path, body, raw)
+    return check_attempt(run.plan, case, exchange, credentials_unknown=True)

@@ -8,15 +8,19 @@ from typing import Any
 
 import httpx
 
+from rampgate import egress
 from rampgate.errors import UserError
 from rampgate.evidence.batch import RawResponse
 from rampgate.judge.client import JudgeClient, read_response, unknown_judge
 from rampgate.preflight import cases
 from rampgate.preflight.attempts import MOST_MISSES, AttemptKey, StageAttempts
 from rampgate.preflight.results import CaseResult
-from rampgate.responses.json_documents import dump_json
 from rampgate.responses.rewrite import rewrite
-from rampgate.router.backends import backend_path, header_value, tls_context
+from rampgate.router.ended_exchange import headers_seen
+from rampgate.router.origins import backend_context
+from rampgate.router.redirects import backend_path
+from rampgate.router.sources import header_value
+from rampgate.scoring.cases import attempt_exchange, check_attempt
 from rampgate.spec.backend import Backend
 from rampgate.spec.config import read_config
 from rampgate.spec.load import parse, read_resources
@@ -94,20 +98,24 @@ class _Caller:
             own = {name.lower(): header_value(v, secrets) for name, v in backend.headers.items()}
         except LookupError as error:
             raise UserError(f"spec.{arm}.headers: {error}") from None
+        try:
+            tls = backend_context(backend.tls, secrets)
+        except LookupError as error:
+            raise UserError(f"spec.{arm}.tls: {error}") from None
+        transport = httpx.AsyncHTTPTransport(verify=tls, proxy=egress.proxy_for(backend.url))
+        self.client = httpx.AsyncClient(transport=transport)
         ours = {"content-type": b"application/json", "x-rampgate-shadow": b"1"}
         self._headers = ours | {"x-rampgate-arm": arm.encode()} | own
         self._backend = backend
 
-    async def call(
-        self, client: httpx.AsyncClient, plan: PolicySpec, path: str, body: bytes
-    ) -> RawResponse:
+    async def call(self, plan: PolicySpec, path: str, body: bytes) -> RawResponse:
         backend = self._backend
         body = rewrite(body, backend, plan.protocol, path.encode()).body
         path, mark, query = path.partition("?")
         url = f"{backend.url}{backend_path(backend, path.encode()).decode()}{mark}{query}"
         headers = [(name.encode(), value) for name, value in self._headers.items()]
         try:
-            async with client.stream(
+            async with self.client.stream(
                 "POST", url, content=body, headers=headers, timeout=backend.timeout
             ) as response:
                 return await read_response(response)
@@ -122,28 +130,28 @@ async def _run(
     judges: dict[str, JudgeClient],
 ) -> list[CaseResult]:
     async with AsyncExitStack() as stack:
-        client = await stack.enter_async_context(httpx.AsyncClient(verify=tls_context()))
+        for caller in callers:
+            await stack.enter_async_context(caller.client)
         for judge in judges.values():
             stack.push_async_callback(judge.close)
         results = []
         for stage in stages:
-            attempts = StageAttempts(stage, {})
-            await _make_attempts(attempts, plan, callers, client)
+            attempts = StageAttempts(plan, stage, {})
+            await _make_attempts(attempts, plan, callers)
             results += await _judged_results(attempts, judges.get(stage.judge))
         return results
 
 
-async def _make_attempts(
-    attempts: StageAttempts, plan: PolicySpec, callers: list[_Caller], client: httpx.AsyncClient
-) -> None:
+async def _make_attempts(attempts: StageAttempts, plan: PolicySpec, callers: list[_Caller]) -> None:
     """Unlike the stage, the command gives up on a case that stable will not answer."""
     stage = attempts.stage
 
     async def attempt(key: AttemptKey) -> None:
         case = stage.cases[key.case]
-        body = dump_json(cases.case_body(plan, stage, case)).encode()
-        raw = await callers[key.arm].call(client, plan, cases.case_path(plan, stage, case), body)
-        attempts.record(key, cases.check_response(plan, stage, case, raw), time.monotonic())
+        path, body = cases.case_path(plan, stage, case), cases.case_body(plan, stage, case)
+        raw = await callers[key.arm].call(plan, path, body)
+        exchange = attempt_exchange(path, body, raw, headers_seen(()))
+        attempts.record(key, check_attempt(plan, case, exchange), time.monotonic())
 
     def worth_making(now: float) -> list[AttemptKey]:
         return [key for key in attempts.due(now) if attempts[key].misses < MOST_MISSES]

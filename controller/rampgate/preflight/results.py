@@ -21,6 +21,8 @@ class CaseArmResult(Struct, rename="camel"):
     tries: int
     evidence: list[str]
     doubts: list[str]
+    fault: str | None = None
+    """Its first failure. Unlike the evidence and the doubts, this quotes no answer."""
 
 
 class CaseResult(Struct, rename="camel"):
@@ -35,11 +37,12 @@ class CaseResult(Struct, rename="camel"):
 
     @property
     def summary(self) -> str:
+        """For status, so it quotes no answer."""
         candidate = self.candidate
         kind = "flaky case" if candidate.standing == "flaky" else "case"
         if self.capability:
             kind = "capability case"
-        why = f": it {candidate.evidence[0]}" if candidate.evidence else ""
+        why = f" because it {candidate.fault}" if candidate.fault else ""
         return (
             f"{kind} {self.name} passes {candidate.passed} of {candidate.tries} tries "
             f"({self.stable.passed} on stable){why}"

@@ -5,15 +5,29 @@ scorer has read that. Under load the scorer reads a sample. Where a sampled valu
 every request gave, as on `errors`, it has the weight of all the requests that it stands for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rampgate.evidence.batch import bin_of
 from rampgate.metrics.exchange import Scores
 from rampgate.metrics.latency import slow_value
+from rampgate.router.calls import BackendCall
 from rampgate.router.endings import ABANDONED, FAILED, SUCCEEDED, UNREAD, CallEnding
 from rampgate.router.recorder import ExchangeKey, RunRecorder
+from rampgate.router.sources import credentials_read
 from rampgate.spec.state import CANDIDATE
+
+
+def headers_seen(calls: Iterable[BackendCall]) -> bytes:
+    """For the scorer, which blanks the credentials in them. A backend's own may go under any name,
+    so each is given as an Authorization header."""
+    blocks = [b"\r\nauthorization: " + value for value in credentials_read]
+    for call in calls:
+        request = call.request
+        blocks += (request.headers, request.trailers, b"\r\nauthorization: ", request.preview)
+        if call.response:
+            blocks.append(call.response.headers)
+    return b"".join(blocks)
 
 
 @dataclass(slots=True)

@@ -3,11 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 
-from rampgate.evidence.batch import PreflightCall, RawResponse, Receipt
+from rampgate.evidence.batch import AttemptResult, PreflightCall, Receipt
+from rampgate.metrics.exchange import Scores
 from rampgate.router.calls import BackendCall, ConnectionPool
 from rampgate.router.dispatch import Dispatcher
+from rampgate.router.ended_exchange import headers_seen
 from rampgate.router.exchange import HttpError, Request
 from rampgate.router.ship import BatchQueue
+from rampgate.scoring.cases import attempt_exchange, unanswered
 
 _AT_ONCE = 16
 _REMEMBERED = 100_000
@@ -30,7 +33,8 @@ class PreflightCaller:
         self._running: dict[BackendCall, PreflightCall] = {}
 
     def accept(self, receipt: Receipt) -> None:
-        for asked in receipt.calls:
+        # A controller of release 0.1.0 sends no case, and wants responses as they came.
+        for asked in (call for call in receipt.calls if call.case):
             # A call for a run that this router has yet to hear of is left to be asked for again.
             if self._is_current(asked) and (asked.run, asked.id) not in self._seen:
                 self._seen[asked.run, asked.id] = None
@@ -58,7 +62,7 @@ class PreflightCaller:
         try:
             request = self._json_post(asked.path, asked.body)
         except HttpError as error:
-            self._record(asked, RawResponse(failure=str(error)))
+            self._record(asked, unanswered(str(error)))
             return
         request.id = next(self._dispatcher.request_ids)
         in_flight = self._dispatcher.in_flight
@@ -70,11 +74,26 @@ class PreflightCaller:
         """A call is still in flight."""
 
     def ended(self, call: BackendCall) -> None:
-        self._record(self._running.pop(call), call.raw_response())
+        asked = self._running.pop(call)
+        if not call.abandoned:
+            self._check(asked, call)
         self._advance()
 
-    def _record(self, asked: PreflightCall, response: RawResponse) -> None:
-        if not response.abandoned:
-            self._queue.open[asked.run].batch.answers[asked.id] = response
-            self._queue.grew(asked.run, len(response.body) + 16 * len(response.arrivals))
-            self._queue.urgent.set()
+    def _check(self, asked: PreflightCall, call: BackendCall) -> None:
+        """In the scoring process, so that only the redacted result leaves the router."""
+        raw, headers = call.raw_response(), headers_seen((call,))
+        exchange = attempt_exchange(asked.path, asked.body, raw, headers)
+        exchange.case = asked.case
+
+        def on_scored(scores: Scores | None, size: int) -> None:
+            result = scores and scores.attempt
+            self._record(asked, result or unanswered("its response cannot be checked"), size)
+
+        recorder = self._dispatcher.recorder
+        if not (recorder and recorder.run_id == asked.run and recorder.score(exchange, on_scored)):
+            self._seen.pop((asked.run, asked.id), None)  # It is asked for again.
+
+    def _record(self, asked: PreflightCall, result: AttemptResult, size: int = 0) -> None:
+        self._queue.open[asked.run].batch.attempts[asked.id] = result
+        self._queue.grew(asked.run, size)
+        self._queue.urgent.set()

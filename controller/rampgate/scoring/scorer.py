@@ -1,16 +1,18 @@
 """Scores one exchange on every metric of a plan, and picks those to keep for people and judges."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from rampgate.evidence.batch import RedactedExchange
 from rampgate.metrics.exchange import Exchange, ExchangeReader, Scores
 from rampgate.metrics.kinds import kinds_of
-from rampgate.responses.json_documents import Unreadable
+from rampgate.responses import redaction
 from rampgate.responses.matching import RequestMatcher
 from rampgate.responses.parse import PARSERS
 from rampgate.responses.usual import UsualAnswersByPath
-from rampgate.scoring.captures import TokenBucket, redacted_exchange, shown_path
+from rampgate.scoring.captures import RedactedCopy, TokenBucket
+from rampgate.scoring.cases import check_attempt
+from rampgate.spec.cases import Case
 from rampgate.spec.policy import Match, PolicySpec
 from rampgate.spec.state import UNENROLLED
 
@@ -40,6 +42,9 @@ class Scorer:
         return bool(self.plan.capture.samples) and self._wanted[failed].admits(now)
 
     def score(self, exchange: Exchange) -> Scores:
+        if exchange.case:
+            case = Case.model_validate_json(exchange.case)
+            return Scores(attempt=check_attempt(self.plan, case, exchange))
         usual_call = self._usual_calls.matches(b"POST", exchange.path.encode(errors="replace"))
         usual = self._usual.of(exchange.path, exchange.run)
         reader = ExchangeReader(exchange, self.plan, usual_call, usual)
@@ -68,15 +73,12 @@ class Scorer:
             judges = [kind.index for kind in self.kinds if kind.draws_for_judge(exchange.request)]
         if not (capture or judges):
             return None
-        unit = exchange.unit_text.decode(errors="replace")
-        body, responses = redacted_exchange(
-            self.plan, reader.parser, _shown_request(reader), reader.responses, unit
-        )
-        for response in responses:
+        copy = RedactedCopy(self.plan, reader)
+        for response in copy.responses:
             response.faults = faults[response.arm]
         return RedactedExchange(
             exchange.request, exchange.cohort, exchange.unit, exchange.time,
-            shown_path(exchange.path, unit), body, responses, interest, capture, judges,
+            copy.path, copy.body, copy.responses, interest, capture, judges, redaction.VERSION,
         )  # fmt: skip
 
     def _faults(self, values: Sequence[float | None]) -> list[str]:
@@ -94,12 +96,3 @@ def _interest(reader: ExchangeReader, scores: Scores, faults: list[list[str]]) -
     if any(found != faults[0] for found in faults):
         return "disagreement"
     return "failure" if any(faults) else "ordinary"
-
-
-def _shown_request(reader: ExchangeReader) -> Any:
-    try:
-        return reader.request
-    except Unreadable:
-        if reader.raw.body_encoding:
-            return "[a body that is not JSON]"
-        return reader.raw.body.decode(errors="replace")

@@ -8,6 +8,7 @@ from msgspec import msgpack
 from sqlalchemy import bindparam, delete, func, select
 
 from rampgate.evidence.batch import RedactedExchange
+from rampgate.scoring.first_release import redacted_sample
 from rampgate.spec.resources import Key
 from rampgate.store.bulk import Upsert, table_of
 from rampgate.store.database import Database
@@ -52,7 +53,7 @@ class CaptureStore:
         order = (_captures.c.ordinary, _captures.c.time.desc(), _captures.c.request)
         query = select(_captures.c.sample).where(*kept).order_by(*order).offset(offset).limit(limit)
         with self._database.read() as connection:
-            samples = [_SAMPLE.decode(sample) for sample in connection.scalars(query)]
+            samples = [stored_sample(sample) for sample in connection.scalars(query)]
             return CapturePage(samples, connection.scalar(select(func.count()).where(*kept)) or 0)
 
     def get(self, key: Key, request: str, now: float) -> RedactedExchange | None:
@@ -65,7 +66,11 @@ class CaptureStore:
         )
         with self._database.read() as connection:
             sample = connection.scalar(query)
-        return _SAMPLE.decode(sample) if sample else None
+        return stored_sample(sample) if sample else None
+
+
+def stored_sample(stored: bytes) -> RedactedExchange:
+    return redacted_sample(_SAMPLE.decode(stored))
 
 
 def offer(evidence: RunEvidence, samples: Sequence[RedactedExchange], now: float) -> None:

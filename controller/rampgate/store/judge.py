@@ -5,19 +5,22 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, msgpack, structs
-from sqlalchemy import ColumnElement, Index, delete, func, select, update
+from sqlalchemy import ColumnElement, Index, delete, exists, func, select, update
 from sqlmodel import Field
 
 from rampgate.errors import UserError
 from rampgate.evidence.batch import CohortBatch, RedactedExchange
 from rampgate.evidence.builder import BatchBuilder
+from rampgate.scoring.first_release import redacted_reason, redacted_sample
 from rampgate.spec.base import digest
 from rampgate.spec.resources import Key
 from rampgate.spec.state import Run
 from rampgate.store import tables
 from rampgate.store.bulk import Upsert, table_of
+from rampgate.store.captures import stored_sample
 from rampgate.store.database import Database, Transaction
 from rampgate.store.outcomes import request_key
+from rampgate.store.retention import erase_deleted
 from rampgate.store.run_evidence import RunEvidence, open_run_evidence
 from rampgate.store.runs import run_id_query
 from rampgate.store.tables import Row, bigint, double, rollout_id_query, sparse_index
@@ -127,7 +130,6 @@ _FILTERS: dict[ReviewFilter, list[ColumnElement[bool]]] = {
 _ADD_JOBS = Upsert(tables.JobRow, "run metric request time claimed_until attempts sample")
 _ADD_GRADES = Upsert(GradeRow, "rollout id judge metric run_id passed expires record")
 _SPEND = Upsert(SpendRow, "judge day calls cost", replace="day calls cost")
-_EXCHANGE = msgpack.Decoder(RedactedExchange)
 
 
 def enqueue_for_judge(evidence: RunEvidence, samples: Sequence[RedactedExchange]) -> None:
@@ -145,6 +147,15 @@ def enqueue_for_judge(evidence: RunEvidence, samples: Sequence[RedactedExchange]
 class JudgeStore:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._deletions = 1
+        """Of text. The first stands for any that an earlier process did not live to erase."""
+        self._erased = 0
+
+    def erase(self) -> None:
+        """Take the text that has been deleted out of the database's files too."""
+        deletions = self._deletions
+        if deletions != self._erased and erase_deleted(self._database):
+            self._erased = deletions
 
     def due(self, key: Key, run: Run, metric: int, now: float, limit: int) -> list[JudgeJob]:
         """Nothing is claimed: only the leader asks, and a job that is graded twice counts once."""
@@ -157,7 +168,7 @@ class JudgeStore:
         )
         with self._database.read() as connection:
             rows = connection.execute(query).all()
-        return [JudgeJob(metric, _EXCHANGE.decode(row.sample), row.attempts) for row in rows]
+        return [JudgeJob(metric, stored_sample(row.sample), row.attempts) for row in rows]
 
     def postpone(self, key: Key, run: Run, jobs: Sequence[JudgeJob], now: float) -> None:
         with self._database.write(key) as tx:
@@ -176,7 +187,8 @@ class JudgeStore:
         now: float,
     ) -> None:
         """Of the jobs that are still queued, add what `count` gives to the evidence, and keep the
-        grades for review. They are for one metric, whose question and model `judge` identifies."""
+        grades for review, unless the plan keeps no text. They are for one metric, whose question
+        and model `judge` identifies."""
         with self._database.write(key) as tx, open_run_evidence(tx, run) as evidence:
             counted = []
             kept = []
@@ -186,9 +198,11 @@ class JudgeStore:
                     kept += records
             for cohort in count(counted):
                 evidence.fold(cohort)
-            if counted:
+            if counted and run.plan.capture.samples:
                 metric = run.plan.metrics[graded[0].job.metric].name
                 _keep_for_review(tx, run, judge, metric, kept, now)
+        if not run.plan.capture.samples:
+            self._deletions += 1
 
     def count_labels(self, key: Key, judge: str) -> tuple[list[int], int]:
         """The labelled sure grades, by grade and then label, and the unsure grades that wait."""
@@ -231,10 +245,25 @@ class JudgeStore:
         """Texts go when the policy's retention ends, as do those that an ended run left queued."""
         expired = _grades.c.expires <= now
         ended = select(_runs.c.id).where(_runs.c.ended_at.is_not(None))
+        changes = (
+            delete(_grades).where(expired, _UNLABELLED | _UNSURE),
+            update(_grades).where(expired).values(record=None, expires=None),
+            delete(_jobs).where(_jobs.c.run.in_(ended)),
+        )
         with self._database.exclusive("prune") as connection:
-            connection.execute(delete(_grades).where(expired, _UNLABELLED | _UNSURE))
-            connection.execute(update(_grades).where(expired).values(record=None, expires=None))
-            connection.execute(delete(_jobs).where(_jobs.c.run.in_(ended)))
+            rows = sum(connection.execute(change).rowcount for change in changes)
+        self._deletions += rows
+
+    def expire_uncaptured(self) -> None:
+        """Release 0.1.0 kept graded answers under `capture.samples: 0` too."""
+        of_run = (_grades.c.rollout == _runs.c.rollout, _grades.c.run_id == _runs.c.name)
+        has_text = exists().where(*of_run, _grades.c.expires.is_not(None))
+        with self._database.exclusive("prune") as connection:
+            runs = connection.execute(select(*_runs.c["rollout", "name", "run"]).where(has_text))
+            for rollout, name, stored in runs.all():
+                if not Run.model_validate_json(stored).plan.capture.samples:
+                    own = (_grades.c.rollout == rollout, _grades.c.run_id == name)
+                    connection.execute(update(_grades).where(*own).values(expires=0.0))
 
     def charge(
         self, judge: str, allows: Callable[[int, float], bool], now: float, calls: int, cost: float
@@ -297,4 +326,8 @@ def _keep_for_review(
 
 def _item(row: Any) -> ReviewItem:
     record = msgpack.decode(row.record, type=GradeRecord)
+    if not record.sample.redaction:
+        reason = redacted_reason(record.verdict.reason, record.sample)
+        record.verdict = structs.replace(record.verdict, reason=reason)
+        record.sample = redacted_sample(record.sample)
     return ReviewItem(row.id, row.metric, record, row.label, row.labelled_by)

@@ -24,6 +24,8 @@ BAKES_KEPT = 600.0
 ROUTERS_KEPT = DAY
 CHUNK = 2000
 BUDGET_SECONDS = 5.0
+_ERASE_WAIT_MILLISECONDS = 50
+"""Writers wait for as long as the erasing does."""
 
 _rollouts = table_of(tables.RolloutRow)
 _runs = table_of(tables.RunRow)
@@ -55,10 +57,33 @@ def prune(database: Database, now: float) -> Pruned:
         while count >= CHUNK:
             if rows and time.monotonic() > deadline:
                 return Pruned(rows, finished=False)
+            database.priority.give_way()
             with database.exclusive("prune") as connection:
                 count = connection.execute(change).rowcount
             rows += count
+    if rows:
+        erase_deleted(database)
     return Pruned(rows, finished=True)
+
+
+def erase_deleted(database: Database) -> bool:
+    """SQLite overwrites a deleted row, but its write-ahead log holds the earlier pages until it is
+    emptied. False if a reader or a writer was in the way. PostgreSQL offers nothing of the kind."""
+    if database.file is None:
+        return True
+    database.priority.give_way()
+    with database.read() as connection:
+        # A checkpoint cannot run in the transaction that SQLAlchemy would begin.
+        sqlite: Any = connection.connection.driver_connection
+        sqlite.execute(
+            "PRAGMA wal_checkpoint(PASSIVE)"
+        )  # This does the copying, and holds up nobody.
+        (usual_wait,) = sqlite.execute("PRAGMA busy_timeout").fetchone()
+        sqlite.execute(f"PRAGMA busy_timeout = {_ERASE_WAIT_MILLISECONDS}")
+        try:
+            return not sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        finally:
+            sqlite.execute(f"PRAGMA busy_timeout = {usual_wait}")
 
 
 class _Pruning:
