@@ -94,9 +94,6 @@ async def serving_asgi(app: object, listener: socket.socket) -> AsyncIterator[st
         await task
 
 
-bind = listen
-
-
 def url_of(address: tuple[str, int]) -> str:
     """How this machine reaches a socket of its own."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])

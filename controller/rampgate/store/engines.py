@@ -72,7 +72,7 @@ def engines_for(address: Address) -> tuple[Engine, Engine]:
         engine = _postgres(address)
         return engine, engine
     # A pool of one queues writers in turn, where SQLite's own lock would have them poll.
-    return _sqlite(address, "BEGIN IMMEDIATE", 1, 128), _sqlite(address, "BEGIN", 4, 2)
+    return _sqlite(address, "BEGIN IMMEDIATE", 1, 64), _sqlite(address, "BEGIN", 4, 2)
 
 
 def _sqlite(path: Path, begin: str, connections: int, cache_megabytes: int) -> Engine:

@@ -9,10 +9,10 @@ from fastapi import HTTPException, Request
 from rampgate.control.intake import LARGE_POST_BYTES
 from rampgate.web.dependencies import read_body
 
-HELD_BYTES = 96 * 2**20
-KEPT_FOR_SMALL_POSTS = 32 * 2**20
+HELD_BYTES = 72 * 2**20
+KEPT_FOR_SMALL_POSTS = 24 * 2**20
 """Of those, so that a backfill does not turn an application's live outcomes away."""
-REQUEST_BYTES = 32 * 1024
+REQUEST_BYTES = 24 * 1024
 """About what a waiting request takes besides its body."""
 RETRY_SECONDS = 5
 DRAIN_SECONDS = 2

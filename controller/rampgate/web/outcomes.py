@@ -1,6 +1,7 @@
 """Reads the outcomes that an application posts: one object, an array, or JSON Lines."""
 
 import codecs
+import sys
 from collections.abc import Callable, Iterable
 from datetime import datetime
 
@@ -73,7 +74,7 @@ def _outcome(posted: PostedOutcome, now: float) -> Outcome:
         raise ValueError("unit must be a text or a whole number, unless a request is named")
     outcome = Outcome(
         unit=unit,
-        event=" ".join(posted.event.split()),
+        event=sys.intern(" ".join(posted.event.split())),
         value=_value(posted),
         time=now if posted.time is None else _time(posted.time, now),
         id=outcomes.checked_id("id", posted.id),
