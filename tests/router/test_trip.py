@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 from rampgate.router.trip import BUDGET, DAY, Trip
-from rampgate.spec.state import CANDIDATE, CONTROL, Bake
+from rampgate.spec.state import BAKE_SUFFIX, CANDIDATE, CONTROL, Bake
 from tests.support.processes import eventually
 from tests.support.router import ERRORS, canary, units_in
 from tests.support.sockets import response
@@ -86,17 +86,38 @@ def test_a_shared_outage_a_warning_and_an_uncounted_status_trip_nothing(router, 
     assert not router.worker.stats().counters.trips
 
 
-def test_in_a_bake_it_trips_to_the_previous_version_and_goes_back_if_that_fails(router):
+def promote(router):
     state, run = router.status.state, router.status.state.run
     bake = Bake(
-        id="bake", plan=run.plan, limits=run.limits, measured={}, started_at=1, counted_from=1
+        id=run.id + BAKE_SUFFIX,
+        plan=run.plan,
+        limits=run.limits,
+        measured={},
+        started_at=1,
+        counted_from=1,
     )
     promoted = state.replace(
         run=None, bake=bake, serving=run.candidate, earlier=(run.arms[CONTROL],)
     )
     router.publish(router.status.replace(phase="Promoted", state=promoted))
+
+
+def test_in_a_bake_it_trips_to_the_previous_version_and_goes_back_if_that_fails(router):
+    promote(router)
     router.candidate.always(response(status=500))
     assert crowd(router).count(500) <= BUDGET
     router.stable.always(response(status=503))
     assert crowd(router).count(503) < 50
     assert not router.worker.stats().tripped
+
+
+@pytest.mark.parametrize(("status", "trips"), [(500, True), (422, True), (401, False)])
+def test_a_bake_counts_requests_with_no_unit_id_unless_their_callers_are_refused(
+    router, status, trips
+):
+    promote(router)
+    router.candidate.always(response(status=status))
+    failures = [router.post(None).status for _ in range(150)].count(status)
+    assert router.worker.stats().tripped == trips
+    assert (failures <= BUDGET) == trips
+    assert router.evidence().endings(CANDIDATE).failed == (150 if trips else 0)
