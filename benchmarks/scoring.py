@@ -64,6 +64,8 @@ def main():
     chat = plan_of({"latency": {"of": "firstToken"}}, *CHECKS)
     answer = whole(HEAD | completion("".join(WORDS) * 16))
     report("1 KB chat answer: errors, first token, three checks", chat, answer)
+    judged = plan_of(*CHECKS, {"judge": {"question": "Is it true?", "sample": 100}})
+    report("A 1 KB shadow pair, redacted for a judge", judged, answer, answer)
     for tokens in (100, 2000):
         stream = stream_of(tokens)
         report(f"The same, streamed in {tokens} events", chat, stream, peer=official_client(stream))

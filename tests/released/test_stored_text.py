@@ -30,7 +30,7 @@ POLICY = {
     "protocol": "openai",
     "guardrails": [
         {"name": "kind", "judge": {"question": "Is it kind?", "sample": 100}, "margin": "40pp"},
-        {"name": "right", "label": {}, "margin": "40pp"},
+        {"name": "right", "label": {"jsonPath": "$.choices[0].message.content"}, "margin": "40pp"},
         {"name": "moved", "drift": {"of": "classes"}, "margin": "40pp"},
     ],
     "stages": [PREFLIGHT, *SHADOW],

@@ -45,8 +45,8 @@ _SHORTEST_IN_A_WORD = 8
 _SHORTEST_START = 12
 _LEAST_CARD = 10**12
 _NAMES_AN_ID = re.compile("id|user|account", re.IGNORECASE)
-_NAME_FIELDS = ("name", "key", "field", "header", "Name", "Key")
-_VALUE_FIELDS = ("value", "values", "data", "Value")
+_NAME_FIELDS = ("name", "key", "field", "header", "type", "label", "Name", "Key")
+_VALUE_FIELDS = ("value", "values", "data", "Value", "access", "refresh")
 _TOKEN_FIELDS = ("token", "bytes", "top_logprobs")
 _SCHEMA_FIELDS = frozenset(
     {"type", "description", "title", "format", "pattern", "$ref", "anyOf", "oneOf", "required"}
@@ -163,8 +163,8 @@ class Redactor:
         return part
 
     def _blanked_object(self, part: dict[str, Any], outer: Secrecy) -> dict[str, Any]:
-        names = (part.get(field) for field in _NAME_FIELDS)
-        paired = secrecy_of(next((name for name in names if isinstance(name, str)), ""))
+        names = [name for field in _NAME_FIELDS if isinstance(name := part.get(field), str)]
+        paired = max([outer, *map(secrecy_of, names)])
         copy = {}
         for key, value in part.items():
             if key in _TOKEN_FIELDS and "logprob" in part:
@@ -173,10 +173,18 @@ class Redactor:
             secrecy = secrecy_of(key)
             if outer is Secrecy.ALWAYS and key not in _SCHEMA_FIELDS:
                 secrecy = outer
-            elif paired is not Secrecy.NONE and key in _VALUE_FIELDS:
+            elif key in _VALUE_FIELDS:
                 secrecy = paired
+            if key == "data" and _is_table(part):
+                value = [self._blanked_row(part["columns"], row) for row in value]
             copy[key] = self._blanked(value, key, secrecy)
         return copy
+
+    def _blanked_row(self, columns: list[Any], row: list[Any]) -> list[Any]:
+        return [
+            self._blanked(cell, str(name), secrecy_of(str(name)))
+            for name, cell in zip(columns, row, strict=True)
+        ]
 
     def _secrets_in(self, text: str) -> tuple[list[Span], list[tuple[str, Origin]]]:
         if text not in self._read:
@@ -305,6 +313,17 @@ def _is_pair(part: list[Any]) -> bool:
     """As headers are often listed. Two names, as in a schema's `required`, are no pair."""
     is_two_texts = len(part) == 2 and all(isinstance(each, str) for each in part)
     return is_two_texts and could_be_password(part[1].removeprefix("Bearer "))
+
+
+def _is_table(part: dict[str, Any]) -> bool:
+    """A data frame in the `split` form of pandas and MLflow, with a secret's column."""
+    columns, rows = part.get("columns"), part["data"]
+    return (
+        isinstance(columns, list)
+        and isinstance(rows, list)
+        and any(secrecy_of(str(name)) is not Secrecy.NONE for name in columns)
+        and all(isinstance(row, list) and len(row) == len(columns) for row in rows)
+    )
 
 
 def _in_word(text: str, index: int) -> bool:

@@ -1,15 +1,17 @@
 """Which names of fields, headers and parameters stand for a secret, however they are spelt."""
 
 import re
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from itertools import accumulate
 
 
-class Secrecy(Enum):
+class Secrecy(IntEnum):
     NONE = auto()
     IF_OPAQUE = auto()
-    """`key` and `token` have everyday meanings, so the value must look made up too."""
+    """`key` has everyday meanings, so the value must look made up too."""
+    IF_NO_WORD = auto()
+    """A `token` may be a piece of a model's text."""
     ALWAYS = auto()
 
 
@@ -32,13 +34,12 @@ _ALWAYS = re.compile(
     "|(?:api|access|secret|priv|private|auth|signing|encryption|master|license|subscription"
     "|account|client|app|application|ssh|session|service|admin|consumer|functions)keys?"
     "|(?:api|access|refresh|auth|session|security|bearer|bot|private|secret|csrf|xsrf)token"
-    "|jsessionid|sessid|connectionstring|cardn(?:umber|um|o)|ccnum(?:ber)?|cvv|cvc|securitycode"
+    "|identifiedby|jsessionid|sessid|connectionstring|cardn(?:umber|um|o)|ccnum(?:ber)?|cvv|cvc|securitycode"
     f"|passwort|kennwort|contrase[nñ]a|motdepasse|senha|пароль|密码|パスワード){_SUFFIX}$"
 )
 _ALWAYS_AS_LAST_WORD = frozenset({"pw", "otp", "totp", "dsn"})
 _OPAQUE_LAST_WORDS = frozenset(
-    {"key", "keys", "token", "tokens", "auth", "pass", "sig", "signature", "assertion", "session"}
-    | {"sid", "pat"}
+    {"key", "keys", "tokens", "sig", "signature", "assertion", "session", "sid", "pat"}
 )
 _HARMLESS_QUALIFIERS = frozenset(
     {"bos", "eos", "pad", "unk", "sep", "cls", "mask", "stop", "first", "last", "next", "page"}
@@ -50,6 +51,7 @@ _DESCRIBING_LAST_WORDS = frozenset(
     {"id", "name", "type", "at", "time", "date", "expires", "expiry", "url", "uri", "file", "path"}
 )
 _NO_LETTER = re.compile(r"[\d!@#$%^&]")
+_LONG_WORD = re.compile(r"[\w-]{12,}", re.ASCII)
 _MADE_UP = re.compile(r"[\w+/=.~:|!@#$%^&*-]{8,}", re.ASCII)
 _NUMBERED_WORD = re.compile(r"[A-Za-z_.-]+\d{0,2}|[\d.:-]{,15}")
 
@@ -70,7 +72,9 @@ def _secrecy(name: str) -> Secrecy:
         return Secrecy.NONE
     if (qualifiers and last in ("key", "token", "auth")) or last == "pass":
         return Secrecy.ALWAYS
-    if last in _OPAQUE_LAST_WORDS or last.endswith("token"):
+    if last.endswith("token") or last == "auth":
+        return Secrecy.IF_NO_WORD
+    if last in _OPAQUE_LAST_WORDS:
         return Secrecy.IF_OPAQUE
     # As in API_KEY_STAGING, and unlike password_changed_at.
     if last not in _DESCRIBING_LAST_WORDS and any(map(_ALWAYS.search, accumulate(qualifiers))):
@@ -82,6 +86,10 @@ def is_secret(value: str, secrecy: Secrecy) -> bool:
     """Under a name of this secrecy."""
     if secrecy is Secrecy.IF_OPAQUE:
         return is_opaque(value)
+    if secrecy is Secrecy.IF_NO_WORD:
+        return (
+            is_opaque(value) or could_be_password(value) or _LONG_WORD.fullmatch(value) is not None
+        )
     return secrecy is Secrecy.ALWAYS and value.strip().lower() not in NO_SECRETS
 
 

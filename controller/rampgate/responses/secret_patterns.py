@@ -41,6 +41,7 @@ _KEY_BLOCK = re.compile(
     r"(?:[^-]++|-(?!----))*+(?:-----end [a-z0-9 ]{0,64}-----)?"
 )
 _USER_INFO = re.compile(r"://(?:[^\s/:@\"'<>]*+:([^\s/\"<>]{1,512})|([^\s/:@\"'<>]{12,}+))@")
+_GO_DSN = re.compile(r":([^\s:]{1,128})@tcp\(")
 _AFTER_SCHEME = re.compile(r"\b(?:bearer|basic) ++([\w+/=.~-]++)", re.ASCII)
 _CURL_USER = re.compile(r" (?:-u|--user)[ =][\"']?[^\s:]{0,128}+:([^\s\"']++)")
 _CARD = re.compile(
@@ -55,12 +56,19 @@ _DIGITS = re.compile("[0-9]+")
 _FRACTION = re.compile(r"\.0*+[1-9]")
 _ANY_WORD = re.compile(r"[\w+/=-]{12,}+", re.ASCII)
 
-_QUALIFIER = "(?i:api|access|secret|private|auth|refresh|session|card|security|connection|license) "
-_NAME = rf"(?<![\w-])((?:{_QUALIFIER})?[\w-]++)"
+_QUALIFIER = (
+    "(?i:(?:api|access|secret|private|auth|refresh|card|security|connection|identified)[ ]"
+    "(?=key|token|number|code|string|by))"
+)
 _ASSIGNMENT = re.compile(
-    _NAME
-    + r"""(["'`]?\]?\**+)(\s{0,8}+(?:=>|:=|[:\uff1a]|=(?!=))|>| is:?(?= )| (?=["'])|,(?= ?["'])"""
-    r"""| ?\|)(?:\*\*)?[ \t]*+"""
+    rf"(?<![\w-])((?:{_QUALIFIER})?[\w-]++)"
+    r"""["'`]?\]?\**+ (?: :\ \w++(?=\ =) )?             # What closes the name, or its type
+    (   \s{0,8}+ (?: => | := | [:\uff1a] | =(?!=) )
+      | >                                               # An element
+      | \ is:?(?=\ ) | \ ?\| | ,(?=\ ?["'])             # Prose, a table's row, a tuple
+      | \ (?=["']|[^\s\d]{0,32}+\d)
+    ) (?:\*\*)? [ \t]*+""",
+    re.VERBOSE,
 )
 _FLAG = re.compile(r"(?<![\w-])(--[\w.-]{1,64}+) (?!-)")
 _NAME_FIELD = (
@@ -85,6 +93,11 @@ _CODE = re.compile(
     r"""[a-z_][A-Za-z_.]*+(?:[(\[]["')]|\([a-z_.]++[),])|process\.env\.|\$[{(]|\$[A-Z_]++\b|\{\{"""
 )
 """A call or a variable, which only says where the secret is."""
+_NEXT_LINE = re.compile(r"\n\s*+([^\s:]++)(?![^\n])")
+_COMPLAINT = re.compile(
+    r"(?:not?|too|very|still|the|an?|in|on|wrong|incorrect|invalid|correct|weak|strong|lost)\b"
+    r"|[a-z]+(?:ed|ing|ly)\b"
+)
 _SCHEMA = re.compile(r"""\{\s*+["'](?:type|description|title)["']""")
 _EVERYDAY_NAME = re.compile(r"secrets?|cookies?|credentials?|authori[sz]ation|pass|bearer", re.I)
 _WORD = re.compile(r"[^\W\d_][a-zß-ÿ-]*")
@@ -100,7 +113,7 @@ def secrets_in(text: str) -> Iterator[Span]:
     lower = lowered(text)
     for pattern in (_KEY_BLOCK, _KEY_FORMS):
         yield from (found.span() for found in pattern.finditer(lower))
-    for pattern in (_USER_INFO, _CURL_USER):
+    for pattern in (_USER_INFO, _GO_DSN, _CURL_USER):
         yield from (found.span(found.lastindex or 0) for found in pattern.finditer(lower))
     for found in _AFTER_SCHEME.finditer(lower):
         token = text[slice(*found.span(1))].rstrip(".")
@@ -170,7 +183,7 @@ def _named(text: str, found: re.Match[str]) -> Span | None:
 
 def _assigned(text: str, found: re.Match[str]) -> Span | None:
     """Prose has `password:` and `the secret is` too, so less syntax asks more of the value."""
-    name, sign, start = found[1], found[3].strip(), found.end()
+    name, sign, start = found[1], found[2].strip(), found.end()
     secrecy = secrecy_of(name)
     if secrecy is Secrecy.NONE or _SCHEMA.match(text, start) or text.startswith(BLANK, start):
         return None
@@ -183,20 +196,33 @@ def _assigned(text: str, found: re.Match[str]) -> Span | None:
         return block.end(1), block.end()
     if is_stated and (enclosed := _enclosed(text, start)):
         return enclosed
+    if is_stated and (below := _NEXT_LINE.match(text, start)):
+        return below.span(1) if could_be_password(below[1]) else None
     quoted = _quoted(text, start)
     span = quoted or _bare(text, start)
     if span is None or (not quoted and _is_long(span)):
         return span
-    value = text[slice(*span)]
     if _CODE.match(text, span[0]):
         return None
     if is_stated:
         return _unquoted(text, found, span)
-    if secrecy is Secrecy.IF_OPAQUE:
-        is_plain_prose = not quoted and sign != "=" and not could_be_password(value)
-        return span if is_opaque(value) and not is_plain_prose else None
-    is_told = quoted and sign.startswith("is") and not _EVERYDAY_NAME.fullmatch(name)
-    return span if is_told or could_be_password(value) else None
+    value = text[slice(*span)]
+    if secrecy is Secrecy.ALWAYS:
+        return span if _is_told(text, found, span, quoted is not None) else None
+    if sign in _PROSE_SIGNS or (sign == ":" and not quoted and text.startswith(" ", span[1])):
+        return span if is_opaque(value) and could_be_password(value) else None
+    return span if is_secret(value, secrecy) else None
+
+
+def _is_told(text: str, found: re.Match[str], span: Span, is_quoted: bool) -> bool:
+    """Whether prose gives the secret, as `my password is swordfish.` does."""
+    name, sign, value = found[1], found[2].strip(), text[slice(*span)]
+    if _EVERYDAY_NAME.fullmatch(name):
+        return bool(sign) and could_be_password(value)
+    if is_quoted and (sign.startswith("is") or (name.isupper() and not sign)):
+        return True
+    is_own = sign == "is:" or (sign == "is" and text.endswith(("my ", "My "), 0, found.start()))
+    return could_be_password(value) or (is_own and not _COMPLAINT.match(value))
 
 
 def _unquoted(text: str, found: re.Match[str], word: Span) -> Span | None:
@@ -204,7 +230,7 @@ def _unquoted(text: str, found: re.Match[str], word: Span) -> Span | None:
     name, value = found[1], text[slice(*word)]
     if value.lower() in NO_SECRETS or value.rpartition(".")[2] == name:
         return None
-    if found[3].strip() != ":":
+    if found[2].strip() != ":":
         return word
     is_word = _WORD.fullmatch(value) and word[0] == found.end()
     if is_word and _EVERYDAY_NAME.fullmatch(name):
