@@ -36,6 +36,10 @@ def assemble(events: Iterable[ServerEvent], stream: AssembledStream) -> None:
                 if piece := data["delta"].get(field):
                     pieces[data["index"], field].append(piece)
                     stream.saw_token(event)
+            if citation := data["delta"].get("citation"):
+                block = blocks[data["index"]]
+                block["citations"] = block.get("citations") or []
+                block["citations"].append(citation)
         else:
             _end(kind, data, stream)
     stream.document["content"] = _content(blocks, pieces)

@@ -9,10 +9,11 @@ from typing import Any
 from rampgate.responses.answer import Answer, Message, ProtocolParser, Usage, error_text
 from rampgate.responses.endings import PENDING, REFUSED, TRUNCATED, ending_of, is_bad, with_endings
 from rampgate.responses.json_documents import leaves, parse_json
-from rampgate.responses.protocols.openai_tools import StreamedCalls, tool_call, tool_calls
+from rampgate.responses.protocols.openai_tools import StreamedCalls, item_calls, tool_calls
 from rampgate.responses.streams import AssembledStream, ServerEvent
 
 _TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
+_THOUGHTS = ("reasoning_text", "summary_text")
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -21,6 +22,7 @@ class _Choice:
 
     def __init__(self) -> None:
         self.texts: dict[str, list[str]] = defaultdict(list)
+        self.transcript: list[str] = []
         self.calls = StreamedCalls()
         self.legacy_call = StreamedCalls()
         self.finish_reason: Any = None
@@ -37,10 +39,13 @@ class _Choice:
         written = [field for field in _TEXT_FIELDS if delta.get(field)]
         for field in written:
             self.texts[field].append(_text(delta[field]))
+        if audio := delta.get("audio"):
+            self.transcript.append(audio.get("transcript") or "")
         called = [self.calls.add(call) for call in delta.get("tool_calls") or ()]
         if legacy := delta.get("function_call"):
             called.append(self.legacy_call.add({"function": legacy}))
-        return bool(written) or any(called)
+        spoken = audio and (audio.get("transcript") or audio.get("data"))
+        return bool(written or spoken) or any(called)
 
     def whole(self, index: int) -> dict[str, Any]:
         texts = {field: "".join(parts) for field, parts in self.texts.items()}
@@ -49,6 +54,8 @@ class _Choice:
         if [*texts] == ["text"] and not (calls or legacy):
             return choice | texts
         message: dict[str, Any] = {"role": "assistant", "content": None, "refusal": None} | texts
+        if self.transcript:
+            message["audio"] = {"transcript": "".join(self.transcript)}
         if calls:
             message["tool_calls"] = calls
         if legacy:
@@ -141,19 +148,13 @@ def _response_ending(document: Any) -> str:
 
 
 def _response(document: Any, ending: str) -> Message:
-    items = document["output"]
-    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+    """Commentary is what a model says on its way to the answer, and no part of that."""
+    messages = [item for item in document["output"] if item["type"] == "message"]
+    parts = [part for item in messages for part in item["content"]]
     refusal = "".join(part["refusal"] for part in parts if part["type"] == "refusal")
-    calls = tuple(
-        tool_call(
-            item.get("name") or item["type"].removesuffix("_call"),
-            item.get("arguments", item.get("input")),
-        )
-        for item in items
-        if item["type"].endswith("_call")
-    )
+    text = "".join(_text(item["content"]) for item in messages if item.get("phase") != "commentary")
     filtered = "" if ending in REFUSED else None
-    return Message(_text(parts), refusal or filtered, calls, ending in TRUNCATED)
+    return Message(text, refusal or filtered, item_calls(document["output"]), ending in TRUNCATED)
 
 
 def _embeddings(document: Any) -> Answer:
@@ -176,7 +177,8 @@ def _floats(packed: str) -> list[float]:
 def _text(content: Any) -> str:
     if isinstance(content, str):
         return content
-    return "".join(part.get("text") or "" for part in content or ())
+    parts = (part for part in content or () if part.get("type") not in _THOUGHTS)
+    return "".join(part.get("text") or "" for part in parts)
 
 
 def _usage(counts: Any) -> Usage | None:

@@ -1,10 +1,16 @@
-"""The tool calls of a chat completion, whole or streamed, as compatible servers write them."""
+"""Tool calls: a response's, and a chat completion's, whole or streamed, as servers write them."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from rampgate.responses.answer import ToolCall
 from rampgate.responses.json_documents import as_text, embedded
+
+_OTHER_CALLS = ("mcp_approval_request", "program")
+"""The items that are calls, though their types do not end in `_call`."""
+_ARGUMENT_FIELDS = ("arguments", "input", "actions", "action", "operation", "queries", "code")
+"""Where an item has what the model asked for. The others hold ids, states and results."""
+_VIDEO_FIELDS = ("file_id", "video_id", "start_seconds", "end_seconds")
 
 
 def tool_call(name: str, arguments: Any) -> ToolCall:
@@ -19,6 +25,24 @@ def tool_calls(message: Any) -> tuple[ToolCall, ...]:
         if legacy not in calls:
             calls.append(legacy)
     return tuple(call for call in calls if call.name)
+
+
+def item_calls(items: Any) -> tuple[ToolCall, ...]:
+    """The calls among a response's items. A built-in tool's name is its item's type."""
+    return tuple(
+        tool_call(item.get("name") or item["type"].removesuffix("_call"), _item_arguments(item))
+        for item in items
+        if item["type"].endswith("_call") or item["type"] in _OTHER_CALLS
+    )
+
+
+def _item_arguments(item: Any) -> Any:
+    field = next((name for name in _ARGUMENT_FIELDS if item.get(name) is not None), None)
+    if field is None:
+        return {name: item[name] for name in _VIDEO_FIELDS if item.get(name) is not None} or None
+    if item["type"] == "web_search_call" and isinstance(item[field], dict):
+        return {name: value for name, value in item[field].items() if name != "sources"}
+    return item[field]
 
 
 def _function(call: Any) -> tuple[str, Any]:
