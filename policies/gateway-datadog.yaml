@@ -1,5 +1,6 @@
 # For spec.traffic.mode: weights behind an Istio gateway, judged from Datadog's Istio integration.
 # It must send its counters as counts, as its OpenMetrics V2 mode does. docs/datadog.md has the rest.
+# A gRPC call that fails is an HTTP 200: for gRPC, count by grpc_response_status, as gateway-istio.yaml does.
 apiVersion: rampgate.dev/v1alpha1
 kind: RolloutPolicy
 metadata: {name: gateway-datadog}

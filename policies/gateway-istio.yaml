@@ -7,9 +7,17 @@ spec:
   hypothesis: The new version fails no more often, and answers within two seconds.
   unit: {request: {}}
   guardrails:
-  - name: errors
+  - name: errors # The code is 0 where the client gave up waiting.
     prometheus:
-      events: istio_requests_total{reporter="source", destination_service_namespace="{{namespace}}", destination_service_name="{{service}}", response_code=~"5.."}
+      events: istio_requests_total{reporter="source", destination_service_namespace="{{namespace}}", destination_service_name="{{service}}", response_code=~"5..|0"}
+      total: istio_requests_total{reporter="source", destination_service_namespace="{{namespace}}", destination_service_name="{{service}}"}
+    better: lower
+    margin: 0.5pp
+  # A gRPC call that fails is an HTTP 200. This leaves out plain HTTP, which has no such status,
+  # OK, and the statuses that blame the caller.
+  - name: grpc-errors
+    prometheus:
+      events: istio_requests_total{reporter="source", destination_service_namespace="{{namespace}}", destination_service_name="{{service}}", grpc_response_status!~"|0|1|3|5|6|7|9|10|11|16"}
       total: istio_requests_total{reporter="source", destination_service_namespace="{{namespace}}", destination_service_name="{{service}}"}
     better: lower
     margin: 0.5pp

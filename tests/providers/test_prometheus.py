@@ -52,6 +52,16 @@ async def test_the_token_the_authority_and_the_tenant_are_used(tmp_path):
     assert request.headers["x-scope-orgid"] == "team-shop"
 
 
+async def test_a_note_among_the_warnings_is_no_fault_and_hides_none():
+    note = "PromQL info: metric might not be a counter, name does not end in _total: up (1:6)"
+    warnings = [note, "3 more info annotations omitted"]
+    with ModelServer(lambda request: ONE | {"warnings": warnings, "infos": [note]}) as server:
+        assert await value(url=server.url) == 1
+        warnings.append("receive series from Addr: store-1: connection refused")
+        with pytest.raises(QueryFailed, match=r"doubts its own answer \(receive series"):
+            await value(url=server.url)
+
+
 @pytest.mark.parametrize("token", ["", "s3cret\nmore"])
 async def test_a_token_that_cannot_be_sent_is_not_shown(monkeypatch, token):
     monkeypatch.setenv("TOKEN", token)
