@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from rampgate.cluster import adoption
 from rampgate.cluster.routers.manifests import (
     ACCOUNTS,
     BUDGETS,
@@ -13,6 +14,7 @@ from rampgate.cluster.routers.manifests import (
     selector_of,
 )
 from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, PODS, ROLLOUTS, SERVICES, ApiCall, dig
+from rampgate.kube.rollouts import KubeRollouts
 from rampgate.spec.resources import Key
 from tests.support.cluster import NAMESPACES
 from tests.support.processes import eventually
@@ -220,6 +222,28 @@ def test_a_service_is_taken_only_by_adopt_and_given_back_by_eject(tenant):
     eventually(lambda: tenant.get(DEPLOYMENTS, ROUTERS)["spec"]["replicas"] == 0)
     tenant.until(saying="was ejected")
     assert tenant.get(SERVICES)["spec"] == before["spec"]
+
+
+@pytest.mark.parametrize("rival", ["adopts it too", "edits it"])
+def test_adopt_outlasts_another_writer_of_the_service(tenant, monkeypatch, rival):
+    service(tenant, NAME, "v1")
+    tenant.apply(LASTING, stable=served(tenant, "v1"))
+    pods_come_up(tenant)
+    cluster = KubeRollouts(tenant.cluster.kubeconfig, namespace=tenant.namespace)
+    send = cluster.api.send
+    patches = []
+
+    def send_after_the_rival(call):
+        if call.method == "PATCH":
+            patches.append(call.body)
+            edit = {"metadata": {"annotations": {"edited": "yes"}}}
+            tenant.patch(SERVICES, NAME, edit if rival == "edits it" else call.body)
+        return send(call)
+
+    monkeypatch.setattr(cluster.api, "send", send_after_the_rival)
+    assert "now go through the routers" in list(adoption.adopt(cluster, NAME, NAME, 30))[-1]
+    assert tenant.get(SERVICES)["spec"]["selector"] == selector_of(tenant.key())
+    assert len(patches) == (2 if rival == "edits it" else 1)
 
 
 def test_adopt_refuses_a_service_that_is_also_the_backend(tenant):

@@ -1,21 +1,30 @@
 """`adopt` and `eject`, done with the caller's own rights. `eject` needs no controller."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from rampgate.cluster import services
 from rampgate.cluster.routers.manifests import routers_key
 from rampgate.cluster.services import EJECTED_LABEL
 from rampgate.errors import UserError
-from rampgate.kube import calls
-from rampgate.kube.calls import DEPLOYMENTS, ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label
+from rampgate.kube.calls import (
+    DEPLOYMENTS,
+    ROLLOUT_LABEL,
+    SERVICES,
+    ApiRefused,
+    Object,
+    dig,
+    key_of,
+    label,
+)
 from rampgate.kube.rollouts import KubeRollouts, status_of
 from rampgate.routing import routing_of
 from rampgate.spec.load import parse
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 
+_TRIES = 8
 _PROPAGATION = 2
 """Seconds for a new Service's endpoints to reach the nodes."""
 
@@ -31,7 +40,7 @@ def adopt(cluster: KubeRollouts, name: str, service: str, timeout: float) -> Ite
         return
     _check_no_loop(cluster, rollout, target)
     for other in _labelled(cluster, EJECTED_LABEL, name):  # This starts the routers again.
-        changes = {"metadata": calls.version_guard(other) | {"labels": {EJECTED_LABEL: None}}}
+        changes = {"metadata": {"labels": {EJECTED_LABEL: None}}}
         cluster.api.send(SERVICES.patch(key_of(other), changes))
     yield "Waiting for the routers."
     deadline = time.monotonic() + timeout
@@ -42,8 +51,7 @@ def adopt(cluster: KubeRollouts, name: str, service: str, timeout: float) -> Ite
     rollout = cluster.get(name)
     _check_no_loop(cluster, rollout, target)
     yield from _provide_backend(cluster, rollout, found)
-    changes = services.to_routers(_adoptable(cluster, key, target), key) or {}
-    cluster.api.send(SERVICES.patch(target, changes))
+    _repoint(cluster, target, lambda: services.to_routers(_adoptable(cluster, key, target), key))
     yield f"The clients of {service} now go through the routers, to {status_of(rollout).serving}."
 
 
@@ -54,17 +62,38 @@ def eject(cluster: KubeRollouts, name: str) -> Iterator[str]:
     if not adopted:
         yield f"No Service sends its clients through the routers of {name}; nothing to do."
         return
-    lookup = partial(_service, cluster)
+
+    def handed_back(target: Key) -> Object | None:
+        found = _service(cluster, target)
+        if label(found, ROLLOUT_LABEL) != name:
+            return None
+        return services.to_serving(found, status, partial(_service, cluster), eject=True)
+
     try:
-        changes = [services.to_serving(service, status, lookup, eject=True) for service in adopted]
+        for service in adopted:
+            handed_back(key_of(service))
     except UserError as error:
         raise UserError(f"cannot eject: {error}. Nothing was changed") from None
     routing = routing_of(status)
-    for service, change in zip(adopted, changes, strict=True):
-        cluster.api.send(SERVICES.patch(key_of(service), change))
+    for service in adopted:
+        _repoint(cluster, key_of(service), partial(handed_back, key_of(service)))
         serving = routing and routing.stable.name
         yield f"The clients of {key_of(service).name} now go straight to {serving}."
     yield f"The routers will drain and stop. `rampgate adopt {name}` brings them back."
+
+
+def _repoint(cluster: KubeRollouts, target: Key, patch: Callable[[], Object | None]) -> None:
+    """`patch` reads the Service anew. It gives None if another writer has done the work."""
+    for _ in range(_TRIES):
+        if not (changes := patch()):
+            return
+        try:
+            cluster.api.send(SERVICES.patch(target, changes))
+            return
+        except ApiRefused as error:
+            if error.code != 409:
+                raise
+    raise UserError(f"the Service {target.name} keeps changing, so its clients were not moved")
 
 
 def _service(cluster: KubeRollouts, key: Key) -> Object:
@@ -142,6 +171,10 @@ def _provide_backend(cluster: KubeRollouts, rollout: Object, adopted: Object) ->
         raise UserError(f"the Service {wanted.name} does not exist; moved no client")
     port = {"port": wanted.port, "targetPort": adopted["spec"]["ports"][0]["targetPort"]}
     spec = {"selector": adopted["spec"]["selector"], "ports": [port]}
-    cluster.api.send(SERVICES.create(SERVICES.new(target, spec=spec)))
+    try:
+        cluster.api.send(SERVICES.create(SERVICES.new(target, spec=spec)))
+    except ApiRefused as error:
+        if error.code != 409:  # Another try, or another `adopt`, has just made it.
+            raise
     yield f"Created the Service {wanted.name}, for the pods that {key_of(adopted).name} selected."
     time.sleep(_PROPAGATION)

@@ -7,7 +7,7 @@ address and its ports' names, so new connections go to the new pods and open one
 from collections.abc import Callable, Iterable, Iterator
 from urllib.parse import urlsplit
 
-from rampgate.cluster.routers.manifests import MANAGED_LABEL, ROUTED_LABEL, ROUTER_PORT, selector_of
+from rampgate.cluster.labels import MANAGED_LABEL, ROUTED_LABEL, ROUTER_PORT, selector_of
 from rampgate.errors import UserError
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label, version_guard
@@ -149,6 +149,13 @@ def to_routers(service: Object, key: Key, port: int | None = None) -> Object | N
         return None
     labels = {ROLLOUT_LABEL: key.name, EJECTED_LABEL: None}
     return _repointed(service, selector_of(key), ports, labels)
+
+
+def serves_without_router(status: Status) -> bool:
+    """Whether a gateway can call the serving version by itself."""
+    if not (routing := routing_of(status)) or routing.state.passthrough:
+        return False
+    return bool(routing.stable.backend.service) and not router_work(routing.stable.backend)
 
 
 def to_serving(service: Object, status: Status, lookup: Lookup, eject: bool) -> Object:

@@ -75,6 +75,7 @@ class Shop(Tenant):
         rules = [rule("/", ref("bot-v1", 1), future={"a": 1}), rule("/try", ref("bot-v2"))]
         self.original = {"hostnames": ["bot.test"], "rules": rules}
         self.create(ROUTES, "bot", {"annotations": {"team": "bots"}}, spec=self.original)
+        self.also = []
         self.accepting, self._stop = True, threading.Event()
         gateway = threading.Thread(target=self._accept)
         gateway.start()
@@ -85,11 +86,12 @@ class Shop(Tenant):
         accepted = 0
         while not self._stop.wait(0.1):
             generation = self.get(ROUTES)["metadata"]["generation"]
-            if self.accepting and generation != accepted:
-                answer = {"type": "Accepted", "status": "True", "observedGeneration": generation}
-                status = {"parents": [{"conditions": [answer]}]}
+            if self.accepting and (generation, also := self.also) != accepted:
+                answers = [{"type": "Accepted", "status": "True"}, *also]
+                conditions = [each | {"observedGeneration": generation} for each in answers]
+                status = {"parents": [{"conditions": conditions}]}
                 self.patch(ROUTES, "bot", {"status": status}, "status")
-                accepted = generation
+                accepted = generation, also
 
     def roll_out(self, policy=LASTING, mode="weights", **more):
         traffic = {"httpRoute": {"name": "bot"}, "mode": mode}
@@ -125,6 +127,23 @@ def shop(cluster, controller):
     with contextlib.ExitStack() as stack:
         yield Shop(cluster, stack)
         print(controller.process.output[-3000:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "cause"),
+    [
+        ("ResolvedRefs", "False", "cannot reach one of its backends (no grant)"),
+        ("PartiallyInvalid", "True", "has dropped some of its rules (no grant)"),
+    ],
+)
+def test_a_route_that_is_accepted_in_part_is_not_followed(shop, kind, fault, cause):
+    shop.also = [{"type": kind, "status": fault, "message": "no grant"}]
+    shop.roll_out()
+    shop.until(saying=cause)
+    assert not shop.has_begun()
+    shop.also = []
+    shop.sends(SPLIT)
+    eventually(shop.has_begun)
 
 
 def test_weights_that_gitops_resets_are_put_back_and_its_other_edits_stay(shop):
@@ -303,7 +322,11 @@ def test_rollback_writes_the_route_with_the_controller_down_or_says_that_it_cann
 ):
     shop.roll_out()
     shop.sends(SPLIT)
-    on_call = shop.cluster.account(shop.namespace, "rampgate-on-call")
+    on_call = shop.cluster.account(shop.namespace, "rampgate-viewer")
+    shop.kubectl("create", "role", "commands", "--verb=patch", "--resource=modelrollouts/status")
+    shop.cluster.bind(
+        shop.namespace, "commands", {"kind": "ServiceAccount", "name": on_call}, "Role"
+    )
     controller.process.kill()
     try:
         denied = shop.cli(

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rampgate.cluster import services
+from rampgate.cluster.labels import ROUTED_LABEL
 from rampgate.cluster.routers import manifests
-from rampgate.cluster.routers.manifests import MOUNTED_ANNOTATION, ROUTED_LABEL, routers_key
+from rampgate.cluster.routers.manifests import MOUNTED_ANNOTATION, routers_key
 from rampgate.cluster.routers.rollout_watch import status_after_deletion
-from rampgate.cluster.routes.split import serving_split
 from rampgate.cluster.workloads import is_rolled_out
 from rampgate.errors import UserError
 from rampgate.kube import calls
@@ -89,10 +89,12 @@ class RouterManager:
                 "and have no dot and at most 63 characters"
             )
         for path, backend in rollout.backend_paths().items():
+            headers = {f"headers.{name}": value for name, value in backend.headers.items()}
             for value in backend.sources:
                 if value.env:
+                    field = next((name for name in headers if headers[name] is value), "tls")
                     return (
-                        f"spec.{path}: router pods have no variable {value.env}; "
+                        f"spec.{path}.{field}: router pods have no variable {value.env}; "
                         "write {secret: {name: NAME, key: KEY}}"
                     )
         return None
@@ -137,7 +139,8 @@ class RouterManager:
         if it raises. It returns what was left for a person to see to."""
         await cancel(self._syncs.pop(key, _SyncState()).task)
         for service in self._services.of_routers(key):
-            if label(service, ROUTED_LABEL) and serving_split(status):  # The route has left.
+            if label(service, ROUTED_LABEL) and services.serves_without_router(status):
+                # The route has left it.
                 await self._api.send(SERVICES.delete(key_of(service)))
                 continue
             try:

@@ -1,5 +1,6 @@
 """The Gateway API's HTTPRoute and GRPCRoute, whose rules have the same backends and filters."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -17,6 +18,12 @@ _TOTALS = (100, 1000, 10_000, 100_000, 1_000_000)
 _ROUNDING = 0.1
 """How far, as a part of itself, a share may be off where the total weight is not ours to choose."""
 _ADDRESS = ("group", "kind", "namespace", "name", "port", "weight")
+_FAULTS = {
+    ("Accepted", "False"): "refuses it",
+    ("ResolvedRefs", "False"): "cannot reach one of its backends",
+    ("PartiallyInvalid", "True"): "has dropped some of its rules",
+}
+"""A gateway accepts a route with either of the last two, and fails or misroutes those requests."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +58,21 @@ class GatewayApiAdapter:
 
     def why_unaccepted(self, route: Object) -> str | None:
         """One gateway is enough: a removed one's entry can stay in the status for ever."""
+        generation = route["metadata"]["generation"]
         answers = [
-            condition
+            {
+                (condition["type"], condition["status"]): condition
+                for condition in parent.get("conditions", ())
+                if condition.get("observedGeneration") == generation
+            }
             for parent in dig(route, "status", "parents", default=())
-            for condition in parent.get("conditions", ())
-            if condition["type"] == "Accepted"
-            and condition.get("observedGeneration") == route["metadata"]["generation"]
         ]
-        if any(answer["status"] == "True" for answer in answers):
-            return None
-        if not answers:
-            return "no gateway has accepted its latest change"
-        return f"its gateway refuses it ({answers[0].get('message') or answers[0]['reason']})"
+        accepting = [answer for answer in answers if ("Accepted", "True") in answer]
+        for answer, fault in itertools.product(accepting or answers, _FAULTS):
+            if condition := answer.get(fault):
+                cause = condition.get("message") or condition.get("reason")
+                return f"its gateway {_FAULTS[fault]} ({cause})"
+        return None if accepting else "no gateway has accepted its latest change"
 
 
 HTTP_ROUTE = GatewayApiAdapter(Kind(API_VERSION, "HTTPRoute", "httproutes"))

@@ -15,8 +15,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 
 from rampgate.cluster.endpoints import EndpointWatch
+from rampgate.cluster.labels import ROUTED_LABEL
 from rampgate.cluster.routers.manager import RouterManager
-from rampgate.cluster.routers.manifests import ROUTED_LABEL
 from rampgate.cluster.routes import split as splits
 from rampgate.cluster.routes.adapter import RouteKey, Unroutable
 from rampgate.cluster.routes.ownership import OwnedRules, named_route, owners_of
