@@ -16,5 +16,6 @@ FROM python:3.12-slim
 COPY --from=build /opt/rampgate /opt/rampgate
 # One thread for numpy, which would otherwise start one for each of the node's cores.
 ENV PATH=/opt/rampgate/bin:$PATH PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1
+# Nothing in the image belongs to this user, so any other will do.
 USER 65532:65532
 ENTRYPOINT ["rampgate"]

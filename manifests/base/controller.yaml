@@ -14,10 +14,7 @@ spec:
       serviceAccountName: rampgate-controller
       enableServiceLinks: false
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
+        runAsNonRoot: true # As the image's user, or as any that the cluster picks.
         seccompProfile: {type: RuntimeDefault}
       containers:
       - name: controller

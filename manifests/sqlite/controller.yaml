@@ -8,6 +8,7 @@ spec:
   strategy: {type: Recreate} # One process owns the file. Routers keep their evidence meanwhile.
   template:
     spec:
+      securityContext: {fsGroup: 65532} # Or a new volume would be root's alone.
       containers:
       - name: controller
         env:

@@ -1,6 +1,8 @@
-"""What `kubectl apply` takes, and what it refuses, with no controller running."""
+"""What `kubectl apply` takes, and what it refuses, with no controller running, on the oldest and
+the newest Kubernetes that the docs name."""
 
 import copy
+import re
 from pathlib import Path
 
 import pytest
@@ -8,17 +10,28 @@ import yaml
 
 from rampgate.errors import UserError
 from rampgate.kube.calls import POLICIES, ROLLOUTS, ApiCall, ApiRefused
+from rampgate.kube.client import KubeClient, load_credentials
 from rampgate.spec.crd import render
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.rollout import RolloutSpec
-from tests.support.cluster import MANIFESTS
+from tests.support.cluster import MANIFESTS, ControlPlane
+from tests.support.processes import eventually
+from tests.support.programs import NEWEST_KUBERNETES, OLDEST_KUBERNETES
 from tests.support.tenant import QUICK
 
 STABLE = {"name": "v1", "service": {"name": "v1", "port": 8000}}
 ROLLOUT = {"policy": "bot", "stable": STABLE}
 WINS = {"name": "won", "outcome": {"event": "won"}, "better": "higher", "effect": "3pp"}
 FORMS = {POLICIES: (PolicySpec, QUICK), ROLLOUTS: (RolloutSpec, ROLLOUT)}
+
+
+@pytest.fixture(scope="module", params=[OLDEST_KUBERNETES, NEWEST_KUBERNETES])
+def cluster(request, tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("cluster"), request.param) as plane:
+        plane.install()
+        assert plane.api.send(ApiCall("GET", "/version"))["minor"] == request.param[2:]
+        yield plane
 
 
 def canaries(*percents):
@@ -33,6 +46,11 @@ def submit(tenant, kind, changes):
     body = kind.new(tenant.key(), spec=copy.deepcopy(FORMS[kind][1]) | changes)
     path = kind.path(tenant.namespace, dryRun="All", fieldValidation="Strict")
     return tenant.send(ApiCall("POST", path, body))["spec"]
+
+
+def test_the_docs_name_the_versions_that_are_tested():
+    text = " ".join((MANIFESTS.parent / "docs/install.md").read_text().split())
+    assert f"tested on {OLDEST_KUBERNETES} and {NEWEST_KUBERNETES}" in text
 
 
 def test_the_committed_definitions_are_those_of_the_models():
@@ -112,6 +130,27 @@ def test_a_rollout_that_no_controller_has_seen_does_not_look_healthy(tenant):
     tenant.apply(QUICK, stable=STABLE)
     assert tenant.status() == {"observedGeneration": -1}
     assert tenant.kubectl("get", "mr").split()[:3] == ["NAME", "PHASE", "SERVING"]
+
+
+def test_on_call_may_write_commands_and_nothing_else_in_status(tenant):
+    tenant.apply(QUICK, stable=STABLE)
+    account = tenant.cluster.account(tenant.namespace, "rampgate-on-call")
+    api = KubeClient(load_credentials(tenant.cluster.kubeconfig_of(tenant.namespace, account)))
+
+    def patch(**status):
+        return api.send(ROLLOUTS.patch(tenant.key(), {"status": status}, "status"))
+
+    assert eventually(lambda: patch(commands={"rollback": {}}), timeout=10)
+    with pytest.raises(ApiRefused, match="and nothing else in status"):
+        patch(serving="v0")
+
+
+@pytest.mark.parametrize("overlay", ["openshift", "ha"])
+def test_an_install_for_openshift_or_ipv6_fixes_no_id_and_no_address_family(cluster, overlay):
+    rendered = cluster.kubectl("kustomize", MANIFESTS / overlay)
+    assert "--admin=[::]:8081" in rendered
+    assert not re.search(r"runAsUser|runAsGroup|fsGroup|0\.0\.0\.0|ipFamilies", rendered)
+    cluster.kubectl("apply", "--dry-run=server", "--warnings-as-errors", "-k", MANIFESTS / overlay)
 
 
 def test_the_high_availability_overlay_meets_the_restricted_pod_security_level(cluster):

@@ -4,6 +4,7 @@ So no pod ever runs and nothing is collected. A test plays those parts by writin
 """
 
 import json
+import os
 import secrets
 import subprocess
 import uuid
@@ -17,7 +18,7 @@ from rampgate.kube.calls import POLICIES, ApiCall, Kind
 from rampgate.kube.client import KubeClient, load_credentials
 from rampgate.spec.resources import Key
 from tests.support.processes import Process, eventually, free_port
-from tests.support.programs import program
+from tests.support.programs import OLDEST_KUBERNETES, program
 
 MANIFESTS = Path(__file__).parents[2] / "manifests"
 SYSTEM = "rampgate-system"
@@ -28,7 +29,8 @@ ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts")
 class ControlPlane:
     def __init__(self, folder, version=None):
         self.folder = folder
-        self.version = version
+        oldest = os.environ.get("RAMPGATE_KUBERNETES") == "oldest"
+        self.version = version or (OLDEST_KUBERNETES if oldest else None)
         self.port, self._etcd_url = free_port(), f"http://127.0.0.1:{free_port()}"
         self._etcd = self._server = None
         self.authority = trustme.CA()
@@ -83,6 +85,7 @@ class ControlPlane:
             f"--service-account-key-file={self.folder / 'accounts.pem'}",
             f"--service-account-signing-key-file={self.folder / 'accounts.pem'}",
             "--service-cluster-ip-range=10.96.0.0/16",
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",  # As OpenShift does.
             "--disable-admission-plugins=ServiceAccount",
         )
         try:
