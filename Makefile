@@ -2,9 +2,11 @@ PYTHON ?= python3
 IMAGE ?= rampgate:0.1.0
 VENV := .venv
 BIN := $(VENV)/bin
+LOWEST := build/lowest
+UV := $(BIN)/python -m uv --quiet
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-cluster lint bench simulations crds reference image clean
+.PHONY: demo test test-slow test-lowest test-cluster lint bench simulations crds reference image clean
 
 demo: $(VENV)/.product  ## Three rollouts on this machine, in about a minute
 	$(BIN)/rampgate demo
@@ -15,6 +17,9 @@ test: $(VENV)/.tools  ## The tests, against real servers that they fetch themsel
 
 test-slow: $(VENV)/.tools  ## Tests that need minutes or a large download
 	$(BIN)/pytest -m slow
+
+test-lowest: $(LOWEST)/.tools  ## The tests, or only TESTS, on the lowest versions that are allowed
+	RAMPGATE_KUBERNETES=oldest $(LOWEST)/bin/pytest -n 4 --dist loadfile -q $(TESTS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -56,3 +61,10 @@ $(VENV)/.product: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.tools: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[test,lint]'
 	@touch $@ $(VENV)/.product
+
+# The product's dependencies at their lower bounds, and then whichever test tools suit those.
+$(LOWEST)/.tools: pyproject.toml $(VENV)/.tools
+	$(UV) venv --clear --python $(BIN)/python $(LOWEST)
+	$(UV) pip compile --python $(LOWEST) --resolution lowest-direct pyproject.toml > $(LOWEST)/constraints.txt
+	$(UV) pip install --python $(LOWEST) --compile-bytecode --constraint $(LOWEST)/constraints.txt --editable '.[test]'
+	@touch $@
