@@ -256,3 +256,14 @@ def test_work_is_bounded_and_what_exceeds_it_is_withheld():
 def test_no_text_breaks_it_or_hides_a_credential(parts):
     text = "".join(parts)
     assert SECRET not in redacted(f"{text} {SECRET} {text}", ["$.a.name"], [SECRET])
+
+
+def test_a_secret_within_a_redacted_field_goes_where_it_is_repeated_alone():
+    document = {"note": f"password={SECRET} it is", "answer": f"Is it {SECRET}?"}
+    assert redacted(document, ["$.note"])["answer"] == "Is it [redacted]?"
+
+
+def test_a_stream_of_tokens_keeps_its_words_and_loses_all_of_a_key():
+    words = [{"token": word} for word in ("Hello!", "understanding", " ")]
+    key = [{"token": piece} for piece in ("sk-", "zq8vn3kt6", "pw1x", "rb5zq8")]
+    assert redacted([*words, *key]) == [*words, *[{"token": "[redacted]"}] * 4]

@@ -77,7 +77,7 @@ def test_a_short_value_is_blanked_only_as_a_word():
 
 def test_a_body_that_cannot_be_redacted_is_withheld():
     body = b'{"email": "someone@example.com", '
-    assert not holds(sample_of(chat("Hi"), body=body, redact=["$.email"]), EMAIL)
+    assert not holds(sample_of(chat(f"Hi {EMAIL}"), body=body, redact=["$.email"]), EMAIL)
 
 
 def test_ids_and_credentials_are_never_kept():

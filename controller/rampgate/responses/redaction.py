@@ -17,7 +17,7 @@ from rampgate.responses.json_documents import (
     embedded,
     find,
     leaves,
-    number,
+    parse_json,
 )
 from rampgate.responses.secret_names import (
     BLANK,
@@ -44,6 +44,7 @@ _SHORTEST_NUMBER = 5
 _SHORTEST_IN_A_WORD = 8
 _SHORTEST_START = 12
 _LEAST_CARD = 10**12
+_NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,18}|0)(?:\.[0-9]{1,20})?")
 _NAMES_AN_ID = re.compile("id|user|account", re.IGNORECASE)
 _NAME_FIELDS = ("name", "key", "field", "header", "type", "label", "Name", "Key")
 _VALUE_FIELDS = ("value", "values", "data", "Value", "access", "refresh")
@@ -88,11 +89,12 @@ class Redactor:
             self.remember_secret(credential)
 
     def blank(self, document: Any, more_paths: Sequence[str] = ()) -> Any:
-        """A copy with the policy's fields, secrets' fields and the unit's id blanked."""
+        """A copy with the policy's fields, secrets' fields and the unit's id blanked. The secrets
+        within its texts are only noted."""
         paths = [*self._paths, *more_paths]
         if isinstance(document, list):  # It may be a stream's events.
             paths += [f"$[*]{path[1:]}" for path in self._paths]
-        copy = self._blanked(edited(document, paths, self._remember))
+        copy = self._blanked(edited(document, paths, self._blank_field))
         for places in _split_texts(copy):
             self._secrets_in("".join(holder[key] for holder, key in places))
         return copy
@@ -115,6 +117,10 @@ class Redactor:
         if self._work > MOST_WORK:
             raise Unreadable("it is too large to redact")
 
+    def _blank_field(self, value: Any) -> str:
+        self._blanked(value)  # An answer may repeat a secret in it without the rest.
+        return self._remember(value)
+
     def _remember(self, value: Any) -> str:
         for leaf in leaves(value):
             text = lowered(str(leaf).strip())
@@ -122,8 +128,8 @@ class Redactor:
             if len(text) >= shortest and leaf is not False and text != BLANK:
                 for form in (text, text.replace(" ", "+")):
                     self._sought.setdefault(form, form)
-                if (figure := number(text)) is not None:
-                    self._numbers.add(int(text) if text.isdecimal() and figure else figure)
+                if _NUMBER.fullmatch(text):
+                    self._numbers.add(parse_json(text))
         return BLANK
 
     def remember_secret(self, value: str) -> None:
@@ -154,7 +160,9 @@ class Redactor:
         if is_secret(part, secrecy):
             for form in (part, part.removeprefix("Bearer ").removeprefix("Basic ")):
                 self.remember_secret(form)
-            return BLANK
+            # A `token` may be one piece of a secret, whose others are found only beside it.
+            if secrecy is Secrecy.ALWAYS:
+                return BLANK
         if len(part) <= LONGEST_TEXT and (inner := embedded(part)) is not part:
             blanked = self._blanked(inner)
             part = part if blanked == inner else dump_json(blanked)

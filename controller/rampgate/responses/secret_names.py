@@ -51,7 +51,7 @@ _DESCRIBING_LAST_WORDS = frozenset(
     {"id", "name", "type", "at", "time", "date", "expires", "expiry", "url", "uri", "file", "path"}
 )
 _NO_LETTER = re.compile(r"[\d!@#$%^&]")
-_LONG_WORD = re.compile(r"[\w-]{12,}", re.ASCII)
+_NO_WORD = re.compile(r"(?=.{6})[A-Za-z]++[\d_-][\w-]++", re.ASCII)
 _MADE_UP = re.compile(r"[\w+/=.~:|!@#$%^&*-]{8,}", re.ASCII)
 _NUMBERED_WORD = re.compile(r"[A-Za-z_.-]+\d{0,2}|[\d.:-]{,15}")
 
@@ -87,9 +87,7 @@ def is_secret(value: str, secrecy: Secrecy) -> bool:
     if secrecy is Secrecy.IF_OPAQUE:
         return is_opaque(value)
     if secrecy is Secrecy.IF_NO_WORD:
-        return (
-            is_opaque(value) or could_be_password(value) or _LONG_WORD.fullmatch(value) is not None
-        )
+        return is_opaque(value) or _NO_WORD.fullmatch(value) is not None
     return secrecy is Secrecy.ALWAYS and value.strip().lower() not in NO_SECRETS
 
 

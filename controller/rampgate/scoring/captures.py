@@ -95,7 +95,10 @@ class RedactedCopy:
 
     def _unparsed(self, text: str) -> str:
         """No path reaches into it. And in binary data or UTF-16, no pattern finds anything."""
-        return WITHHELD if self._strict or "\0" in text else text
+        if not (self._strict or "\0" in text):
+            return text
+        self.redactor.blank(text)  # An answer may still repeat what can be read of it.
+        return WITHHELD
 
     def _path(self, target: str) -> str:
         """Less its query, and the parts that hold a secret or the unit's id."""
