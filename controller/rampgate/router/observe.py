@@ -10,7 +10,7 @@ from rampgate.metrics.exchange import ArmResponse, Exchange, Scores
 from rampgate.router import limits
 from rampgate.router.answer_kinds import AnswerKind
 from rampgate.router.calls import BackendCall
-from rampgate.router.ended_exchange import EndedExchange
+from rampgate.router.ended_exchange import EndedExchange, headers_seen
 from rampgate.router.endings import SUCCEEDED, UNREAD, CallEnding
 from rampgate.router.exchange import HttpError, header
 from rampgate.router.recorder import ExchangeKey, RunRecorder
@@ -238,6 +238,7 @@ class ExchangeObserver(Struct, eq=False):
             unit_text=self.unit_id,
             capture=self.cohort != BASELINE and self.is_evidence,
             run=self.recorder.compared_run,
+            headers=headers_seen((self.live, *self.mirrors)),
         )
 
 
