@@ -88,7 +88,7 @@ async def rollout(folder, stable, candidate):
     backends = {"stable": stable, "candidate": candidate}
     file = folder / "rollout.yaml"
     file.write_text(resources(POLICY, backends))
-    settings = StandaloneSettings(file, LOOPBACK, LOOPBACK, str(folder / "rampgate.db"))
+    settings = StandaloneSettings(file, LOOPBACK, LOOPBACK, f"sqlite:///{folder}/rampgate.db")
     async with standalone(settings) as first:
         source, statuses = first.source, []
         second = Supervisor(RouterSettings(key=source.key, listen=LOOPBACK, controller=first.admin))
