@@ -87,7 +87,7 @@ def test_a_secret_goes_by_its_name_in_any_spelling_and_place(name):
         ("Try password sw0rdfish now", "Try password [redacted] now"),
         ("Password:\n  sw0rdfish\nBye", "Password:\n  [redacted]\nBye"),
         ("CREATE USER a PASSWORD 'b c';", "CREATE USER a PASSWORD '[redacted]';"),
-        ('{"token": "hunter2"}', '{"token":"[redacted]"}'),
+        ('{"token": "hunter2"}', '{"token": "[redacted]"}'),
         ("redis://:swordfish@cache", "redis://:[redacted]@cache"),
         ("Card 4111 1111 1111 1111 12/29.", "Card [redacted] 12/29."),
         ("In 2027 5555-5555-5555-4444 123", "In 2027 [redacted] 123"),
@@ -267,3 +267,11 @@ def test_a_stream_of_tokens_keeps_its_words_and_loses_all_of_a_key():
     words = [{"token": word} for word in ("Hello!", "understanding", " ")]
     key = [{"token": piece} for piece in ("sk-", "zq8vn3kt6", "pw1x", "rb5zq8")]
     assert redacted([*words, *key]) == [*words, *[{"token": "[redacted]"}] * 4]
+
+
+def test_real_answers_with_no_secret_stay_as_they_are(shared):
+    lines = (shared / "data/refusals.jsonl").read_text().splitlines()
+    answers = [json.loads(line)["completion"] for line in lines]
+    answers += [file.read_text() for file in shared.glob("data/answers/*/*")]
+    assert len(answers) > 500
+    assert [redacted(answer) for answer in answers] == answers

@@ -51,7 +51,7 @@ _DESCRIBING_LAST_WORDS = frozenset(
     {"id", "name", "type", "at", "time", "date", "expires", "expiry", "url", "uri", "file", "path"}
 )
 _NO_LETTER = re.compile(r"[\d!@#$%^&]")
-_NO_WORD = re.compile(r"(?=.{6})[A-Za-z]++[\d_-][\w-]++", re.ASCII)
+_NO_WORD = re.compile(r"(?=.{6})[A-Za-z]++[\d_-][\w-]*+", re.ASCII)
 _MADE_UP = re.compile(r"[\w+/=.~:|!@#$%^&*-]{8,}", re.ASCII)
 _NUMBERED_WORD = re.compile(r"[A-Za-z_.-]+\d{0,2}|[\d.:-]{,15}")
 
