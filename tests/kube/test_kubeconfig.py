@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from kubernetes.config import incluster_config
 
 from rampgate.errors import Unreachable, UserError
 from rampgate.kube import kubeconfig as kubeconfigs
@@ -17,7 +18,6 @@ from rampgate.kube.calls import ROLLOUTS, ApiCall
 from rampgate.kube.client import KubeClient, load_credentials
 from rampgate.spec.resources import Key
 from tests.support.models import ModelServer, Reply
-from tests.support.processes import rampgate
 from tests.support.proxies import PASSWORD, ForwardProxy, SheddingProxy
 from tests.support.tenant import LASTING, NAME
 
@@ -200,6 +200,11 @@ async def test_a_proxy_carries_every_call(forms, scheme, source, monkeypatch):
     assert proxy.hosts == ["api.test"] * 3
 
 
+def test_all_proxy_is_passed_over_as_kubectl_passes_over_it(forms, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "socks5://127.0.0.1:1")
+    assert load_credentials(forms.write(CAROL, forms.named())).proxy is None
+
+
 @pytest.mark.parametrize("scheme", ["http", "socks5"])
 async def test_a_proxy_that_refuses_is_named_and_its_password_is_not(forms, scheme):
     with ForwardProxy(scheme) as proxy:
@@ -254,6 +259,20 @@ def test_a_pod_reads_its_token_again_and_gives_its_namespace(forms, monkeypatch)
     assert credentials.identity().token == "rotated"
 
 
+@pytest.mark.parametrize(("host", "server"), [("10.96.0.1", "10.96.0.1"), ("fd00::1", "[fd00::1]")])
+def test_a_pod_with_no_kubeconfig_has_its_account_and_no_proxy(forms, monkeypatch, host, server):
+    monkeypatch.setattr(kubeconfigs, "POD_ACCOUNT", forms.folder)
+    monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(forms.folder / "token"))
+    monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", str(forms.folder / "ca.pem"))
+    variables = {"KUBERNETES_SERVICE_HOST": host, "KUBERNETES_SERVICE_PORT": "443"}
+    variables |= {"KUBECONFIG": str(forms.folder / "none"), "POD_NAMESPACE": "shop"}
+    for name, value in (variables | {"HTTPS_PROXY": "http://127.0.0.1:1"}).items():
+        monkeypatch.setenv(name, value)
+    found = load_credentials()
+    assert (found.server, found.namespace, found.proxy) == (f"https://{server}:443", "shop", None)
+    assert found.identity().token == forms.other
+
+
 def test_an_oidc_token_is_renewed_only_at_an_issuer_that_is_trusted(forms, monkeypatch):
     def id_token(expires):
         claims = base64.urlsafe_b64encode(json.dumps({"exp": expires}).encode()).decode()
@@ -281,17 +300,17 @@ def shed(code, seconds=None):
     return Reply({"message": "try again"}, code, headers=headers)
 
 
-def test_a_rollback_outlasts_an_api_server_that_sheds_load(forms, tenant):
-    tenant.apply(LASTING, stable={"name": "v1", "url": "http://127.0.0.1:1"})
-    patch = ROLLOUTS.patch(tenant.key(), {"status": {"commands": {"rollback": {}}}}, "status")
+def test_a_rollback_outlasts_an_api_server_that_sheds_load(forms, tenant, controller):
+    tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=tenant.backend("v2"))
+    tenant.until(run=1)
     with SheddingProxy(forms.plane) as front:
         path = forms.write(forms.admin, {"server": front.url})
         front.refusals = [shed(429, 1), shed(500), shed(503, 0), shed(429), shed(504)]
-        KubeClient(load_credentials(path)).send(patch)
-        assert tenant.status()["commands"] == {"rollback": {}}
-        front.refusals = [shed(429, 0)] * 3
-        done = rampgate("list", "-n", tenant.namespace, "--kubeconfig", path)
-        assert done.returncode == 0 and NAME in done.stdout
+        front.method = "PATCH"
+        done = tenant.cli("rollback", NAME, kubeconfig=path)
+        assert done.returncode == 0, done.stderr
+        assert not front.refusals
+        tenant.until(phase="RolledBack")
     assert not any("authorization" in request.headers for request in front.received)
 
 

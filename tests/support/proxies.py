@@ -1,7 +1,6 @@
 """Proxies on loopback: a forward one for HTTP and SOCKS5, and one that sheds load."""
 
 import base64
-import contextlib
 import select
 import socket
 import socketserver
@@ -92,10 +91,12 @@ class _Tunnel(socketserver.StreamRequestHandler):
 
 
 class SheddingProxy(ModelServer):
-    """Stands before an API server as `kubectl proxy` does, and first gives the `refusals`."""
+    """Stands before an API server as `kubectl proxy` does, and first gives the `refusals`, to
+    calls of one `method`."""
 
     def __init__(self, plane):
         super().__init__(self._answer)
+        self.method = "GET"
         self.refusals = []
 
         class Handler(self.RequestHandlerClass):
@@ -113,7 +114,7 @@ class SheddingProxy(ModelServer):
         )
 
     def _answer(self, request):
-        with contextlib.suppress(IndexError):
+        if self.refusals and self._method == self.method:
             return self.refusals.pop(0)
         headers = {"content-type": request.headers.get("content-type", "application/json")}
         answer = self._api.request(

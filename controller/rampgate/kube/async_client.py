@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Self
 
@@ -35,11 +36,13 @@ class AsyncKubeClient:
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
         self._session: aiohttp.ClientSession | None = None
+        self._renewer = ThreadPoolExecutor(1)  # The shared one may be full of database work.
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._renewer.shutdown(wait=False, cancel_futures=True)
         if self._session:
             await self._session.close()
 
@@ -87,8 +90,10 @@ class AsyncKubeClient:
             raise self.credentials.unreachable(error) from None
 
     async def _renewed(self, timeout: float) -> Identity:
+        loop = asyncio.get_running_loop()
         try:
-            return await asyncio.wait_for(asyncio.to_thread(self.credentials.identity), timeout)
+            renewal = loop.run_in_executor(self._renewer, self.credentials.identity)
+            return await asyncio.wait_for(renewal, timeout)
         except UserError as error:  # A server outlasts a plugin's bad moment.
             raise Unreachable(str(error)) from None
 

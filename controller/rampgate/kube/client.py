@@ -3,6 +3,7 @@
 Commands use this client, since it starts in half the time that the asyncio client takes.
 """
 
+import os
 import ssl
 import threading
 import time
@@ -53,7 +54,8 @@ class Credentials:
     def __init__(self, config: Kubeconfig, namespace: str | None = None) -> None:
         self.namespace = namespace or config.namespace
         self.server: str = config.cluster["server"]
-        proxy: str = config.cluster.get("proxy-url") or proxy_for(self.server) or ""
+        kubectls = dict(os.environ, ALL_PROXY="", all_proxy="")  # It does not read these.
+        proxy: str = config.cluster.get("proxy-url") or proxy_for(self.server, kubectls) or ""
         self.proxy = urlsplit(proxy) if proxy else None
         self._config = config
         self._identity: Identity | None = None
