@@ -134,13 +134,6 @@ def promote(
     _send_and_show(name, "promote", options, seen, reason=reason)
 
 
-def wait_for_controller(client: RolloutClient, name: str, verb: str) -> Status:
-    deadline = time.monotonic() + WAIT_SECONDS
-    while verb in (status := client.get(name).status).pending.names and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return status
-
-
 def send_command(client: RolloutClient, name: str, verb: str, **fields: Any) -> str:
     """Returns the command's id."""
     command_id = new_id()

@@ -5,10 +5,11 @@ import logging
 from dataclasses import dataclass, field
 from typing import cast
 
-from rampgate.lifecycle.checkpoints import UNDO_SECONDS
+from rampgate.lifecycle.checkpoints import UNDO_SECONDS, names_any_of
+from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
-from rampgate.spec.state import HistoryEntry
+from rampgate.spec.state import HistoryEntry, State
 from rampgate.spec.status import Phase, Status
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.outbox import Notice
@@ -36,12 +37,15 @@ class HistoryWriter:
         self._store = store
         self._waiting: dict[Key, list[_Write]] = {}
         self._writers: dict[Key, asyncio.Task[None]] = {}
+        self._states: dict[Key, State | None] = {}
         self._deleted: dict[Key, asyncio.TimerHandle] = {}
 
     def record(
         self, key: Key, status: Status, now: float, changed: bool, entries: list[EntryWithNotices]
     ) -> None:
         """`changed` says that more than the numbers has."""
+        if changed or key not in self._states:
+            self._states[key] = status.state
         write = _Write(status, now, changed, entries)
         waiting = self._waiting.setdefault(key, [])
         if len(waiting) > 1 and waiting[-1].status:  # The first is being written.
@@ -55,8 +59,15 @@ class HistoryWriter:
         self.keep(key)
         self._deleted[key] = asyncio.get_running_loop().call_later(UNDO_SECONDS, self._forget, key)
 
+    def found(self, snapshot: Snapshot) -> None:
+        """One that takes a deleted rollout's name goes on from it, if they have a version in
+        common. Otherwise it starts from nothing."""
+        state = self._states.get(snapshot.key)
+        if snapshot.key in self._deleted and state and not names_any_of(snapshot, state):
+            self._forget(snapshot.key)
+        self.keep(snapshot.key)
+
     def forgetting(self, key: Key) -> bool:
-        """Asked of a rollout that exists, which is therefore kept if it still can be."""
         self.keep(key)
         return any(write.status is None for write in self._waiting.get(key, ()))
 
@@ -75,6 +86,7 @@ class HistoryWriter:
 
     def _forget(self, key: Key) -> None:
         self.keep(key)
+        self._states.pop(key, None)
         self._add(key, _Write(None))
 
     def _add(self, key: Key, write: _Write) -> None:

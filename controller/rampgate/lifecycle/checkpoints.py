@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rampgate.lifecycle.phases import RUN_FIELDS, Cause, Obstacle, StatusUpdate
+from rampgate.lifecycle.rejections import is_rejected
 from rampgate.lifecycle.scaling import capacity, contenders
+from rampgate.lifecycle.snapshot import Snapshot, version_of
 from rampgate.messages import lifecycle as messages
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Checkpoint, Run, State
@@ -87,6 +89,15 @@ def _undo(update: StatusUpdate, spec: str) -> None:
         return
     update.give_way()
     update.restore(checkpoint)
+
+
+def names_any_of(snapshot: Snapshot, state: State) -> bool:
+    """Whether the spec has a version that the state knows. One that cannot be read may have."""
+    if (rollout := snapshot.rollout) is None:
+        return True
+    known = {state.declared, *(version.backend.identity() for version in state.versions)}
+    named = (version_of(each, rollout, snapshot) for each in rollout.backend_paths().values())
+    return any(v.backend.identity() in known or is_rejected(state, v) for v in named)
 
 
 def interrupted_run(status: Status, state: State) -> Run | None:

@@ -4,9 +4,11 @@ Times are seconds since the epoch. Later releases must be able to read what is w
 new field needs a default.
 """
 
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
@@ -32,6 +34,14 @@ _WHEN_SET = ("paused", "specs", "checkpoints", "runsBegun")
 
 BAKE_SUFFIX = "-bake"
 """After a run's id, it makes that of its bake."""
+
+
+_QUOTATION = re.compile(
+    r'(?:(?<= on stable\)): it |(?<=the judge is unsure) of "|(?<=it reports an error) \().*',
+    re.DOTALL,
+)
+Message = Annotated[str, AfterValidator(lambda text: _QUOTATION.sub(" …", text))]
+"""Viewers read it. Release 0.1.0 quoted preflight answers in some, which are cut at the quote."""
 
 
 class Record(Model):
@@ -257,7 +267,7 @@ class LastEnding(Record):
     """Why things are as they are, between runs."""
 
     reason: ReasonField
-    message: str
+    message: Message
     tried: tuple[str, ...] = ()
     """The identities that the last run tried. They start no new run until a retry."""
 
@@ -296,7 +306,7 @@ class HistoryEntry(Record):
     phase: str
     """The phase that followed."""
     reason: ReasonField
-    message: str
+    message: Message
     by: str | None = None
     override: bool = False
     """A person overruled the evidence."""
@@ -330,7 +340,7 @@ class State(SpecRecord):
     run: Run | None = None
     rest: LastEnding | None = None
     bake: Bake | None = None
-    promotion_warnings: tuple[str, ...] | None = None
+    promotion_warnings: tuple[Message, ...] | None = None
     """Those that stood at the last promotion. They are shown for as long as it does."""
     dismissed: tuple[Version, ...] = ()
     """Versions whose workloads are to be scaled to zero once their traffic has drained."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rampgate.spec.reasons import ReasonField
-from rampgate.spec.state import ArmStatus, Record, State
+from rampgate.spec.state import ArmStatus, Message, Record, State
 
 Phase = Literal["Idle", "Progressing", "Holding", "Promoted", "RolledBack", "Stopped"]
 MetricVerdict = Literal["waiting", "undecided", "clear", "breached", "won", "futile", "error"]
@@ -160,7 +160,7 @@ class Condition(Record):
     type: str
     status: Literal["True", "False", "Unknown"]
     reason: ReasonField
-    message: str = ""
+    message: Message = ""
     observed_generation: int
     last_transition_time: str
 
@@ -168,8 +168,8 @@ class Condition(Record):
 class Status(Record):
     phase: Phase | None = None
     reason: ReasonField | None = None
-    message: str | None = None
-    warnings: tuple[str, ...] = ()
+    message: Message | None = None
+    warnings: tuple[Message, ...] = ()
     run: int = 0
     """The number of the current or the last run."""
     plan_hash: str | None = None
