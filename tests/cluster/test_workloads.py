@@ -102,7 +102,8 @@ def test_a_new_image_starts_a_run_and_a_restart_does_not(tenant, controller):
 
     tenant.patch(DEPLOYMENTS, "v2", {"spec": {"template": template("v2", "model:2")}})
     second = tenant.until(run=2)["state"]["run"]
-    assert (second["paused"], second.get("enteredAt")) == (False, None)  # Old pods are still up.
+    assert (second["paused"], second.get("enteredAt")) == (True, None)  # Old pods are still up.
+    tenant.command(resume={})
     report(tenant, "v2", 1)
     eventually(lambda: tenant.status()["state"]["run"]["enteredAt"])
 

@@ -74,6 +74,8 @@ class Kubeconfig:
             if (plugin := user.pop("exec", None)) and not user.keys() & _CREDENTIALS:
                 given, expires = _run_plugin(plugin, self.cluster)
                 user |= given
+            if user.keys() & {"token", "tokenFile"}:
+                user.pop("auth-provider", None)
             if os.path.exists(user.get("tokenFile", "")):
                 user.pop("token", None)
             with _checking_the_issuer(dig(user, "auth-provider", "config", default={})):
