@@ -201,7 +201,7 @@ class _Endpoint:
 
 
 class EgressProxy:
-    """It is sent a plain backend's requests with their whole URL, and tunnels to one with TLS."""
+    """An HTTP proxy. It is sent a plain backend's requests, and tunnels to one with TLS."""
 
     def __init__(self, url: str) -> None:
         """Raises ValueError."""
