@@ -25,7 +25,11 @@ def test_each_scheme_has_its_variable(environment, plain, secure):
 @pytest.mark.parametrize(
     ("no_proxy", "direct", "proxied"),
     [
-        ("Example.com", "example.com A.example.com. example.com:1", "anexample.com example.com.org"),
+        (
+            "Example.com",
+            "example.com A.example.com. example.com:1",
+            "anexample.com example.com.org",
+        ),
         ("a.org, .example.com", "a.org b.example.com example.com", "b.org"),
         ("*.example.com", "a.example.com", "a.org"),
         ("example.com:443,a.org:80", "example.com a.org:80", "example.com:8443 a.org"),

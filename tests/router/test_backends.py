@@ -10,7 +10,7 @@ import time
 import pytest
 import trustme
 
-from rampgate.router import limits, origins
+from rampgate.router import endpoints, limits
 from rampgate.spec.state import CANDIDATE, CONTROL
 from tests.support.processes import eventually, free_port
 from tests.support.router import SHADOW, version
@@ -47,9 +47,9 @@ def authority(tmp_path, monkeypatch):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    origins.tls_context.cache_clear()
+    endpoints.tls_context.cache_clear()
     yield authority
-    origins.tls_context.cache_clear()
+    endpoints.tls_context.cache_clear()
 
 
 def tls_server(router, authority, name):

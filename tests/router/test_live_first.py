@@ -20,7 +20,7 @@ def small_router(limit, request):
     return request.getfixturevalue("router")
 
 
-@pytest.mark.parametrize("sent", [b"", b"POST / HT"], ids=["silent", "half a head"])
+@pytest.mark.parametrize("sent", [b"", b"POST /pre"], ids=["silent", "half a head"])
 def test_idle_clients_give_way_to_a_new_one(small_router, sent):
     idle = [small_router.connect() for _ in range(5)]
     for client in idle:

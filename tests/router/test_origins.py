@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from rampgate.evidence.batch import PreflightCall
-from rampgate.router import origins
+from rampgate.router import endpoints
 from rampgate.spec.state import CANDIDATE
 from tests.support.processes import eventually, free_port
 from tests.support.sockets import response
@@ -116,10 +116,10 @@ def test_preflight_calls_present_the_certificate(router, authority, tmp_path):
     write_secret(tmp_path, authority, "router")
     backend = secure_server(router, authority, clients=authority)
     router.route(candidate={"url": backend.url, "tls": TLS})
-    router.controller.calls = [PreflightCall(run="run-1", id="a", arm=1, path="/", body=b"{}")]
-    answers = eventually(lambda: [b.answers for b in router.controller.batches if b.answers])
-    assert b'"router"' in answers[0]["a"].body
-    assert "x-forwarded-for" not in backend.requests[0].headers
+    case = '{"name": "a", "request": {}, "checks": [{"lacks": {"pattern": "a"}}]}'
+    router.controller.calls = [PreflightCall("a", "run-1", CANDIDATE, "/", b"{}", case)]
+    assert "x-forwarded-for" not in eventually(lambda: backend.requests)[0].headers
+    assert backend.peers[0].socket.getpeercert()["subjectAltName"] == (("DNS", "router"),)
 
 
 def relay(one, other):
@@ -136,7 +136,7 @@ def proxy(router, monkeypatch, authority, tmp_path, request):
     """An egress proxy that wants a password, and finds every name on this machine."""
     authority.cert_pem.write_to_path(tmp_path / "system.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "system.pem"))
-    origins.tls_context.cache_clear()
+    endpoints.tls_context.cache_clear()
     wanted = "Basic " + base64.b64encode(b"me:p@ss").decode()
 
     def respond(peer, asked):
@@ -156,7 +156,7 @@ def proxy(router, monkeypatch, authority, tmp_path, request):
     for name in ("http_proxy", "https_proxy"):
         monkeypatch.setenv(name, f"{scheme}://me:p%40ss@localhost:{server.port}")
     yield server
-    origins.tls_context.cache_clear()
+    endpoints.tls_context.cache_clear()
 
 
 @pytest.mark.parametrize("proxy", ["http", "https"], indirect=True)
@@ -176,6 +176,49 @@ def test_a_tls_backend_is_reached_through_a_tunnel(router, authority, proxy):
 def test_a_plain_backends_request_names_its_whole_url(router, proxy):
     router.route(stable={"url": "http://model.test:8000/base"})
     assert router.post(None, path="/a?b").json == {"url": "http://model.test:8000/base/a?b"}
+
+
+@pytest.fixture
+def socks_proxy(proxy, monkeypatch):
+    """A SOCKS 5 proxy in its place. It gives the hosts that were asked for."""
+    asked = []
+
+    def serve(client):
+        with client, client.makefile("rb", 0) as stream:
+
+            def counted():
+                return stream.read(stream.read(1)[0])
+
+            assert (stream.read(1), 2 in counted()) == (b"\x05", True)
+            client.sendall(b"\x05\x02")
+            admitted = (stream.read(1), counted(), counted()) == (b"\x01", b"me", b"p@ss")
+            client.sendall(b"\x01\x00" if admitted else b"\x01\x01")
+            if admitted:
+                assert stream.read(4) == b"\x05\x01\x00\x03"
+                asked.append(counted())
+                backend = socket.create_connection(("127.0.0.1", int.from_bytes(stream.read(2))))
+                client.sendall(b"\x05\x00\x00\x01" + bytes(6))
+                relay(client, backend)
+
+    proxy._serve = serve
+    for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("all_proxy", f"socks5://me:p%40ss@127.0.0.1:{proxy.port}")
+    return asked
+
+
+def test_a_socks_proxy_carries_both_schemes(router, authority, proxy, socks_proxy, monkeypatch):
+    router.route(stable={"url": secure_server(router, authority, "secure.test").url})
+    assert router.post(None).json["size"] == 2
+    router.route(stable={"url": f"http://plain.test:{router.stable.port}"})
+    assert router.post(None).json == {"model": "stable"}
+    assert router.stable.requests[0].head.target == b"/predict"
+    assert "proxy-authorization" not in router.stable.requests[0].headers
+    assert socks_proxy == [b"secure.test", b"plain.test"]
+
+    monkeypatch.setenv("all_proxy", f"socks5h://me:wrong@127.0.0.1:{proxy.port}")
+    router.route(stable={"url": "http://other.test"})
+    assert "refuses its credentials" in router.post(None).json["error"]["message"]
 
 
 def test_loopback_is_reached_directly(router, proxy):

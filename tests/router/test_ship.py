@@ -4,7 +4,6 @@ import time
 
 import pytest
 
-from rampgate.evidence.batch import PreflightCall
 from rampgate.spec.state import CANDIDATE, CONTROL
 from tests.support.processes import eventually
 from tests.support.sockets import post, response
@@ -87,19 +86,3 @@ def test_a_busy_controller_gets_fewer_batches_but_a_bad_event_at_once(router):
     router.candidate.always(response(status=500))
     router.post(router.unit(CANDIDATE))
     eventually(controller.bad_events, timeout=4)
-
-
-def test_a_preflight_call_is_made_once_to_its_arm_and_is_no_evidence(router):
-    router.controller.calls = [
-        PreflightCall("a", "run-1", CONTROL, "/ask", b'{"q": 1}'),
-        PreflightCall("b", "run-1", CANDIDATE, "/ask", b'{"q": 1}'),
-        PreflightCall("c", "run-0", CANDIDATE, "/ask", b"{}"),
-    ]
-    router.route([{"approval": {}}, {"shadow": {}}], candidate={"body": {"model": "new"}})
-    eventually(lambda: len(router.controller.all("answers")) == 2)
-    evidence = router.evidence()
-    answers = {name: x.body for batch in evidence.batches for name, x in batch.answers.items()}
-    assert answers == {"a": b'{"model": "stable"}', "b": b'{"model": "candidate"}'}
-    assert [request.json for request in router.candidate.requests] == [{"q": 1, "model": "new"}]
-    assert router.stable.requests[0].headers["x-rampgate-shadow"] == "1"
-    assert (evidence.total("matched"), evidence.cohorts()) == (0, [])

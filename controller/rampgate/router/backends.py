@@ -9,11 +9,9 @@ from rampgate.responses.rewrite import rewrites
 from rampgate.router.counters import Role, WorkerCounters
 from rampgate.router.exchange import Request, without_headers
 from rampgate.router.forwarding import without_client_details, without_credentials
-from rampgate.router.origins import Origin as Origin
-from rampgate.router.origins import tls_context as tls_context
-from rampgate.router.redirects import Redirects
-from rampgate.router.redirects import backend_path as backend_path
-from rampgate.router.sources import header_value as header_value
+from rampgate.router.origins import Origin
+from rampgate.router.redirects import Redirects, backend_path
+from rampgate.router.sources import header_value
 from rampgate.spec.backend import CREDENTIAL_HEADER, Backend
 from rampgate.spec.policy import ProtocolName
 from rampgate.spec.state import Version
@@ -70,7 +68,7 @@ class BackendTarget:
         self._is_third_party = not self._trusted or _has_own_account(backend)
         self._base = self._url.path.encode()
         self._proxy_headers = b""
-        if origin.proxy and not origin.tls:
+        if origin.proxy and origin.proxy.speaks_http and not origin.tls:
             self._base = self._url.geturl().encode()
             self._proxy_headers = origin.proxy.headers
         self.edits = self._is_third_party or bool(self._base or backend.path or self._replaced)

@@ -189,7 +189,7 @@ class BackendCall(Struct, eq=False):
     def elapsed(self, now: float) -> float:
         if self.finished or not self.started:
             return self.seconds
-        return self.in_flight.running_since(self.started, now)
+        return self.in_flight.running_since(self.started, self.paused or now)
 
     def start(self) -> None:
         if self.target.rewrites and self.rewritten is None:

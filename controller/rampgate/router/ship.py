@@ -24,7 +24,7 @@ from rampgate.evidence.batch import (
 from rampgate.evidence.builder import BatchBuilder
 from rampgate.router import limits
 from rampgate.router.counters import WorkerCounters
-from rampgate.router.origins import tls_context
+from rampgate.router.endpoints import tls_context
 from rampgate.router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
