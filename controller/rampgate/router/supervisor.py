@@ -32,6 +32,8 @@ _SHIPPING_GRACE = 15.0
 """What a worker may take, after its drain, to hand in its evidence."""
 _EXIT_GRACE = 2.0
 """For a worker that has closed its channel to write its last log lines."""
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_TRIM_THRESHOLD_": str(2**24)}
+"""Left to itself glibc comes to keep large bodies in its heap, where growing one copies it."""
 
 
 class Supervisor:
@@ -155,6 +157,7 @@ class Supervisor:
                     *module_command("rampgate.router.worker", *inherited),
                     stdin=asyncio.subprocess.DEVNULL,
                     pass_fds=inherited,
+                    env=_ALLOCATOR | dict(os.environ),
                 )
             try:
                 await self._read_stats(number, reader)

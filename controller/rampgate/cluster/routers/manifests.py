@@ -8,25 +8,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rampgate import egress
+from rampgate.cluster.labels import MANAGED_LABEL, ROUTED_LABEL, ROUTER_PORT, selector_of
 from rampgate.cluster.rbac import AUDIENCE
 from rampgate.kube import calls
 from rampgate.kube.apply import Desired
-from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, ROLLOUT_LABEL, Kind, Object
+from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, Kind, Object
 from rampgate.router.settings import DRAIN
 from rampgate.spec.backend import Backend
 from rampgate.spec.base import GROUP
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RouterSpec
 
-MANAGED_LABEL = "app.kubernetes.io/managed-by"
-"""On what the controller created, and so not on an adopted Service."""
-ROUTED_LABEL = f"{GROUP}/route-only"
-"""On a routers' Service whose only client is a route, so that the routers may stop at rest."""
 LAST_STATUS_ANNOTATION = f"{GROUP}/parting-status"
 """On router pods: what they serve if their rollout is gone."""
 MOUNTED_ANNOTATION = f"{GROUP}/mounted"
 """On the Deployment: the Secrets' keys that all of its pods have."""
-ROUTER_PORT = 8080
 
 _RBAC = "rbac.authorization.k8s.io"
 ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts")
@@ -58,14 +54,6 @@ class RouterPodSettings:
 def routers_key(key: Key) -> Key:
     """The name that all of the objects have, but for the Service."""
     return Key(key.namespace, f"{key.name}-rampgate")
-
-
-def selector_of(key: Key) -> dict[str, str]:
-    return {
-        "app.kubernetes.io/name": "rampgate",
-        "app.kubernetes.io/component": "router",
-        ROLLOUT_LABEL: key.name,
-    }
 
 
 def secrets_of(backends: Iterable[Backend | None]) -> frozenset[str]:

@@ -159,6 +159,10 @@ class Downstream(asyncio.Protocol):
         if upload.done:
             self._uploading = self._chunks = None
         self._read_backlog()
+        if len(data) > limits.BACKLOG // 2 and self._uploading:
+            # libuv would go on to read 8 MB from this client before it turned to another.
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self.regulate_reading)
 
     def regulate_reading(self) -> None:
         if not (self._uploading and self.call):
