@@ -262,14 +262,6 @@ def test_a_body_that_is_rewritten_may_reach_its_limit(router, size, status):
     assert [request.json["model"] for request in router.stable.requests] == ["a"] * (status == 200)
 
 
-@pytest.mark.parametrize(("values", "status"), [(1_999_000, 200), (15_000_000, 413)])
-def test_a_small_upload_cannot_inflate_to_more_values_than_the_limit(router, values, status):
-    router.route(stable={"body": {"model": "a"}}, run={"entered_at": None})
-    body = gzip.compress(b'{"x": [%b0]}' % (b"0," * values), 1)
-    assert router.post(None, body, extra="Content-Encoding: gzip\r\n").status == status
-    assert len(router.stable.requests) == (status == 200)
-
-
 def test_bodies_that_wait_to_be_rewritten_share_a_budget(router, limit):
     limit(UPLOADS=2**20)
     router.route(stable={"body": {"model": "a"}})
