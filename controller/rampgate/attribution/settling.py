@@ -16,6 +16,8 @@ from rampgate.evidence.look_context import OutcomeFeed
 
 STEP = 2000
 """The units, labels or outcomes that one transaction takes on, where the caller brought fewer."""
+MOST_UNREVISED = 20_000
+"""The units that sweeps may note before some must be revised."""
 BUSY = 100
 """A write of this many rows also settles, so that a busy run leaves no backlog for its looks."""
 
@@ -62,10 +64,17 @@ def settle(storage: RunStorage, now: float, brought: int = 0) -> SettlingStep:
     for cohort in storage.opened_cohorts():
         votes = windows.vote_window(storage, cohort)
         open_windows += [votes] if votes else windows.outcome_windows(storage, cohort)
-    _sweep(storage, open_windows, min(last_serial, storage.progress.swept + limit))
-    taken = [labels.score_due(storage, now, limit)]
-    taken += (window.advance(now, alive_until.get(window.event), limit) for window in open_windows)
-    behind = last_serial > storage.progress.swept or max(taken) >= limit
+    if not _must_revise(open_windows):
+        _sweep(storage, open_windows, last_serial, limit)
+    behind = last_serial > storage.progress.swept
+    if not behind or _must_revise(open_windows):
+        for window in open_windows:
+            if isinstance(window, windows.OutcomeWindow):
+                window.catch_up(limit)
+    behind |= labels.score_due(storage, now, limit) >= limit
+    for window in open_windows:
+        behind |= window.advance(now, alive_until.get(window.event), limit)
+        behind |= bool(window.cursor.unrevised)
     return SettlingStep(feeds_of(storage, alive_until, now), behind)
 
 
@@ -83,14 +92,21 @@ def _add_requests(storage: RunStorage, part: CohortBatch, now: float) -> None:
     windows.admit(outcome_windows, exposed, known)
 
 
-def _sweep(storage: RunStorage, open_windows: list[windows.AttributionWindow], until: int) -> None:
+def _must_revise(open_windows: list[windows.AttributionWindow]) -> bool:
+    return sum(len(window.cursor.unrevised) for window in open_windows) >= MOST_UNREVISED
+
+
+def _sweep(
+    storage: RunStorage, open_windows: list[windows.AttributionWindow], until: int, limit: int
+) -> None:
     progress = storage.progress
     if until <= progress.swept:
         return
     has_labels = any(metric.label for metric in storage.run.plan.metrics)
     if has_labels or any(window.cursor.settled for window in open_windows):
+        until = min(until, progress.swept + limit)
         arrived = storage.outcomes.arrived(progress.swept, until)
         labels.attach_labels(storage, arrived)
         for window in open_windows:
-            window.sweep(arrived, until)
+            window.sweep(arrived)
     progress.swept = until

@@ -57,6 +57,8 @@ class WindowCursor(Struct):
     settled: int = 0
     arms: dict[int, ArmOutcomes] = {}
     """Kept in the canary, from the outcomes that have been swept."""
+    unrevised: dict[int, int] = {}
+    """Settled units that later outcomes are about, each with the last serial that `arms` has."""
 
     def count(self, exposed_at: float, change: int) -> None:
         """Allow for a unit that appears, or leaves, behind the cursor."""
@@ -148,6 +150,9 @@ class OutcomeReader(Protocol):
     def feeds(self, events: Collection[str]) -> dict[str, FeedPosition]: ...
     def by_unit(self, event: str, units: Collection[int], until: float) -> dict[int, Amounts]:
         """Those up to a time, and all that came with none."""
+
+    def exceed(self, units: Collection[int], count: int) -> bool:
+        """Whether these units have more outcomes than this. It takes no longer if they do."""
 
     def by_request(self, event: str, requests: Collection[int]) -> list[RequestOutcome]:
         """In order of arrival."""

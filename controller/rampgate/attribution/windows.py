@@ -5,6 +5,7 @@ Taking units in that order, whatever their arm, means that what has been settled
 a fair sample: the run as it stood some time ago.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -28,6 +29,9 @@ from rampgate.routing import CANARY, Cohort
 from rampgate.spec.sources import OutcomeSource
 from rampgate.spec.stages import InterleaveStage
 from rampgate.spec.state import CANDIDATE, CONTROL
+
+OUTCOMES_A_STEP = 20_000
+"""Settling a unit reads all of its outcomes, so a step takes fewer units where they have many."""
 
 _TEAMS = msgpack.Decoder(dict[str, int])
 _LEAD = {CANDIDATE: 1, CONTROL: -1}
@@ -55,8 +59,8 @@ class AttributionWindow(ABC):
     def affected(self, arrived: NewOutcomes) -> set[int]:
         """The units, perhaps settled already, that these outcomes are about."""
 
-    def sweep(self, arrived: NewOutcomes, until: int) -> None:
-        """Apply the outcomes after the run's `swept` serial, and up to this one."""
+    def sweep(self, arrived: NewOutcomes) -> None:
+        """Take in the outcomes that follow the run's `swept` serial."""
         self.revise(self.affected(arrived))
 
     def withdraw(self, units: Sequence[StoredUnit]) -> None:
@@ -64,31 +68,38 @@ class AttributionWindow(ABC):
         for unit in units:
             self.cursor.count(unit.exposed_at, -1)
 
-    def advance(self, now: float, alive_until: float | None, limit: int) -> int:
-        """Settle up to about `limit` units that are due, and return how many. A unit is due once
-        its window has closed, if the feed has been alive since its first exposure."""
+    def advance(self, now: float, alive_until: float | None, limit: int) -> bool:
+        """Settle up to about `limit` units that are due, and say whether more may be. A unit is
+        due once its window has closed, if the feed has been alive since its first exposure."""
         cursor = self.cursor
         self._count_closed(now)
         if alive_until is None or alive_until <= cursor.settled_to:
-            return 0
+            return False
         if cursor.settled == cursor.closed:
-            return 0
+            return False
         until = min(cursor.closed_to, alive_until)
         units = self.storage.exposed_between(self.cohort, cursor.settled_to, until, limit)
-        if len(units) == limit:  # The cursor cannot stop between units of the same time.
-            last = units[-1].exposed_at
+        taken = len(self._for_one_step([unit.key for unit in units]))
+        more = taken < len(units) or taken == limit
+        if more:  # The cursor cannot stop between units of the same time.
+            last = units[taken - 1].exposed_at
             ties = self.storage.exposed_between(self.cohort, math.nextafter(last, -math.inf), last)
             units = [unit for unit in units if unit.exposed_at < last] + ties
         if units:
             self.settle(units, entering=True)
             cursor.settled_to = units[-1].exposed_at
             cursor.settled += len(units)
-        return len(units)
+        return more
 
     def revise(self, keys: Collection[int], entering: bool = False) -> None:
         """Settle whichever of these units are behind the cursor."""
         if behind := self._settled(keys):
             self.settle(behind, entering)
+
+    def _for_one_step(self, keys: list[int]) -> list[int]:
+        while len(keys) > 1 and self.storage.outcomes.exceed(keys, OUTCOMES_A_STEP):
+            keys = keys[: len(keys) // 2]
+        return keys
 
     def _settled(self, keys: Collection[int]) -> list[StoredUnit]:
         return list(filter(self._is_settled, self.storage.units(self.cohort, keys).values()))
@@ -129,27 +140,44 @@ class OutcomeWindow(AttributionWindow):
             late += self._late(arrived, self._primary.covariate)
         return {unit for unit, _ in late if unit is not None}
 
-    def sweep(self, arrived: NewOutcomes, until: int) -> None:
-        super().sweep(arrived, until)
-        if self.cohort.name != CANARY or not self.cursor.settled:
+    def sweep(self, arrived: NewOutcomes) -> None:
+        """Units are only noted, so that one with a thousand late outcomes is revised once."""
+        if not self.cursor.settled:
             return
-        outcomes = arrived.get(event_key(self.event), ())
-        keys = {unit for _, unit, _, untimed in outcomes if untimed and unit is not None}
-        units = self._settled(keys | self.affected(arrived))
-        found = self._outcomes_of(units)
-        self._count_in_arms(units, found, self.storage.progress.swept, -1)
-        self._count_in_arms(units, found, until, +1)
+        keys = self.affected(arrived)
+        if self.cohort.name == CANARY:
+            outcomes = arrived.get(event_key(self.event), ())
+            keys |= {unit for _, unit, _, untimed in outcomes if untimed and unit is not None}
+        for unit in self._settled(keys.difference(self.cursor.unrevised)):
+            self.cursor.unrevised[unit.key] = self.storage.progress.swept
+
+    def catch_up(self, limit: int) -> None:
+        """Revise up to `limit` of the units that sweeps have noted."""
+        if keys := self._for_one_step(list(itertools.islice(self.cursor.unrevised, limit))):
+            units = self._settled(keys)
+            found = self._outcomes_of(units)
+            self._take_out(units, found)
+            self._count_in_arms(units, found, +1)
+            self._set_values(units, found)
 
     def withdraw(self, units: Sequence[StoredUnit]) -> None:
         super().withdraw(units)
         settled = list(filter(self._is_settled, units))
-        self._count_in_arms(settled, self._outcomes_of(settled), self.storage.progress.swept, -1)
+        self._take_out(settled, self._outcomes_of(settled))
 
     def settle(self, units: Sequence[StoredUnit], entering: bool) -> None:
-        exposed_at = {unit.key: unit.exposed_at for unit in units}
         found = self._outcomes_of(units)
         if entering:
-            self._count_in_arms(units, found, self.storage.progress.swept, +1)
+            self._count_in_arms(units, found, +1)
+        self._set_values(units, found)
+
+    def _take_out(self, units: Sequence[StoredUnit], found: Mapping[int, Amounts]) -> None:
+        self._count_in_arms(units, found, -1)
+        for unit in units:
+            self.cursor.unrevised.pop(unit.key, None)
+
+    def _set_values(self, units: Sequence[StoredUnit], found: Mapping[int, Amounts]) -> None:
+        exposed_at = {unit.key: unit.exposed_at for unit in units}
         before = covariates(self.storage, self.cohort, exposed_at) if self._primary else {}
         silent = self._value([])
         values = []
@@ -174,13 +202,14 @@ class OutcomeWindow(AttributionWindow):
             value.events = [(max(age, 0.0), amount) for age, amount in events]
 
     def _count_in_arms(
-        self, units: Sequence[StoredUnit], found: Mapping[int, Amounts], serial: int, sign: int
+        self, units: Sequence[StoredUnit], found: Mapping[int, Amounts], sign: int
     ) -> None:
-        """Add, or take out, what these units' outcomes up to a serial show. That can be worked out
-        again whenever it must be taken out, so nothing is kept for each unit."""
+        """Add, or take out, what these units' swept outcomes show. That can be worked out again
+        whenever it must be taken out, so nothing is kept for each unit."""
         if self.cohort.name != CANARY:
             return
         for unit in (unit for unit in units if unit.key in found):
+            serial = self.cursor.unrevised.get(unit.key, self.storage.progress.swept)
             outcomes = [outcome for outcome in found[unit.key] if outcome[2] <= serial]
             events = self._in_window(unit.exposed_at, outcomes)
             closes = unit.exposed_at + self.length

@@ -30,7 +30,7 @@ from rampgate.store.sqlite_file import SqliteFile
 from rampgate.store.tables import RolloutRow
 
 VERSION_TABLE = "rampgate_version"
-LONGEST_TURN = 0.25
+LONGEST_TURN = 0.15
 """Seconds of a long write in one SQLite transaction, which bounds the time of its commit."""
 CLAIM_SECONDS = 2
 """The wait for the server to notice that a claim's last holder was killed."""

@@ -52,6 +52,12 @@ _BY_UNIT = select(*_outcomes.c["unit", "time", "amount", "serial"], _UNTIMED).wh
     (_outcomes.c.time <= bindparam("until")) | _UNTIMED,
     _outcomes.c.amount.is_not(None),
 )
+_ONE_MORE = (
+    select(_outcomes.c.unit)
+    .where(among(_outcomes.c.unit, "keys"), _OWN)
+    .offset(bindparam("count"))
+    .limit(1)
+)
 _BY_REQUEST = select(*_outcomes.c["serial", "request", "time", "amount", "truth", "item"]).where(
     among(_outcomes.c.request, "keys"), *_OF_EVENT
 )
@@ -183,6 +189,9 @@ class StoredOutcomes(OutcomeReader):
         for row in rows:
             found[row[0]].append(row[1:])
         return found
+
+    def exceed(self, units: Collection[int], count: int) -> bool:
+        return bool(self._fetch(_ONE_MORE, keys=sorted(units), count=count))
 
     def by_request(self, event: str, requests: Collection[int]) -> list[RequestOutcome]:
         rows = self._fetch(_BY_REQUEST, **_named(event), keys=sorted(requests))
