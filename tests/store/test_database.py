@@ -18,12 +18,22 @@ from sqlalchemy import text
 from rampgate import clock
 from rampgate.errors import UserError
 from rampgate.store import engines
-from rampgate.store.database import VERSION_TABLE, StoreUnavailable
+from rampgate.store.database import VERSION_TABLE, Claimed, StoreUnavailable
 from rampgate.store.store import Store
 from rampgate.store.tables import Row
 from tests.support.postgres import Postgres
 from tests.support.processes import free_port
-from tests.support.store import KEY, SECRET, StoredRun, T, count_rows, entry, outcome_metric, posted
+from tests.support.store import (
+    KEY,
+    OTHER,
+    SECRET,
+    StoredRun,
+    T,
+    count_rows,
+    entry,
+    outcome_metric,
+    posted,
+)
 
 only_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 only_postgres = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
@@ -230,3 +240,69 @@ def test_a_controller_keeps_the_servers_time_and_not_its_own(connect, monkeypatc
     assert store.clock() > time.time() + 500
     store.ping()
     assert store.clock() == pytest.approx(time.time(), abs=5)
+
+
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [
+        ("postgresql://a:1,b:2/db", {"host": "a,b", "port": "1,2", "dbname": "db"}),
+        ("postgres://a,[::1]:2/", {"host": "a,::1", "port": ",2"}),
+        ("postgresql:///db?host=a,b&port=1", {"host": "a,b", "port": "1", "dbname": "db"}),
+        ("postgresql+psycopg://?host=a:1&host=b:2", {"host": "a,b", "port": "1,2"}),
+        ("postgresql://%2Frun%2Fpostgresql/db", {"host": "/run/postgresql", "dbname": "db"}),
+        ("postgresql:///?host=/run/postgresql", {"host": "/run/postgresql"}),
+        ("postgresql://?host=::1&service=own", {"host": "::1", "service": "own"}),
+        ("postgresql://me:a/b?c#%40@h", {"host": "h", "user": "me", "password": "a/b?c#@"}),
+        ("host=a,b dbname=db password='x y'", {"host": "a,b", "dbname": "db", "password": "x y"}),
+    ],
+)
+def test_an_address_is_read_as_libpq_reads_it(address, expected):
+    assert engines.address_of(address) == expected
+
+
+@only_postgres
+def test_of_several_hosts_the_one_that_answers_is_used(url, postgres, connect):
+    several = url.replace("@", f"@127.0.0.1:{free_port()},")
+    connect(several).history.record(KEY, [entry("a")])
+    keywords = " ".join(f"{name}={value}" for name, value in engines.address_of(several).items())
+    assert connect(keywords).history.read(KEY) == [entry("a")]
+
+
+@only_postgres
+def test_one_process_at_a_time_has_a_rollouts_claim(connect):
+    first, second = connect(), connect()
+    first.database.claim(KEY)
+    connect().database.claim(OTHER)
+    with pytest.raises(Claimed):
+        second.database.claim(KEY)
+    with pytest.raises(StoreUnavailable, match="another"):
+        second.history.record(KEY, [entry("a")])
+    first.close()
+    second.database.claim(KEY)
+    second.history.record(KEY, [entry("a")])
+
+
+@only_sqlite
+def test_nothing_is_written_to_a_file_with_one_corrupt_page(store, connect, tmp_path):
+    StoredRun(store).expose(range(2000))
+    store.close()
+    file = tmp_path / "rampgate.db"
+    whole = file.read_bytes()
+    file.write_bytes(damaged := whole[:-4096] + b"\xff" * 4096)
+    restarted = connect()
+    with pytest.raises(StoreUnavailable, match="malformed"):
+        restarted.history.record(KEY, [entry("a")])
+    restarted.close()
+    assert file.read_bytes() == damaged
+    (tmp_path / "backup").write_bytes(whole)
+    (tmp_path / "backup").replace(file)
+    restarted.history.record(KEY, [entry("a")])
+
+
+@only_sqlite
+def test_nothing_is_acknowledged_into_a_deleted_file(store, connect, tmp_path):
+    store.ping()
+    for file in tmp_path.iterdir():
+        file.unlink()
+    store.history.record(KEY, [entry("a")])
+    assert connect().history.read(KEY) == [entry("a")]
