@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -45,6 +46,7 @@ async def running_controller(
     sys.setswitchinterval(SWITCH_SECONDS)
     loop = ControlLoop(source, store, extensions_for(config, store), store.clock)
     app = create_app(AdminContext(loop, authorizer, tokenless, faults))
+    gc.freeze()  # Or each full collection would stop every thread to walk the imported modules.
     with listen(admin) as listener:
         async with loop.running(), serving_asgi(app, listener) as url:
             yield url

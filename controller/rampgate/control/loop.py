@@ -124,7 +124,8 @@ class ControlLoop:
     def _changed(self, key: Key) -> None:
         worker = self._workers.get(key)
         if worker is None:
-            self._history.keep(key)
+            if not self.source.leading:
+                self._history.keep(key)
             worker = self._workers[key] = _Worker()
             worker.task = asyncio.create_task(self._look_when_due(key, worker))
         elif worker.preemptible and self._rollback_waits(key):

@@ -125,6 +125,7 @@ class Reconciler:
         found = await self.source.read(key)
         if found is None:
             return None
+        self.history.found(found)
         cache = self._caches.setdefault(key, _LookCache())
         snapshot = self._with_refusals(found, cache)
         if snapshot.status.state and mended(snapshot.status, cache.written) is not snapshot.status:

@@ -25,6 +25,7 @@ from rampgate.evidence.batch import Batch, correct_times
 from rampgate.evidence.cohort_sums import CohortSums
 from rampgate.evidence.heartbeats import Heartbeat, RouterRecord
 from rampgate.evidence.look_context import Coverage, Evidence
+from rampgate.scoring.first_release import redact_batch
 from rampgate.spec.resources import Key
 from rampgate.spec.state import CANDIDATE, CONTROL, Run
 from rampgate.store import captures, judge
@@ -84,6 +85,7 @@ class EvidenceStore:
             if run is None:
                 return Ingested.HEARTBEAT
             validation.check_evidence(batch, run)
+            redact_batch(batch, run.plan)
             with open_run_evidence(tx, run) as evidence:
                 evidence.progress.lost += heartbeats.lost_between(before, after, run)
                 _count_reported_time(evidence, min(batch.time + correction, now))

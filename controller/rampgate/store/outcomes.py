@@ -25,6 +25,7 @@ from rampgate.attribution.outcomes import (
     unknown_events,
 )
 from rampgate.attribution.storage import Amounts, NewOutcomes, OutcomeReader, RequestOutcome
+from rampgate.metrics.label import kept_label
 from rampgate.responses.interleave import item_id
 from rampgate.responses.json_documents import number
 from rampgate.routing import unit_key
@@ -152,7 +153,7 @@ class StoredOutcomes(OutcomeReader):
             hashed = None if unit is None else unit_key(hash_key, unit)
             truth = request = None
             if outcome.request is not None:
-                truth = msgspec.json.encode(outcome.value)
+                truth = msgspec.json.encode(kept_label(outcome.value))
                 request = request_key(tx, outcome.request)
             indexed, proof = token or (None, None)
             stored.append(outcome)

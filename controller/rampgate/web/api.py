@@ -27,7 +27,7 @@ from rampgate.spec.state import CONTROL, HistoryEntry
 from rampgate.spec.status import Commands, CommandSet, Status
 from rampgate.store.judge import ReviewFilter, ReviewItem
 from rampgate.web import outcomes
-from rampgate.web.backpressure import BodyBudget
+from rampgate.web.backpressure import BodyBudget, in_turn
 from rampgate.web.commands import answer_commands
 from rampgate.web.dependencies import (
     ROLLOUT,
@@ -73,7 +73,9 @@ async def get_status(rollout: Viewed) -> Response:
     return _json(snapshot.status.public(), {GENERATION_HEADER: str(generation)})
 
 
-@router.get(f"{ROLLOUT}/history", response_model=list[HistoryEntry])
+@router.get(
+    f"{ROLLOUT}/history", response_model=list[HistoryEntry], dependencies=[Depends(in_turn)]
+)
 async def get_history(
     rollout: Viewed,
     run: Annotated[int | None, Query(ge=0, lt=2**31)] = None,

@@ -22,7 +22,7 @@ from rampgate.errors import Unreachable, UserError
 from rampgate.store.database import StoreUnavailable
 from rampgate.store.store import Store
 from rampgate.web import api
-from rampgate.web.backpressure import BodyBudget
+from rampgate.web.backpressure import BodyBudget, in_turn
 from rampgate.web.dashboard import browser_access, pages
 from rampgate.web.dashboard.rendering import STATIC, page
 from rampgate.web.dependencies import Admin, AdminContext, same_site, token_of, visible_rollouts
@@ -45,14 +45,17 @@ def create_app(admin: AdminContext) -> FastAPI:
     # FastAPI's own documentation pages load scripts from the internet.
     app = FastAPI(title="Rampgate", version=version("rampgate"), docs_url=None, redoc_url=None)
     app.state.admin = admin
+    app.state.read_turn = asyncio.Lock()
     app.state.outcome_bodies = BodyBudget()
     app.state.outcome_queue = OutcomeQueue(admin.loop)
     app.add_middleware(browser_access.BrowserMiddleware)
     app.add_exception_handler(HTTPException, _refuse_as_raised)
     for kind, (code, headers) in _REFUSALS.items():
         app.add_exception_handler(kind, partial(_refuse_error, code, headers))
-    for router in (api.router, pages.report_router, _metrics, pages.router, browser_access.router):
-        app.include_router(router, dependencies=[Depends(same_site)])
+    app.include_router(api.router, dependencies=[Depends(same_site)])
+    for router in (pages.report_router, _metrics, pages.router):
+        app.include_router(router, dependencies=[Depends(same_site), Depends(in_turn)])
+    app.include_router(browser_access.router, dependencies=[Depends(same_site)])
     app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.get("/healthz", response_class=PlainTextResponse)

@@ -1,4 +1,5 @@
-"""A bound on the memory that posts of outcomes hold, while they arrive and while they wait."""
+"""Keeps callers from crowding decisions out: posts of outcomes hold bounded memory while they
+arrive and wait, and heavy reads take turns."""
 
 import asyncio
 import contextlib
@@ -7,7 +8,8 @@ from collections.abc import AsyncIterator
 from fastapi import HTTPException, Request
 
 from rampgate.control.intake import LARGE_POST_BYTES
-from rampgate.web.dependencies import read_body
+from rampgate.store.priority import LONGEST_WAIT
+from rampgate.web.dependencies import Admin, read_body
 
 HELD_BYTES = 72 * 2**20
 KEPT_FOR_SMALL_POSTS = 24 * 2**20
@@ -16,6 +18,24 @@ REQUEST_BYTES = 24 * 1024
 """About what a waiting request takes besides its body."""
 RETRY_SECONDS = 5
 DRAIN_SECONDS = 2
+TURN_SECONDS = 2
+"""After this a read goes ahead anyway, since the one before it may be stuck on the database."""
+
+
+async def in_turn(request: Request, admin: Admin) -> AsyncIterator[None]:
+    """A dependency of pages, reports, history and metrics. A read that had to queue is one of
+    many, and waits for batches and looks too."""
+    turn: asyncio.Lock = request.app.state.read_turn
+    async with contextlib.AsyncExitStack() as held:
+        if request.method == "GET":
+            queued = turn.locked()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(TURN_SECONDS):
+                    await held.enter_async_context(turn)
+                async with asyncio.timeout(LONGEST_WAIT):
+                    while queued and admin.loop.store.database.priority.wanted:
+                        await asyncio.sleep(0.01)
+        yield
 
 
 class BodyBudget:
