@@ -3,11 +3,12 @@
 import gzip
 import json
 from collections import Counter
+from hashlib import sha256
 
 import pytest
 
 from rampgate.evidence.batch import ACTS, NAMES_STATE, Endings
-from rampgate.spec.state import CANDIDATE, CONTROL
+from rampgate.spec.state import CANDIDATE, CONTROL, Preview
 from rampgate.spec.status import Commands, Rollback, Status
 from tests.support.processes import eventually
 from tests.support.responses_api import ResponsesApi, not_found
@@ -127,6 +128,16 @@ def test_a_stored_answer_is_found_by_its_path_with_no_unit(router):
     calls = [("GET", "/input_items"), ("POST", "/cancel"), ("DELETE", ""), ("GET", "")]
     statuses = [ask(router, method, path + rest).status for method, rest in calls]
     assert statuses == [200, 200, 200, 404]
+
+
+def test_a_tester_reaches_what_either_version_stored_during_a_shadow(router):
+    preview = Preview(digest=sha256(b"pass").hexdigest(), expires=2**40)
+    router.route(SHADOW, protocol="openai", state={"previews": (preview,)})
+    token = "x-rampgate-preview: pass\r\n"
+    for extra in ("", token):
+        key = turn(router, None, extra).json["id"]
+        assert router.post(None, path=f"/v1/responses/{key}/cancel", extra=token).status == 200
+    assert ask(router, "GET", f"/v1/responses/{key}").status == 404
 
 
 def test_a_404_that_is_about_nothing_stored_is_asked_of_nobody_else(router):

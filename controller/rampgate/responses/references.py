@@ -43,7 +43,7 @@ _FIRST_EVENT_IS_ERROR = re.compile(
 _ISSUED_ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,%d})"' % _LONGEST_ID)
 
 
-def references(path: bytes, request: Any, text: bytes) -> tuple[bytes, ...]:
+def references(path: bytes, request: Any = None, text: bytes = b"") -> tuple[bytes, ...]:
     """The ids in a path and its body. `request` is the JSON of `text`, or None."""
     found = _IN_PATH.findall(path)
     if isinstance(request, dict):

@@ -1,6 +1,7 @@
 """All that a router wants to know of a request's body, found in one reading."""
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -9,7 +10,7 @@ from rampgate.responses.compression import inflate
 from rampgate.responses.json_documents import Unreadable, find, parse_json, plain_steps
 from rampgate.responses.lazy_json import member, opened
 from rampgate.responses.references import references
-from rampgate.responses.side_effects import is_known_to_act, path_of
+from rampgate.responses.side_effects import LLM_CALL, is_known_to_act, path_of
 from rampgate.routing import unit_text
 
 _MODEL_IN_PATH = re.compile(rb"/(?:models|deployments)/([^/:]+)")
@@ -31,6 +32,14 @@ class RequestFacts(NamedTuple):
 
 
 NOT_READ = RequestFacts()
+
+
+@lru_cache(1024)
+def facts_of_path(method: bytes, path: bytes) -> RequestFacts | None:
+    """Whether a request acts, or None where only its body can tell."""
+    if LLM_CALL.search(path):
+        return None
+    return RequestFacts(is_read=True, acts=is_known_to_act(method, path, None))
 
 
 def read_facts(

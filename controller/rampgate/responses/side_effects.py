@@ -5,8 +5,11 @@ from typing import Any
 
 from rampgate.responses.lazy_json import items, member
 
-LLM_CALL = re.compile(rb"/(?:responses|completions|messages|interactions|chat)$|enerateContent$")
-"""Finds the paths on which a body's fields are known to mean what LLM APIs mean by them."""
+LLM_CALL = re.compile(
+    rb"/(?:responses|completions|messages|interactions|chat|predictions)$|enerateContent$"
+)
+"""Finds the paths on which a body's fields are known to mean what LLM APIs mean by them. On any
+other, the method and the path alone say whether a request acts."""
 STORES_BY_DEFAULT = (b"/responses", b"/interactions")
 """The ends of the paths whose answers are kept unless the request says `store: false`."""
 
@@ -22,8 +25,7 @@ _WRITING_PATH = re.compile(
     rb"|/chat/completions/.|/chat-messages$|[/:](?:cancel|batchGenerateContent)$"
     rb"|/repository/models/.+/(?:un)?load$|^/api/(?:copy|create|pull|push)$" % STORED_KINDS
 )
-_CALLBACK_FIELDS = ("webhook", "webhook_url", "callback_url")
-_ACTING_FIELDS = ("background", "container", "mcp_servers", "thread")
+_ACTING_FIELDS = ("background", "container", "mcp_servers", "thread", "webhook")
 _ACTING_TOOL = re.compile(r"mcp|code_interpreter|code_execution")
 
 
@@ -38,8 +40,6 @@ def is_known_to_act(method: bytes, path: bytes, request: Any) -> bool:
         return True
     if not isinstance(request, dict):
         return path.endswith(STORES_BY_DEFAULT)  # It cannot be told to store nothing.
-    if any(member(request, name) for name in _CALLBACK_FIELDS if name in request):
-        return True
     if not LLM_CALL.search(path):
         return False
     if any(member(request, name) for name in _ACTING_FIELDS if name in request):

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 from time import monotonic
 
-from rampgate.responses.references import TAKES_ITEMS
+from rampgate.responses.references import TAKES_ITEMS, references
 from rampgate.responses.request_facts import NOT_READ, RequestFacts
 from rampgate.responses.side_effects import path_of
 from rampgate.router import limits
@@ -123,6 +123,9 @@ class Dispatcher:
     def _read(self, client: Client, request: Request) -> None:
         """A request whose method and path match, now that its body has come."""
         assert self.table
+        if not (self.table.reads_body or self._conversations.are_apart):
+            self._route(client, request, NOT_READ)
+            return
         unit_path = self.table.unit_path
 
         def with_facts(facts: RequestFacts) -> None:
@@ -145,25 +148,32 @@ class Dispatcher:
         if request.upload and _may_be_sent_again(request, table):
             request.upload.limit = limits.BODY
             request.upload.expendable = True
-        if not (self._conversations.are_apart and self._begin_conversation(client, request, table)):
-            self._forward(client, request, table.unmatched, table.unmatched_holders)
+        if self._conversations.are_apart and self._begin_conversation(client, request, table):
+            return
+        # What a tester has stored is with a candidate that may have no users yet.
+        is_testers = self._is_tester(request, table) and references(path_of(request.target))
+        target = table.unpatched[CANDIDATE] if is_testers else table.unmatched
+        self._forward(client, request, target, table.unmatched_holders)
+
+    def _is_tester(self, request: Request, table: RoutingTable) -> bool:
+        token = request.preview
+        return bool(token and table.preview and table.admits_tester(token, self._clock()))
 
     def _begin_conversation(self, client: Client, request: Request, table: RoutingTable) -> bool:
         """A new conversation goes to the store of its unit's arm, or the candidate would get none.
         False for any other request."""
         creates = request.method == b"POST" and path_of(request.target).endswith(b"/conversations")
         unit_id = table.read_unit(request) if creates else None
+        upload = request.upload
         if not (unit_id and table.split and self.recorder) or table.routing.state.passthrough:
             return False
         _, arm = table.assign(unit_id)
-        target = table.unpatched[arm]
-        if arm in self.recorder.diversion.tripped:
+        if arm in self.recorder.diversion.tripped or (upload and upload.too_large):
             return False
-        if request.upload and not request.upload.too_large:
-            request.upload.on_end = partial(self._pass_through, client, request, table)
+        if upload:
+            upload.on_end = partial(self.dispatch, client, request)
             return True
-        if request.upload:
-            return False
+        target = table.unpatched[arm]
         client.call = CreatingCall(self.in_flight, client.pool, target, request, client=client)
         self._conversations.trace(client.call, table.split.cohort, arm)
         client.call.start()
@@ -176,8 +186,7 @@ class Dispatcher:
         if table.takes_part and not table.takes_part(request.method, request.target):
             self._forward(client, request, table.stable, None)
             return
-        token = request.preview
-        if token and table.preview and table.admits_tester(token, self._clock()):
+        if request.preview and table.preview and self._is_tester(request, table):
             self._forward(client, request, table.preview, table.holders)
             return
         batch = self._queue.open[recorder.run_id if recorder else ""].batch

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rampgate.evidence.batch import ACTS
 from rampgate.responses.interleave import MergedRanking, merge_rankings
-from rampgate.responses.request_facts import RequestFacts
+from rampgate.responses.request_facts import RequestFacts, facts_of_path
 from rampgate.responses.side_effects import is_known_to_act, path_of
 from rampgate.router import limits
 from rampgate.router.bodies import cost_of, read_request, work_on
@@ -41,14 +41,21 @@ class Pairing(Struct):
         if live.finished:
             return
         self.copies = 2 if recorder.repeats and self.allocation.mode == "shadow" else 1
-        if not _reserve(live.in_flight, live.request, self.copies):
+        request = live.request
+        facts = facts_of_path(request.method, path_of(request.target))
+        if not _reserve(live.in_flight, request, self.copies):
             self._shed()
-        elif read_request(live.request, self._on_read, for_shadow=True):
+        elif facts and not self.table.patches_differ:
+            self._on_read(facts)
+        elif read_request(request, self._on_read, for_shadow=True):
             live.keeps_body = True  # It may end before its pair begins.
 
     def _on_read(self, facts: RequestFacts) -> None:
         live = self.observer.live
-        acts = facts.acts or self._patch_acts()
+        patches = self.table.mirrored_patches  # A backend's own `body` may add a tool that acts.
+        acts = facts.acts or any(
+            is_known_to_act(b"POST", path_of(live.request.target), patch) for patch in patches
+        )
         if facts.is_read and not (acts or live.abandoned):
             self._mirror(facts)
             return
@@ -58,12 +65,6 @@ class Pairing(Struct):
         elif not facts.is_read:
             self._shed()
 
-    def _patch_acts(self) -> bool:
-        """A backend's own `body` may add a tool that acts."""
-        target = self.observer.live.request.target
-        patches = (each.backend.body for each in self.table.mirrored[: self.copies])
-        return any(is_known_to_act(b"POST", path_of(target), patch) for patch in patches if patch)
-
     def _shed(self) -> None:
         recorder = self.observer.recorder
         recorder.queue.open[recorder.run_id].batch.shed += 1
@@ -72,7 +73,6 @@ class Pairing(Struct):
     def _mirror(self, facts: RequestFacts) -> None:
         observer, table = self.observer, self.table
         live, recorder = observer.live, observer.recorder
-        observer.references = facts.references
         observers: tuple[CallObserver, ...] = ()
         if can_be_compared(facts, table, recorder, self.allocation, observer.time):
             observers = (observer,)

@@ -125,9 +125,10 @@ class RoutingTable:
                 self.unpatched[arm].fallback = self.unmatched
         self.mirrored = [self.shadows[CANDIDATE], self.shadows[CONTROL]] if run else []
         """Who gets a copy of a shadowed request: the candidate, then stable for a noise floor."""
+        self.mirrored_patches = [each.backend.body for each in self.mirrored if each.backend.body]
 
         self.holders = self.unmatched_holders = None
-        if len(holders := holders_of(routing)) > 1:
+        if len(holders := holders_of(routing)) > 1 or state.previews:
             self.holders = Holders(routing, holders, new_target, matched=True)
             self.unmatched_holders = Holders(routing, holders, new_target, matched=False)
 

@@ -179,7 +179,7 @@ class _Search:
         self._references = facts.references
         if not refused.client.awaits(refused.request):
             self._let_refusal_count()
-        elif lacks_state(refused, facts.references):
+        elif _lacks_state(refused, facts.references):
             self._ask_next()
         else:
             self._give_up()
@@ -217,7 +217,7 @@ class _Search:
             return is_retired and not call.status
         if call.status in _CANNOT_ASK or (is_retired and call.status in _GONE):
             return True
-        return lacks_state(call, self._references)
+        return _lacks_state(call, self._references)
 
     def _give_up(self) -> None:
         self._refused.client.call = self._refused
@@ -247,18 +247,22 @@ class PairObserver(ExchangeObserver):
     """Follows a pair. If its request names stored state, it is evidence only where both sides
     hold that, as two models of one hosted API do."""
 
-    references: tuple[bytes, ...] = ()
     conversations: Conversations | None = None
 
     def ended(self, call: BackendCall) -> None:
-        if not self.references:
-            ExchangeObserver.ended(self, call)
+        live, first, last = self.live, self.mirrors[0], self.mirrors[-1]
+        if not (live.finished and first.finished and last.finished):
             return
-        calls = (self.live, *self.mirrors)
-        if not all(each.finished for each in calls):
-            return
-        if not any(lacks_state(each, self.references) for each in calls):
+        if _may_be_refusal(live) or _may_be_refusal(first) or _may_be_refusal(last):
+            live.in_flight.mirror_bytes += len(live.request.body)
+            read_request(live.request, self._on_read, for_shadow=True)
+        else:
             ExchangeObserver.ended(self, call)
+
+    def _on_read(self, facts: RequestFacts) -> None:
+        self.live.in_flight.mirror_bytes -= len(self.live.request.body)
+        if not any(_lacks_state(each, facts.references) for each in (self.live, *self.mirrors)):
+            ExchangeObserver.ended(self, self.live)
             return
         if self.conversations and self.live.status < 300:
             self.conversations.are_apart = True
@@ -267,7 +271,13 @@ class PairObserver(ExchangeObserver):
         cohort.left_out[NAMES_STATE] += 1
 
 
-def lacks_state(call: BackendCall, references: tuple[bytes, ...]) -> bool:
+def _may_be_refusal(call: BackendCall) -> bool:
+    if call.status == 200 and call.response and call.response.length < 0:
+        return b"/responses" in call.request.target and begins_with_error(call.body)
+    return call.status in REFUSING_STATUSES
+
+
+def _lacks_state(call: BackendCall, references: tuple[bytes, ...]) -> bool:
     """Whether its backend answered that it holds no such thing."""
     held = call.held if isinstance(call, SeekingCall) else None
     answer = bytes(held.content) if held else call.body
