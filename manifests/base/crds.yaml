@@ -60,16 +60,116 @@ spec:
         properties:
           spec:
             type: object
-            required:
-            - policy
-            - stable
+            description: 'A rollout''s spec as it is written: with `stable`, or with `workloadRef`.'
             properties:
               policy:
                 type: string
-                description: A RolloutPolicy in the same namespace.
                 minLength: 1
                 maxLength: 253
                 pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                description: A RolloutPolicy in the same namespace.
+              clusterPolicy:
+                type: string
+                minLength: 1
+                maxLength: 253
+                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                description: Or a ClusterRolloutPolicy.
+              workloadRef:
+                type: object
+                required:
+                - name
+                properties:
+                  apiVersion:
+                    type: string
+                    description: That of a Deployment.
+                  kind:
+                    type: string
+                    description: Only a Deployment can be a template.
+                  name:
+                    type: string
+                    description: Its name, in the rollout's namespace.
+                    minLength: 1
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                description: 'The Deployment that is the template of every version, in place of `stable`
+                  and `candidate`.
+
+                  A change of its pods, or of a ConfigMap that they use, starts a run.'
+              replicas:
+                type: integer
+                minimum: 0
+                maximum: 10000
+                description: 'With `workloadRef`, the pods that serve all traffic. An autoscaler may set
+                  it. Default: as
+
+                  many as the template had when the rollout was added, and at least one.'
+              maxSurge:
+                minimum: 0
+                pattern: ^[0-9]{1,3}%$
+                x-kubernetes-int-or-string: true
+                description: 'With `workloadRef`, the most pods beyond `replicas`, as a number or a percentage.
+                  Default:
+
+                  stable keeps its full size beside the candidate.'
+              revisionHistoryLimit:
+                type: integer
+                minimum: 0
+                maximum: 100
+                description: 'With `workloadRef`, how many old revisions are kept. Default: 3.'
+              backend:
+                type: object
+                properties:
+                  headers:
+                    type: object
+                    description: 'Headers that replace the client''s: text, or read from a `secret` or
+                      `env`.'
+                    maxProperties: 64
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                  includeUsage:
+                    type: boolean
+                    description: Ask an OpenAI stream for its token usage, without the client seeing it.
+                  timeout:
+                    description: The longest wait for the answer's first byte, and between its bytes.
+                    maxLength: 64
+                    x-kubernetes-int-or-string: true
+                    pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
+                    x-kubernetes-validations:
+                    - rule: type(self) in [string] || int(self) == 0
+                      message: needs a unit, as in 500ms, 90s, 1h30m or 7d
+                  prices:
+                    type: object
+                    required:
+                    - input
+                    properties:
+                      input:
+                        type: number
+                        description: The price of a million input tokens.
+                        minimum: 0
+                      output:
+                        type: number
+                        description: The price of a million output tokens.
+                        minimum: 0
+                    description: Token prices, for a `cost` metric.
+                description: With `workloadRef`, how routers call every revision.
+              port:
+                pattern: ^[a-z0-9]([a-z0-9-]{0,13}[a-z0-9])?$
+                x-kubernetes-int-or-string: true
+                description: 'The container port under test, by name or number. Default: the first. Routers
+                  relay the
+
+                  others to the serving version.'
+              suspend:
+                type: boolean
+                description: 'A freeze: no run starts or advances. Guardrails and rollback still act.'
+              progressDeadline:
+                description: 'A candidate that is not ready after this long ends its run. Default: 30m.'
+                maxLength: 64
+                x-kubernetes-int-or-string: true
+                pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
+                x-kubernetes-validations:
+                - rule: type(self) in [string] || int(self) == 0
+                  message: needs a unit, as in 500ms, 90s, 1h30m or 7d
               stable:
                 type: object
                 required:
@@ -776,6 +876,38 @@ spec:
                         minimum: 0
                         maximum: 1000
                     description: Limits evictions of router pods.
+                  ports:
+                    type: array
+                    description: 'The model''s container ports, on which routers listen too. With `workloadRef`
+                      they are the
+
+                      template''s.'
+                    maxItems: 32
+                    items:
+                      type: object
+                      required:
+                      - containerPort
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 15
+                          pattern: ^[a-z0-9]([a-z0-9-]{0,13}[a-z0-9])?$
+                          description: Its name, for a Service whose `targetPort` is one.
+                        containerPort:
+                          type: integer
+                          description: Its number.
+                          minimum: 1
+                          maximum: 65535
+                        protocol:
+                          type: string
+                          description: Routers carry only TCP.
+                  podTemplate:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: 'Merged over the routers'' pod: labels, annotations, tolerations, node
+                      selector, env and
+
+                      volumes.'
                 x-kubernetes-validations:
                 - rule: '!has(self.autoscaling) || self.autoscaling.maxReplicas >= (has(self.replicas)
                     ? self.replicas : 2)'
@@ -842,7 +974,10 @@ spec:
                 description: A Gateway API route that carries the traffic.
               scaleDownAfter:
                 maxLength: 64
-                description: Scale the previous stable's workload to zero this long after a promotion.
+                description: 'Scale the previous stable''s workload to zero this long after a promotion.
+                  Default: never,
+
+                  and with `workloadRef` at the end of the bake.'
                 x-kubernetes-int-or-string: true
                 pattern: ^ *(0|([0-9.]+ ?(ms|s|m|h|d) ?)+) *$
                 x-kubernetes-validations:
@@ -858,9 +993,28 @@ spec:
                 description: 'Notifiers named in the controller''s configuration. Default: those marked
                   as default.'
             x-kubernetes-validations:
-            - rule: '!has(self.candidate) || self.candidate.name != self.stable.name || has(self.candidate.service)
-                == has(self.stable.service) && (!has(self.stable.service) || self.candidate.service.name
-                == self.stable.service.name)'
+            - rule: has(self.policy) != has(self.clusterPolicy)
+              message: needs exactly one of policy, clusterPolicy
+            - rule: has(self.stable) != has(self.workloadRef)
+              message: needs exactly one of stable, workloadRef
+            - rule: '!has(self.workloadRef) || !has(self.candidate)'
+              message: comes from the template in workloadRef; keep only one
+              fieldPath: .candidate
+            - rule: has(self.workloadRef) || !has(self.replicas)
+              message: is only for a rollout with workloadRef; remove it
+              fieldPath: .replicas
+            - rule: has(self.workloadRef) || !has(self.maxSurge)
+              message: is only for a rollout with workloadRef; remove it
+              fieldPath: .maxSurge
+            - rule: has(self.workloadRef) || !has(self.revisionHistoryLimit)
+              message: is only for a rollout with workloadRef; remove it
+              fieldPath: .revisionHistoryLimit
+            - rule: has(self.workloadRef) || !has(self.backend)
+              message: is only for a rollout with workloadRef; remove it
+              fieldPath: .backend
+            - rule: '!has(self.candidate) || !has(self.stable) || self.candidate.name != self.stable.name
+                || has(self.candidate.service) == has(self.stable.service) && (!has(self.stable.service)
+                || self.candidate.service.name == self.stable.service.name)'
               message: is also the name of stable, which is another backend; rename one
               fieldPath: .candidate.name
           status:

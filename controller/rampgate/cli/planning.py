@@ -98,11 +98,16 @@ def _valid_rollouts(found: Resources, hashes: dict[str, str]) -> Iterator[str]:
     for key, rollout in found.rollouts.items():
         policy = found.policy_of(key)
         if policy is None:
-            yield f"ModelRollout {key.name} is valid; its policy {rollout.policy} was not given."
-        elif (own := plan_for(policy, rollout).hash) != hashes[rollout.policy]:
+            yield f"ModelRollout {key.name} is valid; {rollout.policy_title} was not given."
+        elif (own := plan_for(policy, rollout).hash) != hashes[rollout.policy_name]:
             yield f"ModelRollout {key.name} is valid (plan {own})."
         else:
             yield f"ModelRollout {key.name} is valid."
+        if template := rollout.workload_ref:
+            yield (
+                f"It needs a cluster, where its Deployment {template.name} is checked; "
+                "`rampgate run` cannot serve it."
+            )
 
 
 _option = partial(typer.Option, rich_help_panel="What the service is like")

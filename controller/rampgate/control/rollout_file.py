@@ -78,10 +78,13 @@ class RolloutFile:
             )
         [(key, rollout)] = resources.rollouts.items()
         policy = resources.policy_of(key)
-        if policy is None:
+        if rollout.workload_ref:
             raise UserError(
-                f"{path}: spec.policy: there is no RolloutPolicy {rollout.policy}; add it"
+                f"{path}: spec.workloadRef: needs a cluster, where revisions are made of that "
+                "Deployment; apply the file with kubectl, or name a stable and a candidate"
             )
+        if policy is None:
+            raise UserError(f"{path}: spec.policy: there is no {rollout.policy_title}; add it")
         if rollout.traffic:
             raise UserError(f"{path}: spec.traffic: routes exist only in a cluster; remove it")
         if found := refusals(rollout, policy):

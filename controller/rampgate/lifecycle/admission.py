@@ -9,7 +9,8 @@ from rampgate.spec.rollout import RolloutSpec
 
 def refusals(rollout: RolloutSpec, policy: PolicySpec) -> list[str]:
     """Each with the field's path and the fix."""
-    return [*mismatches(rollout, policy), *_infeasible(rollout.policy, plan_for(policy, rollout))]
+    plan = plan_for(policy, rollout)
+    return [*mismatches(rollout, policy), *_infeasible(rollout.policy_name, plan)]
 
 
 def problems_in(resources: Resources) -> list[str]:
@@ -17,7 +18,7 @@ def problems_in(resources: Resources) -> list[str]:
     unused = dict(resources.policies)
     for key, rollout in resources.rollouts.items():
         if policy := resources.policy_of(key):
-            unused.pop(key._replace(name=rollout.policy), None)
+            unused.pop(key._replace(name=rollout.policy_name), None)
             found += [f"ModelRollout {key.name}: {line}" for line in refusals(rollout, policy)]
     for key, policy in unused.items():
         found += _infeasible(key.name, plan_for(policy))

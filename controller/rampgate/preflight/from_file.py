@@ -45,6 +45,10 @@ def run_from_file(
     stages = _stages(plan, more_cases)
     if not stages:
         raise UserError(f"{file}: the policy has no preflight stage; add one, or give --cases")
+    if rollout.workload_ref and not all(urls):
+        raise UserError(
+            f"{file}: spec.workloadRef: only a cluster knows its revisions; give both addresses"
+        )
     if rollout.candidate is None:
         raise UserError(f"{file}: spec.candidate: is needed; add the version to try")
     backends = zip(_ARMS, (rollout.stable, rollout.candidate), urls, strict=True)
@@ -65,7 +69,7 @@ def _chosen(file: Path, name: str | None) -> tuple[str, RolloutSpec, PolicySpec]
     rollout = resources.rollouts[keys[0]]
     plan = resources.policy_of(keys[0])
     if plan is None:
-        raise UserError(f"{file}: spec.policy: {rollout.policy} is not in the file; add it")
+        raise UserError(f"{file}: spec.policy: {rollout.policy_name} is not in the file; add it")
     return keys[0].name, rollout, plan
 
 

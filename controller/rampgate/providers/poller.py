@@ -69,7 +69,7 @@ class ProviderPoller(Extension):
                     self._provider(key, metric)
                 except QueryFailed as error:
                     field = f"spec.{path}.{metric.kind}.{metric.provider.endpoint_field}"
-                    return f"RolloutPolicy {rollout.policy}: {field}: {error}"
+                    return f"{rollout.policy_title}: {field}: {error}"
         return None
 
     async def gather(self, key: Key, run: Run, evidence: Evidence, now: float) -> Evidence:

@@ -203,6 +203,10 @@ class Backend(Choice):
 
     @model_validator(mode="after")
     def _callable(self) -> Self:
+        self.check_settings()
+        return self
+
+    def check_settings(self) -> None:
         if not self.timeout:
             raise FieldError("timeout", "must be above zero; write one like 30s")
         if self.tls and self.url and urlsplit(self.url).scheme != "https":
@@ -216,4 +220,3 @@ class Backend(Choice):
                     "a credential written here would be copied to status and the database; "
                     "write {env: NAME} or {secret: {name: NAME, key: KEY}} in its place",
                 )
-        return self

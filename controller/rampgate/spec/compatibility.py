@@ -22,6 +22,10 @@ def mismatches(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
         yield "spec.challengers: only a bandit stage tries them; add one to the policy"
     priced = any(metric.cost for metric in policy.metrics)
     for path, backend in rollout.backend_paths().items():
+        if rollout.workload_ref and path != "passthrough":
+            if path != "stable":
+                continue
+            path = "backend"
         if priced and not backend.prices and path != "passthrough":
             yield f"spec.{path}.prices: the policy measures cost; give input and output prices"
         if backend.system_prompt is not None and policy.protocol not in ("openai", "anthropic"):
@@ -31,7 +35,7 @@ def mismatches(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
     yield from _twins_of_stable(rollout)
     yield from unroutable(rollout)
     in_policy = (*_beyond_weights(rollout, policy), *_beyond_providers(rollout, policy))
-    yield from (f"RolloutPolicy {rollout.policy}: spec.{line}" for line in in_policy)
+    yield from (f"{rollout.policy_title}: spec.{line}" for line in in_policy)
 
 
 def plan_for(policy: PolicySpec, rollout: RolloutSpec | None = None) -> PolicySpec:

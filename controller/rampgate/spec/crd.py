@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from rampgate.spec.base import GROUP, VERSION
 from rampgate.spec.crd_rules import DURATION, rules_of
 from rampgate.spec.policy import PolicySpec
-from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.rollout import DeclaredRollout
 from rampgate.spec.status import Status
 
 Schema = dict[str, Any]
@@ -27,7 +27,7 @@ _PERCENTS = {"percent", "sample"}
 """Fields that take `5` and `5%` alike."""
 _DURATIONS = {
     "duration", "warmup", "window", "wait", "burnIn", "interval", "deadline", "retention",
-    "timeout", "scaleDownAfter", "bake",
+    "timeout", "scaleDownAfter", "bake", "progressDeadline",
 }  # fmt: skip
 _WORD = r"[\pL\pM\pN_]"
 """Python's \\w. Go's knows only ASCII."""
@@ -131,7 +131,7 @@ def _definition(names: Schema, fields: Schema, columns: list[Schema], descriptio
 def definitions() -> list[Schema]:
     rollouts = _definition(
         {"kind": "ModelRollout", "plural": "modelrollouts", "shortNames": ["mr", "mro"]},
-        {"spec": _Structural(RolloutSpec).schema(), "status": _status_schema()},
+        {"spec": _Structural(DeclaredRollout).schema(), "status": _status_schema()},
         [
             _column("Phase", ".status.phase"),
             _column("Serving", ".status.serving"),

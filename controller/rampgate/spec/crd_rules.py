@@ -11,7 +11,7 @@ from rampgate.spec.backend import Backend
 from rampgate.spec.base import Choice
 from rampgate.spec.metrics import PROVIDER_FIELDS, Guardrail, Primary
 from rampgate.spec.policy import Unit
-from rampgate.spec.rollout import TrafficSpec
+from rampgate.spec.rollout import WORKLOAD_REF_FIELDS, TrafficSpec
 from rampgate.spec.stages import Stage
 
 Rule = dict[str, str]
@@ -107,9 +107,29 @@ _RULES: dict[str, list[Rule]] = {
             "mode",
         ),
     ],
-    "RolloutSpec": [
+    "DeclaredRollout": [
         _rule(
-            "!has(self.candidate) || self.candidate.name != self.stable.name "
+            "has(self.policy) != has(self.clusterPolicy)",
+            "needs exactly one of policy, clusterPolicy",
+        ),
+        _rule(
+            "has(self.stable) != has(self.workloadRef)", "needs exactly one of stable, workloadRef"
+        ),
+        _rule(
+            "!has(self.workloadRef) || !has(self.candidate)",
+            "comes from the template in workloadRef; keep only one",
+            "candidate",
+        ),
+        *(
+            _rule(
+                f"has(self.workloadRef) || !has(self.{name})",
+                "is only for a rollout with workloadRef; remove it",
+                name,
+            )
+            for name in map(to_camel, WORKLOAD_REF_FIELDS)
+        ),
+        _rule(
+            "!has(self.candidate) || !has(self.stable) || self.candidate.name != self.stable.name "
             "|| has(self.candidate.service) == has(self.stable.service) "
             "&& (!has(self.stable.service) "
             "|| self.candidate.service.name == self.stable.service.name)",

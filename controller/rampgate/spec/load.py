@@ -32,7 +32,7 @@ class Resources:
     rollouts: dict[Key, RolloutSpec] = field(default_factory=dict)
 
     def policy_of(self, key: Key) -> PolicySpec | None:
-        return self.policies.get(Key(key.namespace, self.rollouts[key].policy))
+        return self.policies.get(Key(key.namespace, self.rollouts[key].policy_name))
 
 
 def parse(model: type[M], data: object, prefix: str = "") -> M:
@@ -102,7 +102,8 @@ def _add(found: Resources, document: dict[str, Any]) -> None:
         raise UserError("kind: must be RolloutPolicy or ModelRollout")
     resource = parse(model, document)
     table: dict[Key, Any] = found.policies if model is RolloutPolicy else found.rollouts
-    if table.setdefault(resource.key, resource.spec) is not resource.spec:
+    spec = resource.spec.without_cluster() if isinstance(resource, ModelRollout) else resource.spec
+    if table.setdefault(resource.key, spec) is not spec:
         raise UserError("is given twice; keep one")
 
 

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field
 
 from rampgate.spec.base import Model, ObjectName
 from rampgate.spec.policy import PolicySpec
-from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.rollout import DeclaredRollout
 
 
 class Key(NamedTuple):
@@ -44,4 +44,4 @@ class RolloutPolicy(Resource):
 
 class ModelRollout(Resource):
     kind: Literal["ModelRollout"]
-    spec: RolloutSpec
+    spec: DeclaredRollout
