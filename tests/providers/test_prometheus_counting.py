@@ -173,6 +173,16 @@ async def test_a_misspelt_error_counter_is_not_taken_for_no_errors(polled):
     await polled.hold('status!=""')
 
 
+async def test_a_misspelt_label_value_hides_no_failures_and_holds_no_sound_candidate(polled):
+    metric = counters(polled.name)
+    metric["prometheus"]["events"] = f'{polled.name}{{service="{{{{service}}}}",code="5xx"}}'
+    polled.begin(metric)
+    polled.serve(v1=(500, 20), v2=(500, 25))
+    assert (await polled.counts((0, 520), (0, 525))).decision == "promote"
+    polled.serve(v1=(500, 0), v2=(100, 400))
+    await polled.hold('14% of the candidate\'s requests have code="500", against 1%')
+
+
 async def test_selectors_that_overlap_hold(polled):
     metric = counters(polled.name)
     metric["prometheus"]["total"] = f'{polled.name}{{service=~"{{{{service}}}}|bot-v2"}}'

@@ -9,7 +9,7 @@ import contextlib
 import json
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -22,7 +22,7 @@ from msgspec import Struct, field
 from rampgate.providers.base import CounterQueries, MetricsProvider, QueryFailed
 from rampgate.providers.counts import StoredCounts
 from rampgate.spec.config import PrometheusConfig, url_below
-from rampgate.spec.providers import family_of
+from rampgate.spec.providers import family_of, narrowing_labels
 from rampgate.spec.quantities import roughly
 from rampgate.spec.state import CANDIDATE, CONTROL
 
@@ -37,6 +37,8 @@ _FORGET_AFTER = 3600.0
 _RESET_SHARE = 0.9
 """If series that held this much of the total have fallen, all were reset. Some exporters expire
 a rare series by itself."""
+_FEWEST_UNCOUNTED = 10
+_UNCOUNTED_SHARE = 0.01
 _NOTE = re.compile(r"PromQL info:|\d+ more info annotations omitted")
 """Advice about a sound answer, which Thanos and Prometheus 2 send among the warnings."""
 
@@ -199,6 +201,8 @@ class Prometheus(MetricsProvider[PrometheusConfig, ScrapeCounts]):
                 f"nothing matches {family}, so no event could be seen; check the names, "
                 "or export that counter from zero"
             )
+        labels = narrowing_labels(queries.events[CANDIDATE], queries.totals[CANDIDATE])
+        counts.problem = counts.problem or _uncounted_excess(arms, labels)
 
     async def read_arm(
         self, queries: CounterQueries, arm: int, start: float, end: float
@@ -254,6 +258,31 @@ class Prometheus(MetricsProvider[PrometheusConfig, ScrapeCounts]):
             yield
         except (ValueError, LookupError, TypeError, RecursionError):
             raise self._failure("gave an answer that is not a query's result") from None
+
+
+def _uncounted_excess(arms: list[ArmSeries], labels: list[str]) -> str | None:
+    """A selector with a misspelt value matches nothing, as that of a faultless service does. They
+    differ where the candidate has far more requests than stable with some value of its labels."""
+    control, candidate = (_requests_by(labels, arm.total) for arm in arms)
+    for values, requests in candidate.items():
+        share = requests / (candidate.total() or 1)
+        usual = control[values] / (control.total() or 1)
+        if control and requests >= _FEWEST_UNCOUNTED and share > 2 * usual + _UNCOUNTED_SHARE:
+            return (
+                f"{share:.0%} of the candidate's requests have {values[:200]}, against {usual:.0%} "
+                "of stable's, and `events` has matched nothing; check its values, or export that "
+                "counter from zero"
+            )
+    return None
+
+
+def _requests_by(labels: list[str], found: Sequence[RawSeries]) -> Counter[str]:
+    requests = Counter[str]()
+    for series in found:
+        values = ", ".join(f'{label}="{series.labels.get(label, "")}"' for label in labels)
+        if _is_count(latest := series.samples[-1][1]):
+            requests[values] += round(latest)
+    return requests
 
 
 def _increase(before: Values, after: Values) -> float:

@@ -49,6 +49,10 @@ _COMMENT = re.compile(rf"({_STRING})|#.*")
 _QUOTED = re.compile(rf"([=!]~\s*)?({_STRING})")
 _MATCHER = re.compile(rf"\s*(\w++|{_STRING})\s*(?:(=~|!~|!=|=)\s*({_STRING})\s*)?(?:,|$)")
 _SELECTOR = re.compile(r"([A-Za-z_:][\w:]*)?\s*(?:\{(.*)\})?", re.DOTALL)
+_NO_SELECTOR = (
+    'must be a plain selector, such as requests_total{service="{{service}}"}. Its series are '
+    "added up for you; sum() would hide their resets, and rate() gives no count"
+)
 
 
 class PrometheusSource(ProviderSource):
@@ -94,22 +98,35 @@ def _escaped(value: str, pattern: bool, quote: str) -> str:
 def family_of(selector: str) -> str:
     """A selector for the same metric, with any value for the labels that this one asks for.
     Raises ValueError if it is no plain selector."""
-    found = _SELECTOR.fullmatch(_without_comments(selector))
-    inside = (found[2] or "").strip() if found else ""
+    name, matchers = _parts_of(selector)
     kept = []
-    while inside and (matcher := _MATCHER.match(inside)):
-        label, operator, value = matcher.groups()
-        if operator is None or label == "__name__":
-            kept.append(matcher[0].strip(" ,"))
+    for label, operator, value in matchers:
+        if not operator or label == "__name__":
+            kept.append(label + operator + value)
         elif operator in ("=", "=~") and value[1:-1] not in ("", ".*"):
             kept.append(f'{label}!=""')
+    if not (name or kept):
+        raise ValueError(_NO_SELECTOR)
+    return f"{name}{{{','.join(kept)}}}"
+
+
+def narrowing_labels(events: str, total: str) -> list[str]:
+    """The labels by which `events` picks its series out of those of `total`."""
+    own = set(_parts_of(events)[1]) - set(_parts_of(total)[1])
+    return sorted({label.strip("\"'`") for label, operator, _ in own if operator} - {"__name__"})
+
+
+def _parts_of(selector: str) -> tuple[str, list[tuple[str, ...]]]:
+    """A metric's name, and the label, operator and quoted value of each matcher."""
+    found = _SELECTOR.fullmatch(_without_comments(selector))
+    inside = (found[2] or "").strip() if found else ""
+    matchers: list[tuple[str, ...]] = []
+    while inside and (matcher := _MATCHER.match(inside)):
+        matchers.append(matcher.groups(default=""))
         inside = inside[matcher.end() :]
-    if not found or inside or not (found[1] or kept):
-        raise ValueError(
-            'must be a plain selector, such as requests_total{service="{{service}}"}. Its series '
-            "are added up for you; sum() would hide their resets, and rate() gives no count"
-        )
-    return f"{found[1] or ''}{{{','.join(kept)}}}"
+    if not found or inside:
+        raise ValueError(_NO_SELECTOR)
+    return found[1] or "", matchers
 
 
 # Datadog
