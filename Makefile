@@ -28,7 +28,7 @@ lint: $(VENV)/.tools
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.tools  ## Speed beside Traefik and nginx; it needs wrk and nginx, and a quiet machine
-	for name in router system rollback store fleet pages scoring; do \
+	for name in router system rollback large_bodies backfill store fleet pages scoring; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 simulations: $(VENV)/.tools  ## The statistics' error rates, beside other tools' rules

@@ -17,7 +17,7 @@ from rampgate.messages.numbers import (
     size,
     units,
 )
-from rampgate.spec.metrics import Metric
+from rampgate.spec.metrics import Metric, Primary
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import roughly
 from rampgate.stats.estimate import Estimate
@@ -88,7 +88,10 @@ def movement(result: MetricResult, estimate: Estimate | None = None) -> str:
     if estimate.candidate != estimate.control:
         verb = "rose" if estimate.candidate > estimate.control else "fell"
         moved = f"{verb} from {before} to {after}"
-    details = filter(None, (lift(metric, estimate.difference, estimate.relative), margin))
+    amount = lift(metric, estimate.difference, estimate.relative)
+    if isinstance(metric, Primary) and metric.covariate:
+        amount += f" once adjusted for earlier {metric.covariate}"
+    details = filter(None, (amount, margin))
     return f"{subject(result)} {moved} ({', '.join(details)})"
 
 

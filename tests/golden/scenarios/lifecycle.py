@@ -35,6 +35,7 @@ def a_run_is_rolled_back_and_retried(w):
     w.command(rollback={})
     w.command(rollback={"to": "v9"})
     w.edit(candidate=backend("v3"))
+    w.command(resume={})
     w.edit(candidate=backend("v2"), passthrough=backend("v2"))
     w.command(retry={"run": 2})
     w.command(retry={"run": 3})
