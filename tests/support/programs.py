@@ -22,6 +22,8 @@ PACKAGES = {
     "postgres": "postgresql",
     "initdb": "postgresql",
     "pg_ctl": "postgresql",
+    "pg_dump": "postgresql",
+    "pg_restore": "postgresql",
     "prometheus": "prometheus",
     "traefik": "traefik 3.*",
 }
