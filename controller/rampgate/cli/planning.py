@@ -17,6 +17,7 @@ from rampgate.spec.load import Resources, read_resources
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.quantities import Amount, format_duration, parse_amount, roughly
 from rampgate.spec.reasons import Reason
+from rampgate.spec.resources import Key, policy_key, policy_title
 from rampgate.spec.rollout import RolloutSpec
 
 if TYPE_CHECKING:
@@ -61,18 +62,18 @@ def validate(
     for key, policy in found.policies.items():
         rollout = _rollout_of(found, policy)
         run_plan = expected_plan(policy, rollout)
-        hashes[key.name] = shown = run_plan.hash
+        hashes[key] = shown = run_plan.hash
         if rollout is None and suits_weights(policy):
             shown += f" with mode: weights, and {plan_for(policy).hash} with a router"
-        lines.append(f"RolloutPolicy {key.name} is valid (plan {shown}).")
+        lines.append(f"{policy_title(key)} is valid (plan {shown}).")
         for hold in declared_holds(run_plan).values():
-            warnings.append(f"RolloutPolicy {key.name}: at its baseline every run holds: {hold}.")
+            warnings.append(f"{policy_title(key)}: at its baseline every run holds: {hold}.")
     if output == OutputFormat.JSON:
         print_json(
             {
                 "valid": not problems,
                 "problems": problems,
-                "policies": hashes,
+                "policies": {key.name: plan for key, plan in hashes.items()},
                 "rollouts": [key.name for key in found.rollouts],
             }
             | ({"warnings": warnings} if warnings else {})
@@ -92,14 +93,14 @@ def _rollout_of(found: Resources, policy: PolicySpec) -> RolloutSpec | None:
     return next((r for key, r in found.rollouts.items() if found.policy_of(key) is policy), None)
 
 
-def _valid_rollouts(found: Resources, hashes: dict[str, str]) -> Iterator[str]:
+def _valid_rollouts(found: Resources, hashes: dict[Key, str]) -> Iterator[str]:
     from rampgate.spec.compatibility import plan_for
 
     for key, rollout in found.rollouts.items():
         policy = found.policy_of(key)
         if policy is None:
             yield f"ModelRollout {key.name} is valid; {rollout.policy_title} was not given."
-        elif (own := plan_for(policy, rollout).hash) != hashes[rollout.policy_name]:
+        elif (own := plan_for(policy, rollout).hash) != hashes[policy_key(key.namespace, rollout)]:
             yield f"ModelRollout {key.name} is valid (plan {own})."
         else:
             yield f"ModelRollout {key.name} is valid."

@@ -18,7 +18,15 @@ from rampgate.cluster.workloads import WorkloadKey, WorkloadWatch
 from rampgate.control.reconcile import Conflict
 from rampgate.errors import Unreachable, UserError
 from rampgate.kube.async_client import AsyncKubeClient
-from rampgate.kube.calls import POLICIES, ROLLOUTS, ApiRefused, Object, dig, version_guard
+from rampgate.kube.calls import (
+    CLUSTER_POLICIES,
+    POLICIES,
+    ROLLOUTS,
+    ApiRefused,
+    Object,
+    dig,
+    version_guard,
+)
 from rampgate.kube.events import EventRecorder
 from rampgate.kube.informer import Informer, cancel
 from rampgate.kube.leader_election import LeaderElection
@@ -39,7 +47,7 @@ from rampgate.spec.compatibility import port_of
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
-from rampgate.spec.resources import Key
+from rampgate.spec.resources import Key, policy_title
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import Commands, Status
@@ -77,6 +85,14 @@ class CachedRollout:
         return list(self.item["metadata"].get("finalizers", ()))
 
     @property
+    def policy_key(self) -> Key:
+        """Read from the object, since a spec that is not valid still names a policy."""
+        spec = self.item["spec"]
+        if "clusterPolicy" in spec:
+            return Key("", spec["clusterPolicy"])
+        return Key(self.item["metadata"]["namespace"], spec["policy"])
+
+    @property
     def backends(self) -> list[Backend]:
         return backends_of(None if isinstance(self.spec, str) else self.spec, self.status.state)
 
@@ -107,7 +123,7 @@ class ClusterSource:
     async def watching(
         self, changed: Callable[[Key], None], deleted: Callable[[Key], None]
     ) -> AsyncIterator[None]:
-        informers = [self._resources.rollout_informer, self._resources.policy_informer]
+        informers = [self._resources.rollout_informer, *self._resources.policy_informers]
         informers += [self._services.informer, self._workloads.autoscalers]
         informers += self._routes.watch.informers.values()
         if self._routers:
@@ -148,7 +164,7 @@ class ClusterSource:
             address: self._routes.endpoints.service_port(*to) for address, to in called.items()
         }
         spec = self._admitted(key, rollout.spec)
-        policy = self._resources.policy(Key(key.namespace, rollout.item["spec"]["policy"]))
+        policy = self._resources.policy(rollout.policy_key)
         return Snapshot(
             key,
             rollout.status,
@@ -333,20 +349,24 @@ class ResourceCache:
         self._policies: dict[Key, PolicySpec | str] = {}
         self._writing: set[Key] = set()
         self.rollout_informer = Informer(api, ROLLOUTS, self._rollout_changed)
-        self.policy_informer = Informer(api, POLICIES, self._policy_changed)
+        self.policy_informers = [
+            Informer(api, kind, self._policy_changed) for kind in (POLICIES, CLUSTER_POLICIES)
+        ]
 
     def backends(self, key: Key) -> list[Backend]:
         return self.rollouts[key].backends if key in self.rollouts else []
 
     def policy(self, key: Key) -> PolicySpec | str:
         """Or why there is none."""
-        if key not in self._policies:
-            return f"spec.policy: there is no RolloutPolicy {key.name} in {key.namespace}; apply it"
-        return self._policies[key]
+        if key in self._policies:
+            return self._policies[key]
+        if key.namespace:
+            return f"spec.policy: there is no {policy_title(key)} in {key.namespace}; apply it"
+        return f"spec.clusterPolicy: there is no {policy_title(key)}; apply it"
 
     async def write_status(self, key: Key, version: str, status: Status) -> None:
         """The write's echo, which may come before its answer, is neither parsed nor reported."""
-        body = ROLLOUTS.new(key, {"resourceVersion": version}, status=status.dump())
+        body = ROLLOUTS.new(key, {"resourceVersion": version}, status=status.in_resource())
         self._writing.add(key)
         try:
             written = await self.rollout_informer.write(ROLLOUTS.replace(body, "status"))
@@ -382,10 +402,10 @@ class ResourceCache:
         elif key not in self._policies or dig(before, "spec") != item.get("spec"):
             policy = _parsed(PolicySpec, item)
             if isinstance(policy, str):
-                policy = textwrap.indent(policy, f"RolloutPolicy {key.name}: ")
+                policy = textwrap.indent(policy, f"{policy_title(key)}: ")
             self._policies[key] = policy
         for name, rollout in self.rollouts.items():
-            if key == (name.namespace, dig(rollout.item, "spec", "policy")):
+            if key == rollout.policy_key:
                 self._changed(name)
 
 

@@ -138,6 +138,7 @@ def version_guard(item: Object) -> Object:
 
 ROLLOUTS = Kind(API_VERSION, "ModelRollout", "modelrollouts")
 POLICIES = Kind(API_VERSION, "RolloutPolicy", "rolloutpolicies")
+CLUSTER_POLICIES = Kind(API_VERSION, "ClusterRolloutPolicy", "clusterrolloutpolicies")
 PODS = Kind("v1", "Pod", "pods")
 SERVICES = Kind("v1", "Service", "services")
 DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments")

@@ -1,9 +1,8 @@
 """The CustomResourceDefinitions, generated from the models.
 
-Write them anew with `python -m rampgate.spec.crd > manifests/base/crds.yaml`.
+`make manifests` writes them anew.
 """
 
-import sys
 from typing import Any
 
 import yaml
@@ -13,7 +12,7 @@ from rampgate.spec.base import GROUP, VERSION
 from rampgate.spec.crd_rules import DURATION, rules_of
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.rollout import DeclaredRollout
-from rampgate.spec.status import Status
+from rampgate.spec.status import CURRENT_STAGE, Status
 
 Schema = dict[str, Any]
 _ANYTHING = {"x-kubernetes-preserve-unknown-fields": True}
@@ -29,6 +28,11 @@ _DURATIONS = {
     "duration", "warmup", "window", "wait", "burnIn", "interval", "deadline", "retention",
     "timeout", "scaleDownAfter", "bake", "progressDeadline",
 }  # fmt: skip
+_SCALE = {
+    "specReplicasPath": ".spec.replicas",
+    "statusReplicasPath": ".status.replicas",
+    "labelSelectorPath": ".status.selector",
+}
 _WORD = r"[\pL\pM\pN_]"
 """Python's \\w. Go's knows only ASCII."""
 
@@ -93,6 +97,9 @@ def _status_schema() -> Schema:
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],
     }
+    about = "The stage of the run under way, such as `canary 5%`. Absent between runs."
+    fields[CURRENT_STAGE] = {"type": "string", "description": about}
+    schema["description"] = "What serves, where the run stands, and why."
     # kstatus takes a resource that has no status for a healthy one.
     fields["observedGeneration"]["default"] = -1
     return schema | {"default": {"observedGeneration": -1}}
@@ -102,7 +109,13 @@ def _column(name: str, path: str, kind: str = "string", wide: bool = False) -> S
     return {"name": name, "jsonPath": path, "type": kind} | ({"priority": 1} if wide else {})
 
 
-def _definition(names: Schema, fields: Schema, columns: list[Schema], description: str) -> Schema:
+def _definition(
+    names: Schema,
+    description: str,
+    fields: Schema,
+    columns: list[Schema],
+    scope: str = "Namespaced",
+) -> Schema:
     schema = {"type": "object", "description": description, "required": ["spec"]}
     version = {
         "name": VERSION,
@@ -112,17 +125,21 @@ def _definition(names: Schema, fields: Schema, columns: list[Schema], descriptio
             *columns,
             _column("Age", ".metadata.creationTimestamp", "date"),
         ],
-        "subresources": {"status": {}} if "status" in fields else {},
+        "subresources": {"status": {}, "scale": _SCALE} if "status" in fields else {},
         "schema": {"openAPIV3Schema": schema | {"properties": fields}},
     }
+    # Were `helm uninstall` to delete a definition, every rollout or policy would go with it.
+    kept = {"annotations": {"helm.sh/resource-policy": "keep"}}
+    # `kubectl get rampgate` fails as a whole for whoever may not list one kind in the category.
+    categories = {"categories": ["rampgate"]} if scope == "Namespaced" else {}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{names['plural']}.{GROUP}"},
+        "metadata": {"name": f"{names['plural']}.{GROUP}"} | kept,
         "spec": {
             "group": GROUP,
-            "scope": "Namespaced",
-            "names": names | {"singular": names["kind"].lower(), "categories": ["rampgate"]},
+            "scope": scope,
+            "names": names | {"singular": names["kind"].lower()} | categories,
             "versions": [version],
         },
     }
@@ -131,30 +148,44 @@ def _definition(names: Schema, fields: Schema, columns: list[Schema], descriptio
 def definitions() -> list[Schema]:
     rollouts = _definition(
         {"kind": "ModelRollout", "plural": "modelrollouts", "shortNames": ["mr", "mro"]},
+        "One served model: its stable version, and the candidate that may replace it.",
         {"spec": _Structural(DeclaredRollout).schema(), "status": _status_schema()},
         [
             _column("Phase", ".status.phase"),
             _column("Serving", ".status.serving"),
-            _column("Candidate", ".status.candidate"),
-            _column("Stage", ".status.stage.kind"),
-            _column("Percent", ".status.stage.percent", "number"),
+            _column("Candidate", ".status.state.run.candidate.backend.name"),
+            _column("Stage", f".status.{CURRENT_STAGE}"),
+            _column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
             _column("Reason", ".status.reason"),
             _column("Run", ".status.run", "integer", wide=True),
             _column("Message", ".status.message", wide=True),
         ],
-        "One served model: its stable version, and the candidate that may replace it.",
     )
+    plan = {"description": "The stages of a run, and the metrics by which it is judged."}
+    policy_fields = {"spec": _Structural(PolicySpec).schema() | plan}
+    policy_columns = [
+        _column("Primary", ".spec.primary.name"),
+        _column("Protocol", ".spec.protocol"),
+        _column("Hypothesis", ".spec.hypothesis", wide=True),
+    ]
     policies = _definition(
         {"kind": "RolloutPolicy", "plural": "rolloutpolicies", "shortNames": ["rpol"]},
-        {"spec": _Structural(PolicySpec).schema()},
-        [
-            _column("Primary", ".spec.primary.name"),
-            _column("Protocol", ".spec.protocol"),
-            _column("Hypothesis", ".spec.hypothesis", wide=True),
-        ],
         "The reusable plan by which a candidate is promoted, held or rolled back.",
+        policy_fields,
+        policy_columns,
     )
-    return [rollouts, policies]
+    cluster_policies = _definition(
+        {
+            "kind": "ClusterRolloutPolicy",
+            "plural": "clusterrolloutpolicies",
+            "shortNames": ["crpol"],
+        },
+        "A RolloutPolicy for all namespaces. A rollout names it in `clusterPolicy`.",
+        policy_fields,
+        policy_columns,
+        scope="Cluster",
+    )
+    return [rollouts, policies, cluster_policies]
 
 
 class _Dumper(yaml.SafeDumper):
@@ -164,10 +195,4 @@ class _Dumper(yaml.SafeDumper):
 
 def render() -> str:
     text = yaml.dump_all(definitions(), Dumper=_Dumper, sort_keys=False, width=100)
-    return (
-        f"# Generated by `python -m rampgate.spec.crd`. Change the models, not this file.\n{text}"
-    )
-
-
-if __name__ == "__main__":
-    sys.stdout.write(render())
+    return f"# Generated by `make manifests`. Change the models, not this file.\n{text}"

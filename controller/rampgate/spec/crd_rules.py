@@ -2,7 +2,7 @@
 
 The models remain the authority. A rule here must never refuse what they accept. Fields that take
 a number or text, such as `percent` and `margin`, are hidden from a CRD's rules, so the rules about
-them are in manifests/base/admission.yaml.
+them are in manifests/chart/templates/admission.yaml.
 """
 
 from pydantic.alias_generators import to_camel

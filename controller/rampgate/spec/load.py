@@ -14,14 +14,21 @@ from pydantic_core import ErrorDetails
 from rampgate.errors import UserError
 from rampgate.spec.base import GROUP, FieldError
 from rampgate.spec.policy import PolicySpec
-from rampgate.spec.resources import Key, ModelRollout, RolloutPolicy
+from rampgate.spec.resources import (
+    ClusterRolloutPolicy,
+    Key,
+    ModelRollout,
+    RolloutPolicy,
+    policy_key,
+)
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.yaml_files import read_documents
 
 M = TypeVar("M", bound=BaseModel)
 
-_KINDS: dict[str, type[RolloutPolicy | ModelRollout]] = {
+_KINDS: dict[str, type[RolloutPolicy | ClusterRolloutPolicy | ModelRollout]] = {
     "RolloutPolicy": RolloutPolicy,
+    "ClusterRolloutPolicy": ClusterRolloutPolicy,
     "ModelRollout": ModelRollout,
 }
 
@@ -32,7 +39,7 @@ class Resources:
     rollouts: dict[Key, RolloutSpec] = field(default_factory=dict)
 
     def policy_of(self, key: Key) -> PolicySpec | None:
-        return self.policies.get(Key(key.namespace, self.rollouts[key].policy_name))
+        return self.policies.get(policy_key(key.namespace, self.rollouts[key]))
 
 
 def parse(model: type[M], data: object, prefix: str = "") -> M:
@@ -99,9 +106,9 @@ def _ours(documents: list[Any], origin: str) -> Iterator[dict[str, Any]]:
 def _add(found: Resources, document: dict[str, Any]) -> None:
     model = _KINDS.get(str(document.get("kind")))
     if model is None:
-        raise UserError("kind: must be RolloutPolicy or ModelRollout")
+        raise UserError("kind: must be RolloutPolicy, ClusterRolloutPolicy or ModelRollout")
     resource = parse(model, document)
-    table: dict[Key, Any] = found.policies if model is RolloutPolicy else found.rollouts
+    table: dict[Key, Any] = found.rollouts if model is ModelRollout else found.policies
     spec = resource.spec.without_cluster() if isinstance(resource, ModelRollout) else resource.spec
     if table.setdefault(resource.key, spec) is not spec:
         raise UserError("is given twice; keep one")

@@ -8,6 +8,8 @@ read `packed`, so whatever serves, or would after a plain rollback, stays outsid
 import base64
 import json
 import lzma
+import zlib
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -29,8 +31,26 @@ def packed(state: dict[str, Any]) -> dict[str, Any]:
     return rest | {"earlier": earlier[:outside], "packed": _compressed(text)}
 
 
+def journal_packed(state: dict[str, Any]) -> dict[str, Any]:
+    """With the journal on one line, where `kubectl describe` would give it over a hundred."""
+    rest = {name: value for name, value in state.items() if name != "journal"}
+    text = json.dumps(state["journal"])
+    return rest | {"packedJournal": base64.b64encode(zlib.compress(text.encode())).decode()}
+
+
+def _journal_unpacked(stored: dict[str, Any]) -> dict[str, Any]:
+    """One that cannot be read is left out. The database has a copy, and routing needs none."""
+    state = {name: value for name, value in stored.items() if name != "packedJournal"}
+    with suppress(zlib.error, TypeError, ValueError, RecursionError):
+        data = base64.b64decode(stored["packedJournal"])
+        state["journal"] = json.loads(zlib.decompressobj().decompress(data, LONGEST_UNPACKED))
+    return state
+
+
 def unpacked(stored: dict[str, Any]) -> dict[str, Any]:
     """Raises ValueError if what is packed cannot be read."""
+    if "packedJournal" in stored:
+        stored = _journal_unpacked(stored)
     if "packed" not in stored:
         return stored
     state = {name: value for name, value in stored.items() if name != "packed"}

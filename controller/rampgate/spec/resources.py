@@ -1,4 +1,4 @@
-"""The two resources whole, as a file or the API server gives them."""
+"""The resources whole, as a file or the API server gives them."""
 
 from typing import Literal, NamedTuple
 
@@ -17,6 +17,16 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+
+def policy_key(namespace: str, rollout: DeclaredRollout) -> Key:
+    """That of the policy which a rollout names. A ClusterRolloutPolicy's has no namespace."""
+    return Key("" if rollout.cluster_policy else namespace, rollout.policy_name)
+
+
+def policy_title(key: Key) -> str:
+    """A policy's kind and name, for messages."""
+    return f"{'' if key.namespace else 'Cluster'}RolloutPolicy {key.name}"
 
 
 class Metadata(Model):
@@ -40,6 +50,15 @@ class Resource(Model):
 class RolloutPolicy(Resource):
     kind: Literal["RolloutPolicy"]
     spec: PolicySpec
+
+
+class ClusterRolloutPolicy(Resource):
+    kind: Literal["ClusterRolloutPolicy"]
+    spec: PolicySpec
+
+    @property
+    def key(self) -> Key:
+        return Key("", self.metadata.name)
 
 
 class ModelRollout(Resource):

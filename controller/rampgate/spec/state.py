@@ -213,9 +213,13 @@ class RequestCounts(Record):
     """How an arm's requests ended."""
 
     succeeded: int = 0
+    """Those that were recognised as successes."""
     failed: int = 0
+    """Those that count as errors."""
     abandoned: int = 0
+    """Those that the client gave up on."""
     unread: int = 0
+    """Those whose answers were not read."""
 
     @property
     def abandoned_share(self) -> float:
@@ -224,8 +228,11 @@ class RequestCounts(Record):
 
 class ArmStatus(Record):
     units: int = 0
+    """How many units have a value."""
     requests: int | None = None
+    """How many requests those made."""
     value: float | None = None
+    """The metric's value."""
     endings: RequestCounts | None = None
 
 
