@@ -6,7 +6,7 @@ LOWEST := build/lowest
 UV := $(BIN)/python -m uv --quiet
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-lowest test-cluster lint bench simulations crds reference image clean
+.PHONY: demo test test-slow test-lowest test-cluster lint bench simulations manifests crds reference image clean
 
 demo: $(VENV)/.product  ## Three rollouts on this machine, in about a minute
 	$(BIN)/rampgate demo
@@ -35,8 +35,8 @@ simulations: $(VENV)/.tools  ## The statistics' error rates, beside other tools'
 	for name in statistics_targets late_failure heavy_tails strata interleaving bandit holdback; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
-crds: $(VENV)/.product  ## After a change to the resources' models
-	$(BIN)/python -m rampgate.spec.crd > manifests/base/crds.yaml
+manifests crds: $(VENV)/.tools  ## After a change to the chart, or to the resources' models
+	$(BIN)/python -m tools.manifests
 
 reference: $(VENV)/.product  ## After a change to the reasons
 	$(BIN)/python -m rampgate.spec.reasons > docs/reasons.md

@@ -1,4 +1,5 @@
-# What every install has. It lacks a database: apply `manifests` or `manifests/ha`.
+# What every install has. It lacks the controller, which depends on its database:
+# apply `manifests` or `manifests/ha`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -7,7 +8,7 @@ resources:
 - admission.yaml
 - controller-rbac.yaml
 - roles.yaml
-- controller.yaml
+- service.yaml
 - network-policy.yaml
 labels:
 - pairs: {app.kubernetes.io/part-of: rampgate}

@@ -3,6 +3,6 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
 - ../base
-- disruption-budget.yaml
-patches:
-- path: controller.yaml
+- controller.yaml
+labels:
+- pairs: {app.kubernetes.io/part-of: rampgate}

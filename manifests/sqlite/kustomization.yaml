@@ -2,6 +2,6 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
 - ../base
-- volume.yaml
-patches:
-- path: controller.yaml
+- controller.yaml
+labels:
+- pairs: {app.kubernetes.io/part-of: rampgate}

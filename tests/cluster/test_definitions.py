@@ -11,7 +11,6 @@ import yaml
 from rampgate.errors import UserError
 from rampgate.kube.calls import POLICIES, ROLLOUTS, ApiCall, ApiRefused
 from rampgate.kube.client import KubeClient, load_credentials
-from rampgate.spec.crd import render
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.rollout import RolloutSpec
@@ -51,11 +50,6 @@ def submit(tenant, kind, changes):
 def test_the_docs_name_the_versions_that_are_tested():
     text = " ".join((MANIFESTS.parent / "docs/install.md").read_text().split())
     assert f"tested on {OLDEST_KUBERNETES} and {NEWEST_KUBERNETES}" in text
-
-
-def test_the_committed_definitions_are_those_of_the_models():
-    advice = "run `python -m rampgate.spec.crd > manifests/base/crds.yaml`"
-    assert (MANIFESTS / "base/crds.yaml").read_text() == render(), advice
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 
 from rampgate.kube.calls import POLICIES, ROLLOUTS
+from rampgate.spec.packing import unpacked
 from tests.support.processes import eventually
 from tests.support.tenant import LASTING, NAME, QUICK, NewUsers, RouterProcess
 
@@ -59,7 +60,7 @@ def test_on_call_rolls_back_with_kubectl_alone_and_is_in_the_history(tenant, con
         tenant.kubectl(*patch, "-p", ROLLBACK, kubeconfig=kubeconfig)
         status = tenant.until(phase="RolledBack", commands=None)
         assert set(router.arms()) == {"v1"}
-    journal = json.dumps(status["state"]["journal"])
+    journal = json.dumps(unpacked(status["state"])["journal"])
     assert "INC-42" in journal
     assert f"system:serviceaccount:{tenant.namespace}:{on_call}" in journal
 

@@ -28,16 +28,21 @@ print(json.dumps([routing and routing.revision for routing in routings]))
 
 
 @functools.cache
-def released_source():
-    """The folder to put on PYTHONPATH. It skips the test if the clone lacks the commit."""
+def released(name):
+    """A folder of the release. It skips the test if the clone lacks the commit."""
     git = ("git", "-C", Path(__file__).parents[2])
     if subprocess.run([*git, "cat-file", "-e", COMMIT], capture_output=True).returncode:
         pytest.skip(f"needs commit {COMMIT}, which this clone lacks; run git fetch --unshallow")
     folder = tempfile.mkdtemp(prefix="rampgate-released-")
     atexit.register(shutil.rmtree, folder)
-    archive = subprocess.check_output([*git, "archive", COMMIT, "controller"])
+    archive = subprocess.check_output([*git, "archive", COMMIT, name])
     subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-    return Path(folder, "controller")
+    return Path(folder, name)
+
+
+def released_source():
+    """The folder to put on PYTHONPATH."""
+    return released("controller")
 
 
 def assert_released_router_accepts(*statuses):

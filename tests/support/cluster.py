@@ -119,6 +119,13 @@ class ControlPlane:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    def helm(self, *arguments):
+        command = [program("helm"), f"--kubeconfig={self.kubeconfig}", *map(str, arguments)]
+        environment = os.environ | {"KUBECACHEDIR": str(self.folder)}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
     def apply(self, namespace, *objects):
         self.kubectl("apply", "-n", namespace, "-f", "-", stdin=yaml.safe_dump_all(objects))
 

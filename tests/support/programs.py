@@ -17,7 +17,9 @@ NEWEST_KUBERNETES = "1.34"
 
 PACKAGES = {
     "etcd": "etcd",
+    "helm": "kubernetes-helm 4.*",
     "kube-apiserver": f"kubernetes-server {NEWEST_KUBERNETES}.*",
+    "kube-controller-manager": f"kubernetes-server {NEWEST_KUBERNETES}.*",
     "kubectl": f"kubernetes-client {NEWEST_KUBERNETES}.*",
     "postgres": "postgresql",
     "initdb": "postgresql",
