@@ -20,6 +20,7 @@ from rampgate.spec.state import (
     CONTROL,
     UNENROLLED,
     Bake,
+    Handover,
     Limit,
     Run,
     Slice,
@@ -36,6 +37,9 @@ CANARY = "canary"
 
 BAKE = "bake-"
 """Begins the name of each of a bake's cohorts."""
+
+RAMP = "ramp-"
+"""Begins the name of the cohort of a share above 50% that is on the way to a stage's own."""
 
 Mode = Literal["split", "shadow", "interleave"]
 
@@ -108,14 +112,15 @@ def routing_of(status: Status) -> Routing | None:
         return None
     if rollback := rollback_in_force(status):
         target = rollback_target(status, rollback.to)
-        awake = target is not None and target.parked_replicas is None
-        return Routing(state, target if target and awake else state.serving)
+        for version in (target, state.serving):
+            if version and state.capacity_of(version) == 1:
+                return Routing(state, version)
+    if state.leaving and not state.bake:
+        return _leaving(state, state.leaving)
     if state.returning and state.returning.share and (target := state.returning_to):
-        return _handover(state, target, state.returning.share)
+        return _handover(state, target, state.key, 0, state.returning.share)
     if state.bake and not state.run:
-        run = state.measured_run
-        stable = run.control if run and state.bake.breach else state.serving
-        return Routing(state, stable, run, _baking(state.bake))
+        return _baking(state, state.bake)
     allocation = allocation_of(state.run) if state.run else None
     if state.run and allocation and allocation.mode != "split" and _needs_no_pairs(state.run):
         allocation = None
@@ -124,7 +129,16 @@ def routing_of(status: Status) -> Routing | None:
 
 def _needs_no_pairs(run: Run) -> bool:
     """Second calls cost money, so none is made for a run that could not use them."""
-    return run.paused or run.veto is not None or bool(run.shadow_passed)
+    return run.is_held or bool(run.shadow_passed)
+
+
+def awaiting_pods(status: Status) -> Version | None:
+    """The version that the waiting rollback leads to, if the controller must scale it up first."""
+    rollback, state = rollback_in_force(status), status.state
+    if not (rollback and state):
+        return None
+    target = rollback_target(status, rollback.to) or state.serving
+    return target if state.capacity_of(target) < 1 else None
 
 
 def rollback_in_force(status: Status) -> Rollback | None:
@@ -190,6 +204,14 @@ def stage_cohort(index: int) -> str:
     return f"stage-{index}"
 
 
+def canary_cohort(run: Run, index: int) -> str:
+    """Above 50% a rise moves units out of the control, so each share has a cohort of its own."""
+    if run.share <= 0.5:
+        return CANARY
+    is_whole = run.share == run.plan.stages[index].fraction
+    return stage_cohort(index) if is_whole else f"{RAMP}{round(run.share * 100)}"
+
+
 def bake_cohort(attempt: int) -> str:
     return f"{BAKE}{attempt}"
 
@@ -204,6 +226,8 @@ def cohort_of(run: Run, name: str) -> Cohort | None:
     """None if the run can have no cohort of that name."""
     if run.is_bake:
         return Cohort(name) if re.fullmatch(f"{BAKE}[0-9]{{1,9}}", name) else None
+    if re.fullmatch(f"{RAMP}([5-9][0-9]|100)", name):
+        return Cohort(name)
     return cohorts_of(run.plan).get(name)
 
 
@@ -218,7 +242,8 @@ def allocation_of(run: Run) -> Allocation | None:
 
 
 def _sampled(mode: Mode, run: Run, index: int, counted_from: float = 0.0) -> Allocation:
-    slices = (Slice(end=run.plan.stages[index].fraction, arm=CANDIDATE),)
+    share = min(run.plan.stages[index].fraction, run.sample_limit or 1)
+    slices = (Slice(end=share, arm=CANDIDATE),)
     return Allocation(mode, stage_cohort(index), f"{run.salt}/{index}", slices, 0.5, counted_from)
 
 
@@ -233,7 +258,7 @@ def _bandit(run: Run, index: int) -> Allocation:
 
 
 def _canary(run: Run, index: int) -> Allocation:
-    return _split(run.salt, CANARY if run.share <= 0.5 else stage_cohort(index), run.share)
+    return _split(run.salt, canary_cohort(run, index), run.share)
 
 
 def _holdback(run: Run, index: int) -> Allocation:
@@ -250,15 +275,28 @@ _ALLOCATIONS: dict[str, Callable[[Run, int], Allocation]] = {
 """For each kind of stage that moves traffic, given the run and the stage's index."""
 
 
-def _baking(bake: Bake) -> Allocation:
-    everyone = Slice(end=1, arm=CONTROL if bake.breach else CANDIDATE)
-    return Allocation(
-        "split", bake_cohort(bake.attempt), bake.id, (everyone,), 1, bake.counted_from
-    )
+def _baking(state: State, bake: Bake) -> Routing:
+    """The previous version has the units that have yet to leave it. After a breach it has as many
+    as its pods can take, which without `maxSurge` is everyone."""
+    run, leaving = state.measured_run, state.leaving
+    previous = leaving.share if leaving else 0.0
+    if run and bake.breach:
+        previous = max(previous, state.capacity_of(run.control))
+    slices = (Slice(end=1 - previous, arm=CANDIDATE),) if previous < 1 else ()
+    rest = (Slice(end=1, arm=CONTROL if bake.breach else UNENROLLED),) if previous else ()
+    cohort, salt = bake_cohort(bake.attempt), leaving.salt if leaving else bake.id
+    allocation = Allocation("split", cohort, salt, (*slices, *rest), 1, bake.counted_from)
+    return Routing(state, run.control if run and previous else state.serving, run, allocation)
 
 
-def _handover(state: State, target: Version, share: float) -> Routing:
-    """A rollback that moves units as pods come up. It is a split whose evidence nobody keeps."""
+def _leaving(state: State, leaving: Handover) -> Routing:
+    start, end = (1 - leaving.share, 1.0) if leaving.from_top else (0.0, leaving.share)
+    return _handover(state, leaving.version, leaving.salt, start, end)
+
+
+def _handover(state: State, other: Version, salt: str, start: float, end: float) -> Routing:
+    """Units move as pods come up, and `other` has the buckets from `start` to `end`. It is a split
+    whose evidence nobody keeps."""
     plan = PolicySpec(
         unit=state.unit or Unit(request=Empty()),
         protocol=state.protocol,
@@ -268,14 +306,16 @@ def _handover(state: State, target: Version, share: float) -> Routing:
     ).with_implied_guardrail()
     run = Run(
         id="handover",
-        salt=state.key,
+        salt=salt,
         plan=plan,
         control=state.serving,
-        candidate=target,
+        candidate=other,
         started_at=0,
         limits={metric.name: Limit(amount=1) for metric in plan.metrics},
     )
-    allocation = Allocation("split", run.id, run.salt, (Slice(end=share, arm=CANDIDATE),), share)
+    before = (Slice(end=start, arm=UNENROLLED),) if start else ()
+    slices = (*before, Slice(end=end, arm=CANDIDATE))
+    allocation = Allocation("split", run.id, salt, slices, end - start)
     return Routing(state, state.serving, run, allocation)
 
 
@@ -322,3 +362,15 @@ def shares_by_arm(routing: Routing) -> dict[int, float]:
         start = part.end
     found[UNENROLLED] += 1 - start
     return dict(found)
+
+
+def shares_by_version(routing: Routing) -> list[tuple[Version, float]]:
+    """The versions that answer users, in the order of their buckets, each with its share."""
+    versions: dict[str, Version] = {}
+    shares = defaultdict[str, float](float)
+    for arm, share in shares_by_arm(routing).items():
+        version = routing.run.arms[arm] if routing.run and arm != UNENROLLED else routing.stable
+        if share > 1e-9:
+            versions.setdefault(version.identity, version)
+            shares[version.identity] += share
+    return [(version, shares[identity]) for identity, version in versions.items()]

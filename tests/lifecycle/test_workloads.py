@@ -86,7 +86,7 @@ def test_a_rolled_back_candidate_is_scaled_down_once_and_only_after_draining(man
 
 
 def test_an_autoscalers_workload_is_left_alone(managed):
-    managed.set_pods("v2", autoscaled=True)
+    managed.set_pods("v2", autoscaled=True, desired=10, ready=10)
     managed.promote(deployed("v2", replicas=10))
     assert managed.orders() == {}
     managed.command(rollback={})

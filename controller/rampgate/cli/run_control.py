@@ -12,7 +12,7 @@ from rampgate.cli.terminal import print_json, say, warn
 from rampgate.errors import UserError
 from rampgate.lifecycle.command_queue import meaning, new_id, result_of
 from rampgate.messages.commands import command_waits
-from rampgate.routing import rollback_in_force, rollback_target
+from rampgate.routing import awaiting_pods, rollback_in_force, rollback_target
 from rampgate.spec.load import parse
 from rampgate.spec.status import CommandResult, Commands, Status
 
@@ -167,9 +167,11 @@ def _what_routers_do(status: Status) -> str:
     if not (rollback and status.state):
         return "Routers obey it there, with no controller."
     target = rollback_target(status, rollback.to) or status.state.serving
-    if target.parked_replicas is not None:
+    if awaiting_pods(status):
+        run = status.state.run
+        left = run.candidate if run else status.state.serving
         raise UserError(
-            f"the rollback is in status, but {status.state.serving.name} serves until the "
+            f"the rollback is in status, but {left.name} serves until the "
             f"controller has scaled {target.name} up, and the controller does not answer"
         )
     return f"Routers obey it there, with no controller: everyone goes to {target.name}."

@@ -5,14 +5,16 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+from rampgate.cluster.pods import PodList, PodLister, one_line, selector_text
 from rampgate.errors import UserError
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import AUTOSCALERS, ApiCall, Kind, Object, dig, root_of
 from rampgate.kube.informer import Informer
 from rampgate.lifecycle.snapshot import Pods
 from rampgate.spec.backend import Workload
-from rampgate.spec.base import digest
+from rampgate.spec.base import REVISION_LABEL, digest
 from rampgate.spec.resources import Key
 
 _API_VERSIONS = {
@@ -22,9 +24,21 @@ _API_VERSIONS = {
 }
 _SCALING_FIELDS = {"replicas", "minReplicas", "maxReplicas", "scaleTarget", "scaleMetric"}
 _REDISCOVER_SECONDS = 10
+_KSERVE_COMPONENTS = ("predictor", "transformer", "explainer")
+_KSERVE_SECONDS = 5
+"""How long KServe is given to notice an edit. Until it does, its status speaks of the old pods."""
 
 WorkloadKey = tuple[str, Key]
 """A kind's name, and an object of it."""
+
+
+class _Scaled(NamedTuple):
+    """A change of scale that the watch, or the workload's controller, has yet to show."""
+
+    version: int
+    replicas: int
+    before: int
+    """The most pods that it may still be starting for an earlier scale."""
 
 
 class WorkloadWatch:
@@ -37,6 +51,8 @@ class WorkloadWatch:
         self._scalable: set[Kind] = set()
         self._missing_at: dict[tuple[str, str], float] = {}
         self._rolled_out: dict[WorkloadKey, str] = {}
+        self._scaled: dict[WorkloadKey, _Scaled] = {}
+        self._lister = PodLister(api)
         self.autoscalers = Informer(
             api, AUTOSCALERS, self._autoscaler_changed, trim=_trim_autoscaler, index=_scaled_by
         )
@@ -56,15 +72,42 @@ class WorkloadWatch:
             return Pods(problem=f"{workload.kind} {workload.name} does not exist")
         current = self._rolled_out.get((workload.kind, key)) == item["template"]
         ready = item["ready"] if current else 0
-        autoscaled = bool(self.autoscalers.keys_with((workload.kind, key)))
-        scalable = informer.kind in self._scalable
-        labels = item["pod_labels"]
-        return Pods(item["template"], item["desired"], ready, autoscaled, scalable, labels=labels)
+        scaled = self._unobserved_scale((workload.kind, key), item)
+        desired = scaled.replicas if scaled and _version(item) < scaled.version else item["desired"]
+        is_revision = REVISION_LABEL in item["pod_labels"]
+        listed = PodList()
+        if item["selector"] and (is_revision or item["ready"] < desired):
+            version = f"{_version(item)}/{desired}"
+            listed = await self._lister.list(namespace, item["selector"], version, desired)
+        live = max(listed.live, item["live"], scaled.before if scaled else 0)
+        surplus = max(live - desired, 0) + max(listed.terminating, item["terminating"])
+        trouble = listed.trouble or item["trouble"] if ready < desired else None
+        return Pods(
+            item["template"],
+            desired,
+            ready,
+            autoscaled=bool(self.autoscalers.keys_with((workload.kind, key))),
+            scalable=informer.kind in self._scalable,
+            labels=item["pod_labels"],
+            surplus=None if listed.problem else surplus,
+            trouble=trouble or listed.problem,
+            former_template=item["former_template"],
+        )
 
     async def scale(self, namespace: str, workload: Workload, replicas: int) -> None:
-        kind = (await self._informer(workload)).kind
+        informer, key = await self._informer(workload), Key(namespace, workload.name)
+        before = dig(informer.get(key), "desired", default=0)
+        if earlier := self._scaled.get((workload.kind, key)):
+            before = max(before, earlier.before, earlier.replicas)
         changes = {"spec": {"replicas": replicas}}
-        await self._api.send(kind.patch(Key(namespace, workload.name), changes, "scale"))
+        scale = await self._api.send(informer.kind.patch(key, changes, "scale"))
+        self._scaled[workload.kind, key] = _Scaled(_version(scale), replicas, before)
+
+    def _unobserved_scale(self, workload: WorkloadKey, item: Object) -> _Scaled | None:
+        scaled = self._scaled.get(workload)
+        if scaled and _version(item) >= scaled.version and item["observed"]:
+            del self._scaled[workload]
+        return self._scaled.get(workload)
 
     async def _informer(self, workload: Workload) -> Informer:
         api_version = workload.api_version or _API_VERSIONS.get(workload.kind)
@@ -93,12 +136,22 @@ class WorkloadWatch:
             self._missing_at[api_version, name] = time.monotonic()
         raise UserError(f"this cluster has no {name} in {api_version}")
 
-    def _workload_changed(self, kind: Kind, key: Key, _: object, item: Object | None) -> None:
+    def _workload_changed(
+        self, kind: Kind, key: Key, before: Object | None, item: Object | None
+    ) -> None:
         if item is None:
             self._rolled_out.pop((kind.name, key), None)
+            self._scaled.pop((kind.name, key), None)
+            self._lister.forget(key.namespace, dig(before, "selector"))
+        elif kind.name == "InferenceService" and before and before["template"] != item["template"]:
+            asyncio.get_running_loop().call_later(_KSERVE_SECONDS, self._look_again, kind, key)
         elif item["rolled_out"]:
             self._rolled_out[kind.name, key] = item["template"]
         self._changed((kind.name, key))
+
+    def _look_again(self, kind: Kind, key: Key) -> None:
+        if item := self._informers[kind.api_version, kind.name].get(key):
+            self._workload_changed(kind, key, item, item)
 
     def _autoscaler_changed(self, key: Key, before: Object | None, item: Object | None) -> None:
         for workload in {*_scaled_by(key, before)} ^ {*_scaled_by(key, item)}:
@@ -112,8 +165,20 @@ def template_of(item: Object) -> str:
         annotations = dig(template, "metadata", "annotations", default={})
         kept = {name: text for name, text in annotations.items() if not _marks_restart(name)}
         return digest([template.get("spec"), dig(template, "metadata", "labels"), kept])
-    fields = spec.get("predictor") or spec
-    return digest({name: value for name, value in fields.items() if name not in _SCALING_FIELDS})
+    if spec.get("transformer") or spec.get("explainer"):
+        return digest([_less_scaling(spec.get(name) or {}) for name in _KSERVE_COMPONENTS])
+    return digest(_less_scaling(spec.get("predictor") or spec))
+
+
+def _former_template_of(item: Object) -> str | None:
+    """Release 0.1.0 knew an InferenceService by its predictor alone."""
+    predictor = dig(item, "spec", "predictor")
+    former = digest(_less_scaling(predictor)) if predictor else None
+    return former if former and former != template_of(item) else None
+
+
+def _less_scaling(fields: Object) -> Object:
+    return {name: value for name, value in fields.items() if name not in _SCALING_FIELDS}
 
 
 def _marks_restart(annotation: str) -> bool:
@@ -123,29 +188,68 @@ def _marks_restart(annotation: str) -> bool:
 def is_rolled_out(item: Object) -> bool:
     """Whether every pod that exists runs the current template."""
     status = dig(item, "status", default={})
-    seen = status.get("observedGeneration")
-    if isinstance(seen, int) and seen < dig(item, "metadata", "generation"):
+    if dig(item, "spec", "predictor"):
+        return _kserve_is_rolled_out(status)
+    if not _is_observed(item):
         return False
     if "updatedReplicas" in status or dig(item, "spec", "template"):
         return bool(status.get("updatedReplicas", 0) >= status.get("replicas", 0))
     return True
 
 
+def _is_observed(item: Object) -> bool:
+    seen = dig(item, "status", "observedGeneration")
+    return not isinstance(seen, int) or seen >= dig(item, "metadata", "generation")
+
+
+def _kserve_is_rolled_out(status: Object) -> bool:
+    """KServe copies `observedGeneration` from a child object, so that says nothing."""
+    components = dig(status, "components", default={}).values()
+    return dig(status, "modelStatus", "transitionStatus", default="UpToDate") == "UpToDate" and all(
+        each.get("latestReadyRevision") == each.get("latestCreatedRevision") for each in components
+    )
+
+
 def _trim(kind: Kind, item: Object) -> Object:
     """All that is kept of a workload, since a cluster may have thousands."""
     desired = dig(item, "spec", "replicas", default=1)
+    status = dig(item, "status", default={})
     return {
         "template": template_of(item),
+        "former_template": _former_template_of(item),
+        "selector": selector_text(dig(item, "spec", "selector", default={})),
+        "observed": _is_observed(item),
+        "live": status.get("replicas", 0),
+        "terminating": status.get("terminatingReplicas", 0),
+        "trouble": _own_trouble(status),
         "pod_labels": {**dig(item, "spec", "template", "metadata", "labels", default={})},
         "rolled_out": is_rolled_out(item),
         "desired": desired,
-        "ready": _ready_pods(kind, dig(item, "status", default={}), desired),
+        "ready": _ready_pods(kind, status, desired),
     }
+
+
+def _own_trouble(status: Object) -> str | None:
+    """What it says where no pod can: that a quota refuses them, or that a model does not load."""
+    failing = {("ReplicaFailure", "True"), ("PredictorReady", "False"), ("Ready", "False")}
+    conditions = (c for c in status.get("conditions") or () if _state_of(c) in failing)
+    for found in (dig(status, "modelStatus", "lastFailureInfo", default={}), *conditions):
+        if words := ": ".join(filter(None, (found.get("reason"), found.get("message")))):
+            return one_line(f"its workload reports {words}")
+    return None
+
+
+def _state_of(condition: Object) -> tuple[object, object]:
+    return condition.get("type"), condition.get("status")
+
+
+def _version(item: Object) -> int:
+    return int(item["metadata"]["resourceVersion"])
 
 
 def _ready_pods(kind: Kind, status: Object, desired: int) -> object:
     """A custom kind may not count them, and then its conditions speak for all of its pods."""
-    conditions = {(c.get("type"), c.get("status")) for c in status.get("conditions") or ()}
+    conditions = set(map(_state_of, status.get("conditions") or ()))
     if kind.api_version == "apps/v1" or "readyReplicas" in status:
         return status.get("readyReplicas", 0)
     if conditions and not conditions & {("Ready", "True"), ("Available", "True")}:

@@ -18,6 +18,7 @@ from rampgate.lifecycle import steps
 from rampgate.lifecycle.admission import refusals
 from rampgate.lifecycle.phases import StatusUpdate
 from rampgate.lifecycle.scaling import replicas_to_set
+from rampgate.lifecycle.sizing import is_resizing
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.messages.lifecycle import store_unavailable
 from rampgate.routing import routing_of
@@ -41,6 +42,7 @@ NUMBERS_PER_SECOND = 20
 SETTLING_SECONDS = 0.05
 """A look settles a backlog for about this long, since the next batch may call for a rollback."""
 CATCHING_UP_INTERVAL = 0.2
+RESIZING_INTERVAL = 1.0
 
 Result = TypeVar("Result")
 _URGENT_THREADS = ThreadPoolExecutor(thread_name_prefix="urgent")
@@ -150,6 +152,8 @@ class Reconciler:
             await self.source.sync_traffic(snapshot, current)
             await self._scale(snapshot, current)
         interval = _next_look(status, held_back=current is not status and current != status)
+        if is_resizing(snapshot, current):
+            interval = min(interval, RESIZING_INTERVAL)
         return min(interval, CATCHING_UP_INTERVAL) if cache.catching_up else interval
 
     def _with_refusals(self, snapshot: Snapshot, cache: _LookCache) -> Snapshot:
@@ -240,7 +244,7 @@ class Reconciler:
         drained = False
         if routing and snapshot.carried is not None:
             drained = snapshot.carried == routing.revision
-        elif routing and routing.state.dismissed:
+        elif routing and (routing.state.dismissed or is_resizing(snapshot, status)):
             confirmed = self.store.evidence.confirmed
             with suppress(StoreUnavailable):
                 now = self.clock()
@@ -263,7 +267,7 @@ def _urgent_part(status: Status) -> object:
     conditions = [(c.type, c.status, c.reason) for c in status.conditions]
     stage = status.stage and (status.stage.index, status.stage.percent)
     words = status.phase, status.reason, status.observed_generation, len(status.warnings)
-    return words, conditions, stage, status.commands, status.state
+    return words, conditions, stage, status.selector, status.commands, status.state
 
 
 def _next_look(status: Status, held_back: bool) -> float:

@@ -1,11 +1,14 @@
 """One look at a run. The first of these that applies is its decision:
 
 1. A guardrail is breached: roll back, or hold, as its action says.
-2. The evidence is in doubt, or a person has paused or vetoed the run: hold.
+2. The evidence is in doubt, or a person has paused, vetoed or suspended the run: hold.
 3. The stage has ended the run, with a null result say: stop.
 4. The stage's time is up and nothing blocks it: go on, once the candidate has the capacity.
 5. The deadline has passed, and no person is awaited: stop.
 6. Otherwise wait, and say for what.
+
+Where the candidate gets more pods only once it has more users, as under `maxSurge`, its share ramps
+up with its capacity. A canary stage's time runs from when it has the whole of its share.
 """
 
 from collections.abc import Sequence
@@ -24,6 +27,7 @@ from rampgate.facts.blockers import (
     Paused,
     PendingLimit,
     StageRunning,
+    Suspended,
     Vetoed,
 )
 from rampgate.facts.grounds import DeadlinePassed, Decision
@@ -60,7 +64,7 @@ def look(run: Run, evidence: Evidence, now: float) -> Look:
     time_is_up = run.entered_at is None or context.stage_age >= run.current.step.duration
     if stage_kind(run.current).follows_promotion:
         # No verdict is left to protect, so no doubt keeps the run going past its time.
-        doubts = [] if time_is_up else doubts
+        doubts = [each for each in doubts if not time_is_up or isinstance(each, Suspended)]
     elif not run.by_weights:
         doubts += gates.coverage_alarms(context)
     if review.ending and not doubts:
@@ -70,9 +74,15 @@ def look(run: Run, evidence: Evidence, now: float) -> Look:
     if not time_is_up:
         blockers.append(StageRunning())
     run = _noting_passed_shadow(run, blockers)
-    if not blockers:
+    if run.is_ramping:
+        run = run if doubts or evidence.unrouted else _ramped_within_stage(run, context)
+        blockers = [*doubts, _awaiting_capacity(run, context) if run.is_ramping else StageRunning()]
+    elif not blockers:
         run = _asking_for_next_stage(run)
         blockers = _not_ready(run, context, pending)
+        if not blockers and _lacks_pods_for_promotion(run, evidence):
+            run = run.replace(share=max(run.share, evidence.capacity))
+            blockers = [_awaiting_capacity(run, context)]
         if not blockers:
             return _advance(run, context, review)
     elif pending and any(isinstance(blocker, NoLimit) for blocker in blockers):
@@ -115,6 +125,8 @@ def _commands(run: Run) -> list[Blocker]:
         blockers.append(Vetoed(run.veto))
     if run.paused:
         blockers.append(Paused())
+    if run.suspended_at is not None:
+        blockers.append(Suspended())
     return blockers
 
 
@@ -153,11 +165,35 @@ def _not_ready(run: Run, context: LookContext, pending: list[PendingLimit]) -> l
         guards = (kind for kind in kinds_of(run.plan) if not kind.metric.only_warns)
         blockers += filter(None, (kind.blocks_start(evidence) for kind in guards))
     if _next_demand(run) and not stage_kind(run.current).follows_promotion:
-        if evidence.capacity < run.wanted - 1e-9:
-            blockers.append(AwaitingCapacity(run.candidate.name, evidence.capacity, run.wanted))
+        if evidence.capacity < min(run.wanted, evidence.room) - 1e-9:
+            blockers.append(_awaiting_capacity(run, context))
         elif evidence.unrouted:
             blockers.append(AwaitingRouting(evidence.unrouted))
     return blockers
+
+
+def _awaiting_capacity(run: Run, context: LookContext) -> Blocker:
+    return AwaitingCapacity(run.candidate.name, context.evidence.capacity, run.wanted)
+
+
+def _ramped_within_stage(run: Run, context: LookContext) -> Run:
+    run = stage_kind(run.current).enter(run, context.evidence.capacity)
+    return run if run.is_ramping else _with_stage_begun(run, context)
+
+
+def _lacks_pods_for_promotion(run: Run, evidence: Evidence) -> bool:
+    """Whether a promotion comes next, and would give the candidate more than it can take."""
+    stage = _next_stage(run)
+    if stage_kind(run.current).follows_promotion or run.plan.verdict_stage is None:
+        return False
+    if stage and not stage_kind(stage).follows_promotion:
+        return False
+    return evidence.capacity < 1 - (stage.fraction if stage else 0) - 1e-9
+
+
+def _with_stage_begun(run: Run, context: LookContext) -> Run:
+    stage_state = StageState(units_before=forecast.enrolled(context))
+    return run.replace(entered_at=context.now, stage_state=stage_state)
 
 
 def _advance(run: Run, context: LookContext, review: Review) -> Look:
@@ -176,13 +212,13 @@ def _advance(run: Run, context: LookContext, review: Review) -> Look:
         run = leaving.leave(run, review)
     run = run.replace(
         stage=_next_index(run),
-        entered_at=context.now,
+        wanted=max(entering.demand(stage), run.share) if entering.demand(stage) else run.wanted,
         shadow_passed=run.shadow_passed if stage.approval else None,
-        stage_state=StageState(units_before=forecast.enrolled(context)),
     )
+    run = entering.enter(_with_stage_begun(run, context), context.evidence.capacity)
     progress = Decision("progress", Reason.STAGE_STARTED, review.passed)
     decision = promotion if entering.follows_promotion else progress
-    return Look(entering.enter(run), decision, context, review, entered=True)
+    return Look(run, decision, context, review, entered=True)
 
 
 def _out_of_time(run: Run, now: float, blockers: list[Blocker]) -> bool:

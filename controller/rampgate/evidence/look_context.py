@@ -156,6 +156,8 @@ class Evidence:
     preflight: PreflightProgress | None = None
     capacity: float = 1.0
     """The share of all traffic that the candidate's workload is ready to take."""
+    room: float = 1.0
+    """The most that `capacity` can come to before more users have moved to the candidate."""
     unrouted: RoutingDelay | None = None
 
 

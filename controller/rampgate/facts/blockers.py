@@ -26,6 +26,10 @@ class Paused(Blocker):
     reason = Reason.PAUSED
 
 
+class Suspended(Blocker):
+    reason = Reason.SUSPENDED
+
+
 class Vetoed(Blocker):
     reason = Reason.VETOED
     why: str

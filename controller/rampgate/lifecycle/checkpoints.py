@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from rampgate.lifecycle.phases import RUN_FIELDS, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.rejections import is_rejected
 from rampgate.lifecycle.scaling import capacity, contenders
+from rampgate.lifecycle.sizing import has_pods_for
 from rampgate.lifecycle.snapshot import Snapshot, version_of
 from rampgate.messages import lifecycle as messages
 from rampgate.spec.reasons import Reason
@@ -114,6 +115,8 @@ def _lacking_pods(update: StatusUpdate, checkpoint: Checkpoint) -> str | None:
         return checkpoint.serving.name
     run = checkpoint.run
     if run and run.entered_at is not None:
+        if not has_pods_for(update.snapshot, run.control, 1 - run.share):
+            return run.control.name
         ready = capacity(update.snapshot, run)
         return run.candidate.name if not ready or ready < run.share - 1e-9 else None
     return None

@@ -111,6 +111,8 @@ def _why_not_promote(command: Command, run: Run) -> str | None:
         return messages.NEEDS_REASON
     if run.veto is not None:
         return messages.VETO_STANDS
+    if run.suspended_at is not None:
+        return messages.SUSPENDED
     return messages.NEVER_PROMOTES if run.plan.verdict_stage is None else None
 
 

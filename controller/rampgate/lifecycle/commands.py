@@ -204,6 +204,8 @@ def _retry(update: StatusUpdate, command: Command) -> None:
         raise CommandRefused(update.obstacle.refuses_retry)
     if rollout is None:
         raise CommandRefused(messages.SPEC_INVALID)
+    if rollout.suspend:
+        raise CommandRefused(messages.SUSPENDED)
     if state.returning or (state.bake and state.bake.breach):
         raise CommandRefused(messages.STILL_ROLLING_BACK)
     if not (entrants := retry_entrants(update)):

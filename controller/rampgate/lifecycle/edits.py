@@ -11,6 +11,7 @@ from rampgate.lifecycle.snapshot import (
     same_backend,
     version_of,
 )
+from rampgate.lifecycle.suspension import is_suspended, keeps_from_starting
 from rampgate.messages import lifecycle as messages
 from rampgate.spec.base import digest
 from rampgate.spec.compatibility import plan_for
@@ -52,6 +53,9 @@ def start_run(update: StatusUpdate, rollout: RolloutSpec, entrants: list[Version
         return
     if update.state.bake and update.state.bake.breach:
         return  # It must first be known which version is fit to be the control.
+    if is_suspended(update):
+        update.obstacle = keeps_from_starting(entrants[0])
+        return
     update.give_way()
     update.begin(plan_for(policy, rollout), entrants, rollout.by_weights)
 

@@ -1,22 +1,65 @@
 """How many replicas each workload should have: ready, then shift, confirm, drain, scale down."""
 
-import math
+from dataclasses import replace
 
-from rampgate.evidence.look_context import RoutingDelay
+from rampgate.evidence.look_context import Evidence, RoutingDelay
+from rampgate.lifecycle import sizing
+from rampgate.lifecycle.handover import follow_handover, note_partial
 from rampgate.lifecycle.phases import Cause, StatusUpdate
 from rampgate.lifecycle.shared_pods import follow_rejected_pods, why_one_version
 from rampgate.lifecycle.snapshot import Pods, Snapshot
 from rampgate.messages import lifecycle as messages
+from rampgate.messages.capacity import ready_pods, sample_is_limited
 from rampgate.messages.shared_pods import arms_are_one
 from rampgate.spec.backend import Workload
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Run, State, Version
 from rampgate.spec.status import Status
 
+AUTOSCALER_SECONDS = 120.0
+"""An autoscaler that adds no pod for this long is taken to have enough for its load."""
+
 
 def capacity(snapshot: Snapshot, run: Run) -> float:
     """The share of all traffic that the run's candidates are ready to take."""
-    return min(_capacity(snapshot, version) for version in contenders(run))
+    return min(_capacity(snapshot, run, version) for version in contenders(run))
+
+
+def with_capacity(
+    snapshot: Snapshot, run: Run, evidence: Evidence, now: float
+) -> tuple[Run, Evidence]:
+    """Both as a look needs them: with what the candidates can take, and where traffic can go."""
+    ready, room, limit = capacity(snapshot, run), 1.0, None
+    if size := sizing.sizing_of(snapshot):
+        room = sizing.room_beside(size, run.share)
+        limit = sizing.room_beside(size, 0) if size.max_surge else None
+        state = snapshot.status.state
+        if state and not run.share and state.capacity_of(run.control) < 1:
+            ready = 0.0  # Stable is still taking back the users of the last run.
+    elif _awaits_load(snapshot, run):
+        waited = now - run.capacity_wait.since if run.capacity_wait else 0
+        has_enough = waited >= AUTOSCALER_SECONDS
+        ready = room = min(1.0, max(ready, run.share * (2 if has_enough else 1)))
+    evidence = replace(evidence, capacity=ready, room=room, unrouted=unrouted(snapshot, run))
+    return run.replace(sample_limit=limit), evidence
+
+
+def _awaits_load(snapshot: Snapshot, run: Run) -> bool:
+    """Whether the candidates have every pod that was asked for, and only load can bring more."""
+    short = (v for v in contenders(run) if _capacity(snapshot, run, v) < 1)
+    workloads = (snapshot.pods(version.backend) for version in short)
+    return all(p and p.autoscaled and p.ready >= max(p.desired, 1) for p in workloads)
+
+
+def why_unready(snapshot: Snapshot, version: Version) -> str | None:
+    """Why it lacks pods that it was asked for, as a clause. None if it lacks none."""
+    pods = snapshot.pods(version.backend)
+    if pods is None:
+        return None
+    is_unasked = sizing.revision_pods(snapshot, version) and not pods.desired
+    if is_unasked or (not pods.problem and pods.ready >= max(pods.desired, 1)):
+        return None
+    return pods.problem or pods.trouble or ready_pods(pods.ready, pods.desired)
 
 
 def unrouted(snapshot: Snapshot, run: Run) -> RoutingDelay | None:
@@ -39,8 +82,11 @@ def _why_incomparable(snapshot: Snapshot, run: Run) -> str | None:
 
 def follow_workloads(update: StatusUpdate) -> None:
     """Note what has been scaled, and what is now to be."""
+    update.state = update.state.replace(sizing=sizing.sizing_of(update.snapshot))
+    follow_handover(update)
     _follow_return(update)
     _park(update)
+    _follow_revisions(update)
     follow_rejected_pods(update)
     snapshot, run = update.snapshot, update.state.run
     # A run says what it waits for only once its stage has passed.
@@ -55,6 +101,19 @@ def follow_workloads(update: StatusUpdate) -> None:
     update.state = update.state.replace(dismissed=tuple(dismissed.values()))
 
 
+def _follow_revisions(update: StatusUpdate) -> None:
+    snapshot, run = update.snapshot, update.state.run
+    note_partial(update)
+    # A revision that lost is scaled down, so it holds no conversations.
+    withdrawn = (v for v in update.state.withdrawn or () if not sizing.revision_pods(snapshot, v))
+    update.state = update.state.replace(withdrawn=tuple(withdrawn) or None)
+    scale = sizing.with_scale(snapshot, update.current())
+    update.status = update.status.replace(replicas=scale.replicas, selector=scale.selector)
+    samples = run and run.entered_at is not None and (run.current.shadow or run.current.interleave)
+    if run and samples and run.sample_limit and run.sample_limit < run.current.fraction:
+        update.warnings.append(sample_is_limited(run.current.fraction, run.sample_limit))
+
+
 def replicas_to_set(snapshot: Snapshot, status: Status, drained: bool) -> dict[Workload, int]:
     """The replica counts to set, given a status that has been written. `drained` says that every
     router follows that status and has finished its older requests."""
@@ -65,17 +124,20 @@ def replicas_to_set(snapshot: Snapshot, status: Status, drained: bool) -> dict[W
         pods = snapshot.pods(version.backend)
         if pods is None or pods.problem or not pods.scalable:
             continue
+        if sizing.revision_pods(snapshot, version):
+            continue
         workload = version.backend.workload
         # An autoscaler does not wake a workload from zero, and is left alone otherwise.
         if pods.desired < least and not (pods.autoscaled and pods.desired):
             wanted[workload] = max(least, wanted.get(workload, 0))
-    return {workload: replicas for workload, replicas in wanted.items() if workload}
+    named = {workload: replicas for workload, replicas in wanted.items() if workload}
+    return named | sizing.revisions_to_scale(snapshot, status, drained)
 
 
 def _needs(snapshot: Snapshot, status: Status, state: State) -> list[tuple[Version, int]]:
     needs = []
     if state.run:
-        needs += [(v, math.ceil(_full(v) * state.run.wanted - 1e-9)) for v in contenders(state.run)]
+        needs += [(v, sizing.pods_for(state.run.wanted, _full(v))) for v in contenders(state.run)]
     if status.phase == "Promoted":
         needs.append((state.serving, _full(state.serving)))
     # An edit of spec.stable may name a version that was scaled down.
@@ -98,12 +160,18 @@ def _full(version: Version) -> int:
     return workload.replicas if workload and workload.replicas else 0
 
 
-def _capacity(snapshot: Snapshot, version: Version) -> float:
+def _capacity(snapshot: Snapshot, run: Run, version: Version) -> float:
     pods = snapshot.pods(version.backend)
     if pods is None:
         return 1.0
-    full = _full(version) if _ours(snapshot, version) else 0
-    return min(1.0, pods.ready / (full or 1))
+    if (size := sizing.sizing_of(snapshot)) and sizing.revision_pods(snapshot, version):
+        return sizing.ready_share(pods, size.replicas)
+    full = _full(version) if pods.scalable else 0
+    if pods.autoscaled:
+        # It has only the pods that its load has called for, so stable's are the better guess.
+        control = snapshot.pods(run.control.backend)
+        full = max(full or (control.ready if control else 0), pods.desired)
+    return min(1.0, pods.ready / (full or pods.desired or 1))
 
 
 def _ours(snapshot: Snapshot, version: Version) -> Pods | None:
@@ -120,48 +188,58 @@ def _place(version: Version) -> tuple[str, str] | None:
 
 def _in_use(state: State) -> set[tuple[str, str] | None]:
     arms = (state.run.control, *contenders(state.run)) if state.run else ()
-    versions = (state.serving, state.passthrough, state.returning_to, *arms, *state.set_aside)
+    moving = (state.returning_to, state.leaving.version if state.leaving else None)
+    versions = (state.serving, state.passthrough, *moving, *arms, *state.set_aside)
     return {_place(version) for version in versions if version}
 
 
 def _park(update: StatusUpdate) -> None:
     """Mark the versions that have been retired long enough. Status says so before their pods go,
     so that a router never sends a rollback's traffic to a workload with none."""
-    rollout = update.snapshot.rollout
-    if (
-        rollout is None
-        or rollout.scale_down_after is None
-        or update.state.returning
-        or update.state.bake
-    ):
-        return
-    busy = _in_use(update.state)
-    latest = update.now - rollout.scale_down_after
-    earlier = list(update.state.earlier)
+    snapshot, earlier = update.snapshot, list(update.state.earlier)
     for index, version in enumerate(earlier):
-        pods = _ours(update.snapshot, version)
-        due = version.parked_replicas is None and (version.retired_at or 0) <= latest
-        if due and pods and _place(version) not in busy:
+        revision = sizing.revision_pods(snapshot, version)
+        pods = revision or _ours(snapshot, version)
+        if pods and version.parked_replicas is None and _is_due(update, version):
             earlier[index] = version.replace(parked_replicas=pods.desired or 1)
-            dismissed = (*update.state.dismissed, version)
+            dismissed = (*update.state.dismissed, *(() if revision else (version,)))
             update.state = update.state.replace(earlier=tuple(earlier), dismissed=dismissed)
             update.record("transition", Cause(Reason.SCALING_DOWN, messages.scaling_down(version)))
 
 
+def _is_due(update: StatusUpdate, version: Version) -> bool:
+    snapshot, state, rollout = update.snapshot, update.state, update.snapshot.rollout
+    is_revision = sizing.revision_pods(snapshot, version) is not None
+    if is_revision and state.sizing and state.sizing.max_surge and (state.run or state.returning):
+        # Its room is needed now, even if an edit that is undone would want it back.
+        return _place(version) not in _in_use(state.replace(checkpoints=()))
+    serving = snapshot.pods(state.serving.backend)
+    is_needed = state.returning or state.bake or (serving and not serving.ready)
+    if rollout is None or is_needed or _place(version) in _in_use(state):
+        return False
+    delay = rollout.scale_down_after
+    if delay is None:
+        return is_revision
+    return (version.retired_at or 0) <= update.now - delay
+
+
 def _follow_return(update: StatusUpdate) -> None:
     returning, target = update.state.returning, update.state.returning_to
-    if not (returning and target):
+    if not (returning and target) or update.state.leaving:
         return
     pods = update.snapshot.pods(target.backend)
     needed = target.parked_replicas or 1
-    if pods and pods.autoscaled:
+    ready = pods.ready if pods else needed
+    if pods and update.state.sizing and sizing.revision_pods(update.snapshot, target):
+        needed, ready = update.state.sizing.replicas, min(ready, pods.desired)
+    elif pods and pods.autoscaled:
         needed = min(needed, pods.desired or needed)
-    if pods is None or pods.ready >= needed:
+    if pods is None or ready >= needed:
         message = messages.scaled_up(update.state.serving, target)
         update.go_back(target)
         update.end("RolledBack", Cause(Reason.SCALED_UP, message))
         return
-    share = max(returning.share, pods.ready / needed)
+    share = max(returning.share, ready / needed)
     update.state = update.state.replace(returning=returning.replace(share=share))
-    message = messages.scaling_up(target, pods.ready, needed, pods.problem)
+    message = messages.scaling_up(target, ready, needed, pods.problem or pods.trouble)
     update.status = update.status.replace(message=message)

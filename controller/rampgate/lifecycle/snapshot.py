@@ -27,6 +27,17 @@ class Pods:
     """Why it could not be read, as a clause. Nothing else here then holds."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """Those of its pod template."""
+    surplus: int | None = 0
+    """A revision's pods beyond `desired` that have yet to stop. None if they cannot be counted."""
+    trouble: str | None = None
+    """Why a pod is not ready, in the cluster's own words, as a clause."""
+    former_template: str | None = None
+    """The hash that release 0.1.0 gave it, where that differs."""
+
+    @property
+    def existing(self) -> int | None:
+        """The pods that it has or is about to have, those that are stopping included."""
+        return None if self.surplus is None else self.desired + self.surplus
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,6 @@
 The pass is in steps because only the middle one needs the database, and a rollback must not.
 """
 
-from dataclasses import replace
-
 from rampgate.decision import bake
 from rampgate.decision.look import look
 from rampgate.evidence.look_context import Evidence
@@ -12,9 +10,11 @@ from rampgate.lifecycle import checkpoints, commands
 from rampgate.lifecycle.conditions import conditions, conditions_of_obstacle
 from rampgate.lifecycle.edits import follow_spec
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, Obstacle, StatusUpdate
-from rampgate.lifecycle.scaling import capacity, contenders, follow_workloads, unrouted
+from rampgate.lifecycle.progress import awaited, follow_progress
+from rampgate.lifecycle.scaling import contenders, follow_workloads, with_capacity
 from rampgate.lifecycle.size import make_room
 from rampgate.lifecycle.snapshot import Snapshot, version_of
+from rampgate.lifecycle.suspension import follow_suspension, is_suspended
 from rampgate.messages import lifecycle as messages
 from rampgate.messages.commands import NEW_RUN_BEGUN, ROLLBACK_OUTRANKS, standing_holds
 from rampgate.messages.explain import explain
@@ -47,6 +47,7 @@ def prepare(snapshot: Snapshot, now: float, entropy: str) -> StatusUpdate:
     outranks = [commands.roll_back(update, each) for each in rollbacks if each not in late]
     if snapshot.rollout:
         follow_spec(update, snapshot.rollout)
+    follow_suspension(update)
     _show_new_run(update)
     outranks += [commands.roll_back(update, each) for each in late]
     for name, command in waiting:
@@ -68,10 +69,12 @@ def take_look(update: StatusUpdate, run: Run, evidence: Evidence) -> None:
         _watch_bake(update, update.state.bake, run, evidence)
         return
     snapshot = update.snapshot
-    evidence = replace(evidence, capacity=capacity(snapshot, run), unrouted=unrouted(snapshot, run))
+    run, evidence = with_capacity(snapshot, run, evidence, update.now)
     seen = look(run, evidence, update.now)
     decision, told = seen.decision, explain(seen)
-    troubles = _troubles(update) if decision.reason == Reason.AWAITING_CAPACITY else []
+    troubles = []
+    if decision.reason == Reason.AWAITING_CAPACITY:
+        troubles = list(dict.fromkeys([*_troubles(update), *awaited(snapshot, seen.run)]))
     cause = Cause(decision.reason, " ".join([told.message, *troubles]), alert=decision.alert)
 
     update.set_run(seen.run)
@@ -94,11 +97,12 @@ def take_look(update: StatusUpdate, run: Run, evidence: Evidence) -> None:
             update.record("transition", cause)
         elif decision.kind == "hold":
             _record_hold(update, cause)
+        follow_progress(update, seen)
 
 
 def _watch_bake(update: StatusUpdate, watched: Bake, run: Run, evidence: Evidence) -> None:
     pods = update.snapshot.pods(run.control.backend)
-    can_serve = run.control.parked_replicas is None and (pods is None or pods.ready > 0)
+    can_serve = update.state.capacity_of(run.control) > 0 and (pods is None or pods.ready > 0)
     watched, outcome, breach = bake.watch(watched, evidence, update.now, can_serve)
     update.state = update.state.replace(bake=watched)
     if outcome and breach:
@@ -161,7 +165,7 @@ def finish(update: StatusUpdate) -> Status:
         stage = stage.replace(progress=None, seconds_left=None)
     warnings = [*standing_holds(state), *update.warnings, *_troubles(update)]
     barred = state.run or state.returning or (update.obstacle and update.obstacle.refuses_retry)
-    retryable = [] if barred else commands.retry_entrants(update)
+    retryable = [] if barred or is_suspended(update) else commands.retry_entrants(update)
     return update.status.replace(
         message=update.status.message and update.status.message[: 3 * MESSAGE_LENGTH],
         retryable=retryable[0].name if retryable else None,
@@ -202,7 +206,9 @@ def _troubles(update: StatusUpdate) -> list[str]:
     snapshot, state = update.snapshot, update.state
     versions = (state.serving, *(contenders(state.run) if state.run else ()))
     workloads = filter(None, (snapshot.pods(version.backend) for version in versions))
-    clauses = dict.fromkeys([snapshot.unready, *(pods.problem for pods in workloads)])
+    clauses = dict.fromkeys(
+        [snapshot.unready, *(pods.problem or pods.trouble for pods in workloads)]
+    )
     return [messages.sentence(clause) for clause in clauses if clause]
 
 
@@ -247,11 +253,10 @@ def _show_new_run(update: StatusUpdate) -> None:
 def _show_run(
     update: StatusUpdate, run: Run, progress: float | None = None, seconds_left: float | None = None
 ) -> None:
-    own_percent = run.current.percent if run.entered_at is not None else None
     stage = StageStatus(
         index=run.stage,
         kind=run.current.kind,
-        percent=own_percent or round(run.share * 100, 9),
+        percent=run.percent,
         progress=progress,
         seconds_left=seconds_left,
     )

@@ -8,6 +8,7 @@ from rampgate.evidence.look_context import OutcomeFeed, PreflightProgress, Routi
 from rampgate.facts import blockers as facts
 from rampgate.facts.results import Blocker, MetricResult
 from rampgate.messages import grounds
+from rampgate.messages.commands import SUSPENDED
 from rampgate.messages.numbers import (
     change,
     counted,
@@ -68,6 +69,8 @@ def clause(plan: PolicySpec, blocker: Blocker) -> str:
             return f"stable is being measured ({', '.join(causes)})"
         case facts.Paused():
             return "it is paused until `rampgate resume`"
+        case facts.Suspended():
+            return SUSPENDED
         case facts.Vetoed(why):
             return f"a veto stands{f' ({why})' if why else ''} until `rampgate veto --lift`"
         case facts.AwaitingApproval(passed):

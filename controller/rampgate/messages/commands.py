@@ -9,6 +9,7 @@ from rampgate.spec.status import Command, Rollback, Status
 ROLLBACK_OUTRANKS = "a rollback outranks it"
 NEW_RUN_BEGUN = "a new run has begun since"
 NEEDS_REASON = "it overrides the evidence, so it needs a reason"
+SUSPENDED = "the rollout is suspended until spec.suspend is taken out"
 VETO_STANDS = "a veto stands; lift it first"
 NEVER_PROMOTES = "a plan with no canary stage never promotes"
 SPEC_INVALID = "the spec is invalid"
@@ -119,3 +120,7 @@ def holdback_ended_on_command(run: Run, command: Command) -> str:
     return (
         f"Ended the holdback, so {run.candidate.name} serves everyone, on command{_credit(command)}"
     )
+
+
+def run_is_suspended(candidate: Version) -> str:
+    return f"{candidate.name} waits for its run: {SUSPENDED}."

@@ -39,7 +39,7 @@ _STAGES = {
     "shadow": ("in shadow", "Mirroring {percent} to {candidate}"),
     "interleave": ("in interleaving", "Interleaving {candidate}'s lists for {percent}"),
     "bandit": ("in the bandit stage", "Trying {entrants} on up to {percent}"),
-    "canary": ("at {share}", "{candidate} now serves {percent}"),
+    "canary": ("at {share}", "{candidate} now serves {share}"),
     "approval": ("{share_so_far}", "Waiting for `rampgate approve`"),
     "holdback": ("in the holdback", "{percent} stay on {control}"),
 }
@@ -131,7 +131,7 @@ def _stage_phrases(run: Run) -> tuple[str, str]:
         "candidate": run.candidate.name,
         "control": run.control.name,
         "entrants": listed(arm.name for arm in run.arms[CANDIDATE:]),
-        "percent": f"{run.current.percent or 0:g}%",
+        "percent": f"{run.percent:g}%",
         "share": share,
         "share_so_far": f"at {share}" if run.share else "before the canary",
     }

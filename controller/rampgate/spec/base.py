@@ -13,6 +13,10 @@ from pydantic.alias_generators import to_camel
 GROUP = "rampgate.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
+REVISION_LABEL = f"{GROUP}/revision"
+"""Names the revision, on its objects and on its pods."""
+MODEL_LABEL = f"{GROUP}/model"
+"""Names the rollout, on the pods of all its revisions and on no router."""
 
 
 class FieldError(ValueError):

@@ -20,6 +20,8 @@ _NO_ROUTER = "and spec.traffic.mode: weights has none"
 def mismatches(rollout: RolloutSpec, policy: PolicySpec) -> Iterator[str]:
     if rollout.challengers and not any(stage.bandit for stage in policy.stages):
         yield "spec.challengers: only a bandit stage tries them; add one to the policy"
+    if rollout.max_surge and any(stage.bandit for stage in policy.stages):
+        yield "spec.maxSurge: a bandit stage cannot wait for pods between its rounds; remove one"
     priced = any(metric.cost for metric in policy.metrics)
     for path, backend in rollout.backend_paths().items():
         if rollout.workload_ref and path != "passthrough":

@@ -77,6 +77,8 @@ class Reason(StrEnum):
         "Run `rampgate approve`.")
     PAUSED = "Paused", PERSON, "A person paused the run.", "Run `rampgate resume`."
     VETOED = "Vetoed", PERSON, "A person vetoed the run.", "Run `rampgate veto --lift`."
+    SUSPENDED = ("Suspended", PERSON, "The rollout is suspended, so no run starts or advances.",
+        "Take `suspend` out of the spec.")
     AWAITING_CAPACITY = ("AwaitingCapacity", FAULT, "The candidate has too few ready pods.",
         "Look at its workload.")
     AWAITING_ROUTING = ("AwaitingRouting", FAULT, "The routers or the route are not ready.",
@@ -161,6 +163,8 @@ class Reason(StrEnum):
     SHADOW_PASSED = "ShadowPassed", NONE, "A plan with no canary stage has passed."
     DEADLINE_EXCEEDED = ("DeadlineExceeded", NONE, "The run was undecided at its deadline.",
         "See what would work with `rampgate plan`, and retry.")
+    PROGRESS_DEADLINE_EXCEEDED = ("ProgressDeadlineExceeded", ALERT, "Pods were not ready within "
+        "`progressDeadline`.", "Mend what the message names, and push again or retry.")
     SUPERSEDED = "Superseded", NONE, "An edit of the spec replaced the run."
     CANDIDATE_REMOVED = "CandidateRemoved", NONE, "The candidate was taken out of the spec."
     STABLE_CHANGED = "StableChanged", NONE, "`spec.stable`, or its pod template, changed."

@@ -12,10 +12,11 @@ from rampgate.spec.base import Choice, FieldError, HeaderName, Model, Name, Obje
 from rampgate.spec.quantities import Duration
 
 _PORT_NAME = r"^[a-z0-9]([a-z0-9-]{0,13}[a-z0-9])?$"
-_PERCENT_OF_REPLICAS = r"^[0-9]{1,3}%$"
+_PERCENT_OF_REPLICAS = r"^[1-9][0-9]{0,2}%$"
 MAX_PORTS = 32
 MAX_REPLICAS = 10_000
 DEFAULT_HISTORY_LIMIT = 3
+DEFAULT_PROGRESS_DEADLINE = 1800.0
 WORKLOAD_REF_FIELDS = ("replicas", "max_surge", "revision_history_limit", "backend")
 
 
@@ -36,9 +37,9 @@ PortRef = Annotated[
 ]
 Surge = Annotated[
     int | str,
-    _number_or_text(0, MAX_REPLICAS, _PERCENT_OF_REPLICAS, "a number of pods, or one like 25%"),
+    _number_or_text(1, MAX_REPLICAS, _PERCENT_OF_REPLICAS, "at least 1 pod, or a share like 25%"),
     WithJsonSchema(
-        {"x-kubernetes-int-or-string": True, "minimum": 0, "pattern": _PERCENT_OF_REPLICAS}
+        {"x-kubernetes-int-or-string": True, "minimum": 1, "pattern": _PERCENT_OF_REPLICAS}
     ),
 ]
 
@@ -177,7 +178,7 @@ class DeclaredRollout(Model):
     others to the serving version."""
     suspend: bool = False
     """A freeze: no run starts or advances. Guardrails and rollback still act."""
-    progress_deadline: Duration = 1800.0
+    progress_deadline: Duration = DEFAULT_PROGRESS_DEADLINE
     """A candidate that is not ready after this long ends its run. Default: 30m."""
     stable: Backend | None = None
     """The version that serves until another is promoted."""

@@ -4,6 +4,7 @@ Times are seconds since the epoch. Later releases must be able to read what is w
 new field needs a default.
 """
 
+import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -137,6 +138,15 @@ class StageState(Record):
         return next((w for w in self.windows if (w.metric, w.minutes) == (metric, minutes)), None)
 
 
+class CapacityWait(Record):
+    """When a candidate that is short of pods last made progress, and the best that it has had."""
+
+    since: float
+    desired: int = 0
+    ready: int = 0
+    share: float = 0.0
+
+
 class Run(SpecRecord):
     """One experiment with one candidate."""
 
@@ -159,6 +169,9 @@ class Run(SpecRecord):
     """The share of units, from 0 to 1, that the candidate serves. It never falls."""
     wanted: float = 0.0
     """The share of all traffic, mirrored or live, that the candidate must be ready to take."""
+    capacity_wait: CapacityWait | None = None
+    sample_limit: float | None = None
+    """The largest share of units that a shadow or an interleaving stage has the pods for."""
     limits: dict[str, Limit] = Field(default_factory=dict)
     """By metric name. Stable is measured until every metric that needs a limit has one."""
     slices: tuple[Slice, ...] = ()
@@ -171,13 +184,14 @@ class Run(SpecRecord):
     """Its shadow stage needs no more evidence, so nothing is mirrored while the run waits."""
     stage_state: StageState = StageState()
     approval_wait: float = 0.0
-    """The seconds spent awaiting approvals, which the deadline does not count."""
+    """The seconds spent awaiting approvals or suspended, which the deadline does not count."""
 
     paused: bool = False
     veto: str | None = None
     """The reason for a standing veto."""
     approved: int | None = None
     """The index of the approval stage that was last approved."""
+    suspended_at: float | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -189,6 +203,26 @@ class Run(SpecRecord):
     @property
     def is_bake(self) -> bool:
         return self.id.endswith(BAKE_SUFFIX)
+
+    @property
+    def is_held(self) -> bool:
+        """By a person: with a pause, a veto or `suspend`."""
+        return self.paused or self.veto is not None or self.suspended_at is not None
+
+    @property
+    def is_ramping(self) -> bool:
+        """It has entered a canary stage, and awaits the pods for the whole of its share."""
+        entered = self.entered_at is not None and self.current.canary is not None
+        return entered and self.share < self.current.fraction
+
+    @property
+    def percent(self) -> float:
+        """The share in force: mirrored in a shadow stage, held back in a holdback, else served."""
+        stage = self.current
+        if self.entered_at is None or stage.canary or not stage.percent:
+            return round(self.share * 100, 9)
+        is_limited = self.sample_limit is not None and (stage.shadow or stage.interleave)
+        return min(stage.percent, 100 * (self.sample_limit or 1)) if is_limited else stage.percent
 
     @property
     def traffic_stage(self) -> int:
@@ -302,6 +336,32 @@ class GradualRollback(Record):
     """The share of units that it has the capacity for so far."""
 
 
+class Handover(Record):
+    """A version that no longer serves, and keeps some units until the serving one has its pods."""
+
+    version: Version
+    salt: str
+    share: float
+    from_top: bool = False
+    """Its buckets are the last ones, not the first."""
+    since: float
+    """When units last moved."""
+
+
+class Sizing(Record):
+    """The size of a rollout that has `workloadRef`."""
+
+    replicas: int
+    max_surge: int | None = None
+    partial: dict[str, float] = Field(default_factory=dict)
+    """By identity, the serving and earlier revisions that lack their full size by design: the
+    share of all traffic that each can take."""
+
+    @property
+    def most_pods(self) -> float:
+        return math.inf if self.max_surge is None else self.replicas + self.max_surge
+
+
 class HistoryEntry(Record):
     """One line of the history."""
 
@@ -344,6 +404,8 @@ class State(SpecRecord):
     checkpoints: tuple[Checkpoint, ...] = ()
     runs_begun: int = 0
     returning: GradualRollback | None = None
+    leaving: Handover | None = None
+    sizing: Sizing | None = None
     run: Run | None = None
     rest: LastEnding | None = None
     bake: Bake | None = None
@@ -397,6 +459,7 @@ class State(SpecRecord):
             *self.dismissed,
             *(self.still_selected or ()),
             *(self.withdrawn or ()),
+            *((self.leaving.version,) if self.leaving else ()),
         )
         return (self.serving, *arms, *passthrough, *retired, *self.set_aside)
 
@@ -423,6 +486,12 @@ class State(SpecRecord):
         if self.run:
             return self.run.entrants
         return self.rest.tried if self.rest else ()
+
+    def capacity_of(self, version: Version) -> float:
+        """The share of all traffic that Rampgate has left the serving or an earlier version."""
+        if version.parked_replicas is not None:
+            return 0.0
+        return self.sizing.partial.get(version.identity, 1.0) if self.sizing else 1.0
 
     @property
     def returning_to(self) -> Version | None:

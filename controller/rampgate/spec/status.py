@@ -227,6 +227,10 @@ class Status(Record):
     """Set while the errors guardrails go on acting after a promotion."""
     metrics: tuple[MetricStatus, ...] = ()
     """That run's metrics, at its last look."""
+    replicas: int | None = None
+    """With `workloadRef`, the pods of the revisions that answer users."""
+    selector: str | None = None
+    """Selects those pods, for an autoscaler."""
     observed_generation: int = -1
     """The generation of the rollout that this status speaks of, or -1 for none yet."""
     conditions: tuple[Condition, ...] = ()

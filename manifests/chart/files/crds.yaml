@@ -110,8 +110,8 @@ spec:
 
                   many as the template had when the rollout was added, and at least one.'
               maxSurge:
-                minimum: 0
-                pattern: ^[0-9]{1,3}%$
+                minimum: 1
+                pattern: ^[1-9][0-9]{0,2}%$
                 x-kubernetes-int-or-string: true
                 description: 'With `workloadRef`, the most pods beyond `replicas`, as a number or a percentage.
                   Default:
@@ -1261,6 +1261,12 @@ spec:
                         calibrated:
                           type: boolean
                           description: Whether the judge may decide a run.
+              replicas:
+                type: integer
+                description: With `workloadRef`, the pods of the revisions that answer users.
+              selector:
+                type: string
+                description: Selects those pods, for an autoscaler.
               observedGeneration:
                 type: integer
                 description: The generation of the rollout that this status speaks of, or -1 for none

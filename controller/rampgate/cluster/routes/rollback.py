@@ -10,7 +10,7 @@ from rampgate.errors import UserError
 from rampgate.kube.calls import ROLLOUTS, ApiRefused, Object, key_of
 from rampgate.kube.client import KubeClient
 from rampgate.kube.rollouts import status_of
-from rampgate.routing import rollback_in_force, rollback_target, routing_of
+from rampgate.routing import awaiting_pods, routing_of
 from rampgate.spec.backend import Service
 from rampgate.spec.load import parse
 from rampgate.spec.rollout import RolloutSpec, TrafficSpec
@@ -59,9 +59,7 @@ def _write(api: KubeClient, item: Object, route: RouteKey) -> str | None:
     rules = OwnedRules(route.adapter, found, name, routing.state, spec, routers)
     if rules.through_routers:
         return None
-    rollback = rollback_in_force(status)
-    target = rollback and rollback_target(status, rollback.to)
-    if target and target.parked_replicas is not None:
+    if target := awaiting_pods(status):
         raise Unroutable(f"{target.name} must be scaled up first")
     if not (split := direct_split(routing, lambda service: True)):
         raise Unroutable(f"only a router can call {routing.stable.name}")

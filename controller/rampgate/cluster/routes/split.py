@@ -52,7 +52,9 @@ def direct_split(routing: Routing, ready: Callable[[Service], bool]) -> TrafficS
     run, allocation = routing.run, routing.allocation
     if stable is None or routing.state.passthrough:
         return None
-    if not (run and allocation and (run.by_weights or routing.state.returning)):
+    if not (
+        run and allocation and (run.by_weights or routing.state.returning or routing.state.leaving)
+    ):
         return all_to(stable)
     control, candidate = (plain_service(version.backend) for version in run.arms[:2])
     other = candidate if control == stable else control

@@ -34,7 +34,7 @@ _LEAST_CHANCE = 0.05
 
 
 class BanditKind(StageKind):
-    def enter(self, run: Run) -> Run:
+    def enter(self, run: Run, capacity: float) -> Run:
         return _next_round(run.replace(slices=()), dict.fromkeys(_arms(run), 1.0))
 
     def leave(self, run: Run, review: Review) -> Run:
@@ -55,7 +55,7 @@ class BanditKind(StageKind):
             return Review(results[harmful[0]], ending=ending, run=run)
 
         due = min(1 + int(ROUNDS * context.stage_age / run.current.step.duration), ROUNDS)
-        while run.stage_state.rounds < due and not (run.paused or run.veto is not None):
+        while run.stage_state.rounds < due and not run.is_held:
             run = _next_round(run, _chances(run, sums, left))
         unheld = [arm for arm in left if not breached_with("hold", results[arm])]
         chances = _chances(run, sums, unheld or left)

@@ -80,7 +80,8 @@ class StageKind(ABC):
         """The share of all traffic that the candidate must be ready for."""
         return stage.fraction
 
-    def enter(self, run: Run) -> Run:
+    def enter(self, run: Run, capacity: float) -> Run:
+        """`capacity` is the share of all traffic that the candidate is ready for."""
         return run
 
     def leave(self, run: Run, review: Review) -> Run:

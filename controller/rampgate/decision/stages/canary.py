@@ -16,7 +16,7 @@ from rampgate.evidence.look_context import Evidence, LookContext
 from rampgate.facts.blockers import PastMargin, TooFewUnits, TooLittleLoad
 from rampgate.facts.grounds import VerdictPassed, WithinBudget
 from rampgate.facts.results import Blocker, Comparison, MetricResult
-from rampgate.routing import CANARY, stage_cohort
+from rampgate.routing import CANARY, canary_cohort
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Urgency
 from rampgate.spec.stages import VERDICT_PERCENT
@@ -25,8 +25,9 @@ from rampgate.stats.sample_size import LEAST_UNITS
 
 
 class CanaryKind(StageKind):
-    def enter(self, run: Run) -> Run:
-        return run.replace(share=max(run.share, run.current.fraction))
+    def enter(self, run: Run, capacity: float) -> Run:
+        whole = run.current.fraction
+        return run.replace(share=max(run.share, whole if capacity >= whole - 1e-9 else capacity))
 
     def review(self, run: Run, context: LookContext) -> Review:
         if run.share > VERDICT_PERCENT / 100:
@@ -36,7 +37,7 @@ class CanaryKind(StageKind):
         if run.won:
             review = _after_win(plan, results)
         elif run.stage == plan.verdict_stage:
-            held = run.paused or run.veto is not None
+            held = run.is_held or run.is_ramping
             review = verdict(plan, results, context.stage_age >= step.duration and not held)
             review.blockers += gates.required(results, step.require)
         else:
@@ -91,7 +92,7 @@ def _after_win(plan: PolicySpec, results: list[MetricResult]) -> Review:
 
 def _capacity_step(run: Run, context: LookContext) -> Review:
     cohorts = context.evidence.cohorts
-    sums = cohorts.get(stage_cohort(run.stage))
+    sums = cohorts.get(canary_cohort(run, run.stage))
     earlier = cohorts.get(CANARY) if run.share >= 1 else None
     own = evaluate(context, Comparison(sums, matched=False, above_half=run.share, earlier=earlier))
     # Outcomes of the verdict's units go on arriving, and may yet break a guardrail.
@@ -103,7 +104,7 @@ def _capacity_step(run: Run, context: LookContext) -> Review:
             blockers.append(result.problem)
         elif result.enough and result.past_margin:
             blockers.append(PastMargin(result))
-    if run.share < 1:
+    if run.share < 1 and run.share == run.current.fraction:
         blockers += gates.required(gating, run.current.step.require)
     return Review(list(map(_graver, own, pooled.results)), blockers, passed=pooled.passed)
 

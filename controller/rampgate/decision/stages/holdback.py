@@ -22,7 +22,7 @@ class HoldbackKind(StageKind):
     def demand(self, stage: Stage) -> float:
         return 1.0
 
-    def enter(self, run: Run) -> Run:
+    def enter(self, run: Run, capacity: float) -> Run:
         return run.replace(share=max(run.share, 1 - run.current.fraction))
 
     def review(self, run: Run, context: LookContext) -> Review:

@@ -190,7 +190,7 @@ def _rollback_button(status: Status) -> CommandButton:
     rejected = status.state.serving.name if earlier else status.candidate
     if status.state.run and status.state.run.current.bandit:
         rejected = "Each candidate"
-    when = "at once" if target.parked_replicas is None else "once it has been scaled up"
+    when = "at once" if status.state.capacity_of(target) == 1 else "once it has been scaled up"
     effect = f"Everyone goes to {target.name} {when}. {rejected} stays out until a retry."
     if status.bake and status.bake.returned:
         effect = f"Everyone stays on {target.name}. {rejected} stays out until a retry."
