@@ -65,6 +65,16 @@ def router(
     ],
     kube: KubeOptions,
     listen: options.Listen = options.DEFAULT_LISTEN,
+    also_listen: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=65535, metavar="PORT", help="A further port for the same clients."),
+    ] = None,
+    relay: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1, max=65535, metavar="PORT", help="Pass this port on to the serving version."
+        ),
+    ] = None,
     metrics: options.Metrics = None,
     workers: Annotated[
         int | None, typer.Option(min=0, help="Default: one for each core allowed, up to 16.")
@@ -98,6 +108,9 @@ def router(
     settings = RouterSettings(
         key=key,
         listen=parse_address(listen),
+        also_listen=tuple(also_listen or ()),
+        relay=tuple(relay or ()),
+        relay_http2_and_tls=True,
         controller=(controller if "://" in controller else f"http://{controller}").rstrip("/"),
         metrics=parse_address(metrics) if metrics else None,
         token_file=token_file,

@@ -80,6 +80,8 @@ class Frontend:
         self.longest_idle = limits.CLIENT_IDLE
         self.leaving = False
         """Each response closes its connection, which moves the client to another router."""
+        self.relay_instead: Callable[[asyncio.Transport, bytes], bool] = lambda *_: False
+        """Is offered a connection whose bytes are no request, and says whether it took it."""
 
 
 class LiveCall(BackendCall):

@@ -38,6 +38,8 @@ class WorkerCounters(Struct):
     trips: int = 0
     diverted: int = 0
     dropped_log_lines: int = 0
+    relayed: int = 0
+    failed_relays: int = 0
 
     def add(self, other: "WorkerCounters") -> None:
         for role, calls in other.calls.items():
@@ -50,6 +52,8 @@ class WorkerCounters(Struct):
         self.trips += other.trips
         self.diverted += other.diverted
         self.dropped_log_lines += other.dropped_log_lines
+        self.relayed += other.relayed
+        self.failed_relays += other.failed_relays
 
 
 class WorkerStats(Struct):

@@ -4,8 +4,11 @@ Live requests come first. Pooled connections give way to them, then mirrored cal
 clients. Room is made ahead of need, since libuv resets every waiting client once `accept` fails.
 """
 
+import asyncio
 import heapq
 import resource
+import socket
+import struct
 from collections.abc import Collection
 from operator import attrgetter
 from time import monotonic
@@ -22,6 +25,14 @@ clients that are being turned away."""
 _TURNED_AWAY = 32
 _SEARCH_GAP = 0.01
 """Seconds after a search for idle clients that found none, in which there is no other."""
+
+
+def reset_connection(transport: asyncio.Transport) -> None:
+    """Close it so that the peer sees a failure, and not a clean end."""
+    if not transport.is_closing():
+        at_once = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+    transport.abort()
 
 
 class ClientConnection(Protocol):

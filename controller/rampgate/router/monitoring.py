@@ -43,6 +43,8 @@ class _RouterCollector(Collector):
             ("failed_deliveries", counters.failed_deliveries, "Failed tries to deliver evidence."),
             ("trips", counters.trips, "Times that a worker took a failing candidate's users away."),
             ("diverted_requests", counters.diverted, "The candidate's requests that stable got."),
+            ("relayed_connections", counters.relayed, "Connections that were passed on unread."),
+            ("failed_relays", counters.failed_relays, "Those that did not reach the backend."),
             ("dropped_log_lines", counters.dropped_log_lines, "Lines that found the log blocked."),
         )
         levels = (

@@ -16,6 +16,12 @@ class RouterSettings(Struct, frozen=True, kw_only=True):
     """Where clients call. Port 0 takes a free one."""
     controller: str
     """The URL of the admin API, which takes the evidence."""
+    also_listen: tuple[int, ...] = ()
+    """Further ports of that host, which are served as `listen` is."""
+    relay: tuple[int, ...] = ()
+    """Ports of that host whose connections go unread to the same port of the serving version."""
+    relay_http2_and_tls: bool = False
+    """Whether those go unread to the serving version too, where HTTP/1 is expected."""
     metrics: tuple[str, int] | None = None
     """Where /healthz, /readyz and /metrics are served."""
     token: str | None = None

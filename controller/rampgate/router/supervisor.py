@@ -1,5 +1,5 @@
-"""A router as its supervising process sees it: one port, the workers that serve it, and the cache
-of the last routing, with which it can start while nothing else is up."""
+"""A router as its supervising process sees it: its ports, the workers that serve them, and the
+cache of the last routing, with which it can start while nothing else is up."""
 
 import asyncio
 import logging
@@ -77,8 +77,12 @@ class Supervisor:
         if settings.cache and self._status is None:
             self._status = load_cached_status(settings.cache, settings.key)
         try:
-            self._listener = self._resources.enter_context(listen(settings.listen))
-            self.address = self._listener.getsockname()[:2]
+            host, port = settings.listen
+            self._listeners = [
+                self._resources.enter_context(listen((host, each)))
+                for each in (port, *settings.also_listen, *settings.relay)
+            ]
+            self.address = self._listeners[0].getsockname()[:2]
             if settings.metrics:
                 listener = self._resources.enter_context(listen(settings.metrics))
                 self.metrics_address = listener.getsockname()[:2]
@@ -98,7 +102,8 @@ class Supervisor:
             self._broadcast(WorkerCommand.LEAVE)
             await asyncio.sleep(self._settings.linger)
             self._stopping = True
-            self._listener.close()
+            for listener in self._listeners:
+                listener.close()
             self._broadcast(WorkerCommand.STOP)
             await asyncio.wait(self._workers, timeout=self._settings.drain + _SHIPPING_GRACE)
         finally:
@@ -152,7 +157,7 @@ class Supervisor:
         self._channels.add(channel)
         try:
             with theirs:
-                inherited = (self._listener.fileno(), theirs.fileno())
+                inherited = [each.fileno() for each in (theirs, *self._listeners)]
                 process = await asyncio.create_subprocess_exec(
                     *module_command("rampgate.router.worker", *inherited),
                     stdin=asyncio.subprocess.DEVNULL,

@@ -1,6 +1,6 @@
 """One event loop's worth of router: its connections, its dispatcher, its evidence and their upkeep.
 
-Run as a module, this is a worker process. It inherits the listening socket, and a channel to its
+Run as a module, this is a worker process. It inherits the listening sockets, and a channel to its
 supervisor. It chooses the HTTP version that clients and backends speak.
 """
 
@@ -15,6 +15,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from time import monotonic
 
@@ -34,6 +35,7 @@ from rampgate.router.preflight import PreflightCaller
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
 from rampgate.router.ship import BatchQueue, Shipper, WorkerState
+from rampgate.router.tcp_relay import RelayedConnection, TcpRelay
 from rampgate.routing import routing_of
 from rampgate.spec.status import Status
 
@@ -57,6 +59,10 @@ class Worker:
         self._dispatcher = Dispatcher(settings, self._queue, self._scoring)
         descriptors = self._dispatcher.in_flight.descriptors
         self._frontend = Frontend(self._dispatcher.dispatch, self._counters, descriptors)
+        self._relayed_ports = settings.relay
+        self._relay = TcpRelay(settings.key.namespace, descriptors, self._counters)
+        if settings.relay_http2_and_tls:
+            self._frontend.relay_instead = self._relay.take_over
         self._pool = UpstreamPool()
         descriptors.pools.append(self._pool)
         preflight = PreflightCaller(self._dispatcher, self._queue, self._pool, json_post)
@@ -69,6 +75,7 @@ class Worker:
         if routing := routing_of(status):
             before = replace(self._state(), scoring_delay=0)
             self._dispatcher.follow(routing)
+            self._relay.follow(routing)
             if replace(self._state(), scoring_delay=0) != before:
                 self._was_draining = True
                 self._queue.urgent.set()
@@ -95,23 +102,28 @@ class Worker:
             scoring_delay=self._scoring.delay,
         )
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, *listeners: socket.socket) -> None:
         """Returns once it has been stopped and has drained."""
         self._queue.seal_all()  # An empty batch goes first, to learn the controller's time.
-        server = await asyncio.get_running_loop().create_server(
-            lambda: Downstream(self._frontend, self._pool),
-            sock=listener,
-            backlog=ACCEPT_QUEUE,
-        )
+        servers = [await self._accept(listener) for listener in listeners]
         async with asyncio.TaskGroup() as tasks:
             upkeep = tasks.create_task(self._keep_sweeping())
             shipping = tasks.create_task(self._shipper.run())
             await self._stop.wait()
-            server.close()
+            for server in servers:
+                server.close()
             await self._drain()
             upkeep.cancel()
             shipping.cancel()
         await self._shipper.close(_WIND_DOWN)
+
+    async def _accept(self, listener: socket.socket) -> asyncio.Server:
+        port = listener.getsockname()[1]
+        connection: Callable[[], asyncio.Protocol] = partial(Downstream, self._frontend, self._pool)
+        if port in self._relayed_ports:
+            connection = partial(RelayedConnection, self._relay, port)
+        loop = asyncio.get_running_loop()
+        return await loop.create_server(connection, sock=listener, backlog=ACCEPT_QUEUE)
 
     async def _drain(self) -> None:
         connections = self._frontend.connections
@@ -119,6 +131,7 @@ class Worker:
         self.leave()
         self._frontend.longest_idle = _IDLE_WHILE_STOPPING
         await asyncio.sleep(_TICK)  # For connections that have only just been accepted.
+        self._relay.ask_all_to_leave()
         await _until(lambda: not connections or monotonic() > self._deadline)
         if connections:
             log.warning("the drain timed out", extra={"connections": len(connections)})
@@ -178,7 +191,7 @@ async def _until(condition: Callable[[], bool], timeout: float = math.inf) -> No
         await asyncio.sleep(0.01)
 
 
-async def _work(listener: socket.socket, channel: socket.socket) -> None:
+async def _work(channel: socket.socket, *listeners: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
     greeting = await read_frame(reader)
     if not greeting:
@@ -194,7 +207,7 @@ async def _work(listener: socket.socket, channel: socket.socket) -> None:
     async with asyncio.TaskGroup() as tasks:
         obeying = tasks.create_task(_obey(reader, writer, worker, settings.drain))
         sending = tasks.create_task(_keep_sending_stats(writer, worker))
-        await worker.serve(listener)
+        await worker.serve(*listeners)
         obeying.cancel()
         sending.cancel()
 
@@ -227,12 +240,12 @@ def _send_stats(writer: asyncio.StreamWriter, worker: Worker) -> None:
         writer.write(frame(pickle.dumps(worker.stats())))
 
 
-def main(listener: int, channel: int) -> None:
+def main(channel: int, *listeners: int) -> None:
     logs.configure()
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 10_240, most))
-    sockets = socket.socket(fileno=listener), socket.socket(fileno=channel)
+    sockets = [socket.socket(fileno=each) for each in (channel, *listeners)]
     for inherited in sockets:
         inherited.set_inheritable(False)
     uvloop.run(_work(*sockets))

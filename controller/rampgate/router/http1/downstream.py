@@ -3,14 +3,13 @@ client to its limits."""
 
 import asyncio
 import fcntl
-import socket
-import struct
 import termios
 from typing import cast
 
 from rampgate.router import limits
 from rampgate.router.calls import ConnectionPool
 from rampgate.router.clients import Frontend, LiveCall
+from rampgate.router.descriptors import reset_connection
 from rampgate.router.exchange import HttpError, Request, Response, Upload
 from rampgate.router.forwarding import peer_address
 from rampgate.router.http1 import parse, relay, tunnel
@@ -81,7 +80,11 @@ class Downstream(asyncio.Protocol):
             else:
                 self._read_request(data)
         except HttpError as error:
-            self._refuse(error)
+            is_unused = not (self._request or self._uploading or self._backlog)
+            if is_unused and self._frontend.relay_instead(self.transport, data):
+                self._frontend.descriptors.forget(self)
+            else:
+                self._refuse(error)
 
     def _read_request(self, data: bytes) -> None:
         if data[0] <= 13:  # Empty lines may come before a request.
@@ -347,12 +350,8 @@ class Downstream(asyncio.Protocol):
             self.transport.write_eof()
 
     def reset(self) -> None:
-        if not self.transport.is_closing():
-            at_once = struct.pack("ii", 1, 0)
-            sock = self.transport.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
         self._give_up()
-        self.transport.abort()
+        reset_connection(self.transport)
 
     def _give_up(self) -> None:
         call, upload = self.call, self._upload
