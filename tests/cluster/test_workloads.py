@@ -1,10 +1,14 @@
 """Workloads, as decisions see and scale them. The tests report for their pods."""
 
+import asyncio
+
 import pytest
 
+from rampgate.cluster.pods import summary_of
 from rampgate.cluster.workloads import WorkloadWatch, template_of
-from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, Kind
+from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, PODS, Kind
 from rampgate.spec.backend import Workload
+from rampgate.spec.base import REVISION_LABEL
 from rampgate.spec.resources import Key
 from tests.support.processes import eventually
 from tests.support.tenant import LASTING, RouterProcess
@@ -12,6 +16,7 @@ from tests.support.tenant import LASTING, RouterProcess
 DEFINITIONS = Kind(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions"
 )
+INFERENCE_SERVICES = Kind("serving.kserve.io/v1beta1", "InferenceService", "inferenceservices")
 POOLS = Kind("models.example/v1", "ModelPool", "modelpools")
 
 
@@ -108,19 +113,133 @@ def test_a_new_image_starts_a_run_and_a_restart_does_not(tenant, controller):
     eventually(lambda: tenant.status()["state"]["run"]["enteredAt"])
 
 
-async def test_any_kind_with_a_scale_subresource_is_a_workload(tenant, api):
+def define(tenant, kind, **subresources):
+    group, _, name = kind.api_version.partition("/")
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    scale = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
-    version = {"name": "v1", "served": True, "storage": True, "subresources": {"scale": scale}}
+    version = {"name": name, "served": True, "storage": True, "subresources": subresources}
     spec = {
-        "group": "models.example",
+        "group": group,
         "scope": "Namespaced",
-        "names": {"kind": POOLS.name, "plural": POOLS.plural},
+        "names": {"kind": kind.name, "plural": kind.plural},
         "versions": [version | {"schema": {"openAPIV3Schema": anything}}],
     }
-    tenant.send(
-        DEFINITIONS.create(DEFINITIONS.new(Key("", "modelpools.models.example"), spec=spec))
-    )
+    tenant.send(DEFINITIONS.create(DEFINITIONS.new(Key("", f"{kind.plural}.{group}"), spec=spec)))
+
+
+def run_pod(tenant, name, labels, status, **metadata):
+    tenant.create(PODS, name, {"labels": labels} | metadata, spec=template(name)["spec"])
+    tenant.patch(PODS, name, {"status": status}, "status")
+
+
+def container(state, **fields):
+    known = {"name": "model", "image": "model:1", "imageID": "", "ready": False, "restartCount": 3}
+    return {"containerStatuses": [known | {"state": state} | fields]}
+
+
+CRASHING = container(
+    {"waiting": {"reason": "CrashLoopBackOff", "message": "back-off 40s"}},
+    lastState={"terminated": {"exitCode": 137, "reason": "OOMKilled", "message": "key=hunter2"}},
+)
+NO_GPU = {
+    "type": "PodScheduled",
+    "status": "False",
+    "reason": "Unschedulable",
+    "message": "No GPU.",
+}
+
+
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [
+        (CRASHING, "is in CrashLoopBackOff: container model exited with code 137 (OOMKilled)"),
+        (
+            container({"waiting": {"reason": "ImagePullBackOff", "message": 'pulling\n"m:2"'}}),
+            'is in ImagePullBackOff: pulling "m:2"',
+        ),
+        ({"conditions": [NO_GPU]}, "is Unschedulable: No GPU"),
+        (container({"waiting": {"reason": "ContainerCreating"}}), "is still in ContainerCreating"),
+        (
+            container({"running": {}}) | {"phase": "Running"},
+            "is running, and has not passed its readiness probe",
+        ),
+    ],
+)
+def test_a_pod_that_is_not_ready_gives_its_own_reason(status, said):
+    assert summary_of([{"metadata": {"name": "a"}, "status": status}]).trouble == f"pod a {said}"
+
+
+def test_a_crash_loop_is_named_and_ends_its_run(tenant, controller):
+    candidate = deployed(tenant, "v2", 1)
+    tenant.patch(DEPLOYMENTS, "v2", {"status": {"readyReplicas": 0}}, "status")
+    run_pod(tenant, "v2-a", {"app": "v2"}, CRASHING)
+    versions = {"stable": tenant.backend("v1"), "candidate": candidate}
+    tenant.apply(LASTING, **versions)
+    tenant.until(reason="AwaitingCapacity", saying="v2-a is in CrashLoopBackOff")
+    tenant.apply(LASTING, progressDeadline="1s", **versions)
+    tenant.until(phase="Stopped", reason="ProgressDeadlineExceeded", saying="OOMKilled")
+    assert tenant.condition("Stalled") == "True"
+
+
+async def test_a_revisions_pods_count_until_they_are_gone(tenant, api):
+    labels = {REVISION_LABEL: "v1"}
+    pod = template("v1") | {"metadata": {"labels": labels}}
+    spec = {"replicas": 2, "selector": {"matchLabels": labels}, "template": pod}
+    tenant.create(DEPLOYMENTS, "v1", spec=spec)
+    report(tenant, "v1", 2)
+    running = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+    run_pod(tenant, "a", labels, running)
+    run_pod(tenant, "b", labels, running, finalizers=["test.example/slow"])
+    run_pod(tenant, "evicted", labels, {"phase": "Failed"})
+    workloads, revision = WorkloadWatch(api, lambda target: None), Workload(name="v1")
+
+    async def counted(desired, existing):
+        async with asyncio.timeout(30):
+            while True:
+                pods = await workloads.pods(tenant.namespace, revision)
+                assert (pods.desired, pods.existing >= existing) == (desired, True)
+                if pods.existing == existing:
+                    return
+                await asyncio.sleep(0.1)
+
+    try:
+        await counted(2, 2)
+        await workloads.scale(tenant.namespace, revision, 1)
+        await counted(1, 2)
+        tenant.send(PODS.delete(tenant.key("b")))
+        report(tenant, "v1", 1)
+        await asyncio.sleep(0.3)
+        await counted(1, 2)
+        tenant.patch(PODS, "b", {"metadata": {"finalizers": None}})
+        await counted(1, 1)
+    finally:
+        await workloads.close()
+
+
+def test_an_inference_service_is_ready_by_its_conditions_and_its_transformer_counts(
+    tenant, controller
+):
+    define(tenant, INFERENCE_SERVICES, status={})
+    spec = {"predictor": {"model": {"storageUri": "s3://a"}}, "transformer": {"image": "t:1"}}
+    eventually(lambda: tenant.create(INFERENCE_SERVICES, "v2", spec=spec))
+    tenant.patch(INFERENCE_SERVICES, "v2", {"spec": {"predictor": {"minReplicas": 2}}})
+    ready = {"observedGeneration": 1, "conditions": [{"type": "Ready", "status": "True"}]}
+    tenant.patch(INFERENCE_SERVICES, "v2", {"status": ready}, "status")
+    candidate = tenant.backend("v2", workload={"kind": "InferenceService", "name": "v2"})
+    tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=candidate)
+    eventually(lambda: tenant.status()["state"]["run"]["enteredAt"])
+
+    tenant.patch(INFERENCE_SERVICES, "v2", {"spec": {"transformer": {"image": "t:2"}}})
+    failure = {"reason": "ModelLoadFailed", "message": "no such bucket"}
+    failed = {"transitionStatus": "BlockedByFailedLoad", "lastFailureInfo": failure}
+    tenant.patch(INFERENCE_SERVICES, "v2", {"status": {"modelStatus": failed}}, "status")
+    tenant.until(run=2, reason="AwaitingCapacity", saying="ModelLoadFailed: no such bucket")
+    tenant.patch(INFERENCE_SERVICES, "v2", {"status": {"modelStatus": None}}, "status")
+    eventually(lambda: tenant.status()["state"]["run"]["enteredAt"])
+
+
+async def test_any_kind_with_a_scale_subresource_is_a_workload(tenant, api):
+    scale = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
+    define(tenant, POOLS, scale=scale)
     eventually(lambda: tenant.create(POOLS, "a", spec={"replicas": 2}, status={"readyReplicas": 1}))
     tenant.create(POOLS, "odd", spec={"template": "text"})
     workloads = WorkloadWatch(api, lambda target: None)

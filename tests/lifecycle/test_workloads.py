@@ -155,3 +155,12 @@ def test_a_run_with_a_route_opens_with_no_hold():
     assert managed.look().phase == "Progressing"
     managed.look()
     assert [entry.reason for entry in managed.history] == ["RunStarted", "StageStarted"]
+
+
+def test_a_version_that_was_rolled_back_stays_out_when_an_upgrade_hashes_it_anew(managed):
+    managed.edit(candidate=deployed("v2"))
+    managed.command(rollback={})
+    managed.set_pods("v2", template="with its transformer", former_template="a")
+    assert (managed.look().phase, managed.status.run) == ("RolledBack", 1)
+    managed.command(retry={"run": 1})
+    managed.run_until(phase="Promoted", serving="v2")

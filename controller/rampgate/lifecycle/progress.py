@@ -3,7 +3,7 @@
 from rampgate.decision.look import Look
 from rampgate.facts.blockers import AwaitingCapacity
 from rampgate.lifecycle.phases import Cause, StatusUpdate
-from rampgate.lifecycle.scaling import contenders, why_unready
+from rampgate.lifecycle.scaling import contenders, contenders_pods, why_unready
 from rampgate.lifecycle.sizing import sizing_of
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.messages import capacity as messages
@@ -59,7 +59,7 @@ def _waits_for_pods(update: StatusUpdate, run: Run, seen: Look) -> bool:
 
 
 def _with_progress(update: StatusUpdate, run: Run) -> CapacityWait:
-    workloads = list(filter(None, (update.snapshot.pods(v.backend) for v in contenders(run))))
+    workloads = contenders_pods(update.snapshot, run)
     now = CapacityWait(
         since=update.now,
         desired=sum(pods.desired for pods in workloads),

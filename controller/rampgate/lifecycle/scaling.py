@@ -37,8 +37,11 @@ def with_capacity(
         if state and not run.share and state.capacity_of(run.control) < 1:
             ready = 0.0  # Stable is still taking back the users of the last run.
     elif _awaits_load(snapshot, run):
-        waited = now - run.capacity_wait.since if run.capacity_wait else 0
-        has_enough = waited >= AUTOSCALER_SECONDS
+        wait = run.capacity_wait
+        unchanged = (
+            wait and sum(pods.ready for pods in contenders_pods(snapshot, run)) <= wait.ready
+        )
+        has_enough = wait and unchanged and now - wait.since >= AUTOSCALER_SECONDS
         ready = room = min(1.0, max(ready, run.share * (2 if has_enough else 1)))
     evidence = replace(evidence, capacity=ready, room=room, unrouted=unrouted(snapshot, run))
     return run.replace(sample_limit=limit), evidence
@@ -153,6 +156,10 @@ def contenders(run: Run) -> tuple[Version, ...]:
     undecided = any(stage.bandit for stage in run.plan.stages[run.stage :])
     arms = run.arms[1:] if undecided else ()
     return tuple(arm for arm in arms if arm.identity not in run.removed) or (run.candidate,)
+
+
+def contenders_pods(snapshot: Snapshot, run: Run) -> list[Pods]:
+    return list(filter(None, (snapshot.pods(version.backend) for version in contenders(run))))
 
 
 def _full(version: Version) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from rampgate.lifecycle.rejections import is_rejected
 from rampgate.spec.backend import Backend, Workload
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
@@ -102,10 +103,24 @@ def as_deployed(backend: Backend, snapshot: Snapshot) -> Version:
     if not backend.workload:
         return bare
     if pods and not pods.problem:
+        former = bare.replace(
+            identity=backend.identity(pods.former_template), template=pods.former_template
+        )
+        if pods.former_template and _has_had_its_run(snapshot.status.state, former):
+            return former
         return bare.replace(identity=backend.identity(pods.template), template=pods.template)
     versions = snapshot.status.state.versions if snapshot.status.state else ()
     known = next((v for v in versions if v.backend.identity() == bare.identity), bare)
     return bare.replace(identity=known.identity, template=known.template)
+
+
+def _has_had_its_run(state: State | None, version: Version) -> bool:
+    """Then a new way to hash its template must not make it a new candidate."""
+    if state is None:
+        return False
+    return version.identity in (state.rest.tried if state.rest else ()) or is_rejected(
+        state, version
+    )
 
 
 def same_backend(one: Version, other: Version) -> bool:
