@@ -34,6 +34,13 @@ def test_a_crash_loop_is_named_and_ends_the_run_at_the_progress_deadline():
     assert managed.command(retry={"run": 1}).run == 2
 
 
+def test_a_fix_that_is_pushed_late_has_the_whole_deadline():
+    managed = with_candidate({"desired": 1, "trouble": CRASH})
+    managed.set_pods("v2", template="b")
+    managed.look(seconds=1790)
+    assert managed.look(seconds=60).phase == "Holding"
+
+
 def test_a_revision_that_never_starts_is_scaled_away():
     sized = SizedRollout(progressDeadline="1m", maxSurge=1)
     sized.push("v2", trouble=CRASH)

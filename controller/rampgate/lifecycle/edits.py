@@ -130,7 +130,9 @@ def _follow_run(
         if update.is_rejected(arrived):
             _abandon(update, Reason.SUPERSEDED, messages.rejected_again(arrived))
         else:
-            update.set_run(run.replace(candidate=arrived, entrants=(arrived.identity,)))
+            update.set_run(
+                run.replace(candidate=arrived, entrants=(arrived.identity,), capacity_wait=None)
+            )
     elif gone:
         message = messages.candidate_gone(update.status.run, gone[0], replaced=bool(entrants))
         _abandon(update, Reason.SUPERSEDED if entrants else Reason.CANDIDATE_REMOVED, message)
