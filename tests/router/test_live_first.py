@@ -71,6 +71,7 @@ def test_a_shadow_that_waited_for_its_turn_is_neither_failed_nor_slow(router, li
     router.route(SHADOW, candidate={"timeout": "1s"}, threshold=1500)
     router.candidate.always(response({"model": "x" * 2_000_000}))
     limit(SHADOW_CPU=0, SHADOW_BURST=1e-6)
+    router.call(lambda: router.worker._sweep(time.monotonic(), False))  # The new burst applies.
     router.post()
     time.sleep(2)
     assert router.call(router.worker.stats).calls == 1

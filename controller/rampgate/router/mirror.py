@@ -99,11 +99,11 @@ def can_be_compared(
     allocation: Allocation,
     time: float,
 ) -> bool:
-    """It depends on nothing that differs between the arms."""
+    """It depends on nothing that differs between the arms. `time` is the worker's steady time."""
     if table.patches_differ and not facts.is_object:
         recorder.note_unpatched()
         return False
-    return time >= allocation.counted_from
+    return time + recorder.queue.clock.correction >= allocation.counted_from
 
 
 def _without_idempotency_key(request: Request) -> Request:

@@ -46,7 +46,9 @@ _TICKS_BETWEEN_CHECKS = 10
 _IDLE_WHILE_STOPPING = 1.0
 """How long a stopping router keeps an idle connection, whose client may be about to use it."""
 _WIND_DOWN = 3.0
-"""For each of the last mirrored calls, the last scores and the last batches."""
+"""For each of the last mirrored calls and the last batches."""
+_LAST_SCORES = 10.0
+"""The scorer has a low priority, and on a busy node may take seconds only to start."""
 _ORPHAN_DRAIN = 5.0
 _STATS_INTERVAL = 0.25
 
@@ -142,7 +144,7 @@ class Worker:
         await _until(lambda: not calls, _WIND_DOWN)
         for call in list(calls):
             call.abandon()
-        await _until(lambda: not self._scoring.jobs, _WIND_DOWN)
+        await _until(lambda: not self._scoring.jobs, _LAST_SCORES)
         await self._scoring.stop()
         for origin in self._pool.idle:
             origin.retired = True
