@@ -27,7 +27,7 @@ def test_health_follows_the_run(tenant, controller):
         ({}, {"run": 1}, "Progressing"),
         ({"pause": {}}, {"reason": "Paused"}, "Suspended"),
         ({"rollback": {}}, {"phase": "RolledBack"}, "Degraded"),
-        ({"retry": {"run": 1}}, {"run": 2}, "Progressing"),
+        ({"retry": {"run": 1}, "resume": {}}, {"run": 2}, "Progressing"),
         ({"promote": {"run": 2, "reason": "test"}}, {"phase": "Promoted"}, "Healthy"),
     ]:
         tenant.command(**command)

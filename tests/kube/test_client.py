@@ -37,12 +37,13 @@ def test_a_credential_plugin_is_run(cluster):
     assert KubeRollouts(cluster.write_kubeconfig({"exec": plugin})).whoami() == "admin"
 
 
-def test_a_rollback_takes_nothing_from_one_that_still_waits(tenant):
+def test_a_second_rollback_leaves_users_where_the_one_that_waits_has_sent_them(tenant):
     tenant.apply(LASTING, stable=STABLE)
     tenant.command(pause={}, rollback={"to": "v0"})
     cluster = KubeRollouts(tenant.cluster.kubeconfig, namespace=tenant.namespace)
     cluster.command(NAME, Commands(rollback=Rollback(reason="INC-42")))
-    assert tenant.status()["commands"] == {"pause": {}, "rollback": {"reason": "INC-42"}}
+    commands = tenant.status()["commands"]
+    assert (commands["pause"], commands["rollback"]) == ({}, {"reason": "INC-42", "to": "v0"})
 
 
 def test_each_failure_names_its_cause(tenant, tmp_path):

@@ -178,19 +178,18 @@ class Rollout(RuleBasedStateMachine):
         return decided(at_verdict, Evidence(self.managed.sums[run.id]), self.managed.now).metrics
 
     def _track_rejections(self, before, after, entries):
-        """By the name less its "b", which a rename adds. A twin of what serves is not rejected."""
         for entry in entries:
             if entry.reason == "Retry":
-                self.banned -= {after.candidate[:2]}
+                self.banned -= {after.candidate}
             elif entry.kind == "transition" and entry.phase == "RolledBack":
-                lost = re.match(r"Rolled back (?:from )?(v\d)", entry.message)
-                self.banned |= {lost[1]} - {before.serving[:2]} if lost else set()
+                lost = re.match(r"Rolled back (?:from )?(v\db?)", entry.message)
+                self.banned |= {lost[1]} - {before.serving} if lost else set()
                 self.banned |= {lost[1]} if lost and "from" in lost[0] else set()
-                self.banned -= {kept[:2] for kept in re.findall(r" to (v\d)", entry.message)}
+                self.banned -= set(re.findall(r" to (v\db?)", entry.message))
 
     @invariant()
     def nothing_rolled_back_serves(self):
-        assert not {name[:2] for name in self.managed.servers} & self.banned
+        assert not set(self.managed.servers) & self.banned
 
 
 TestRollout = Rollout.TestCase

@@ -123,7 +123,7 @@ def test_its_pods_are_kept_meanwhile_and_users_return_only_to_ready_ones():
 @pytest.mark.parametrize(
     "again", [deployed("v2") | {"name": "v2b"}, backend("v2"), backend("v2") | {"name": "v2b"}]
 )
-def test_a_rolled_back_version_is_known_under_any_name(place, again):
+def test_a_rolled_back_workload_is_known_under_any_name(place, again):
     managed = ManagedRollout(candidate=deployed("v2"))
     managed.set_pods("v2", desired=1, ready=1)
     managed.look()
@@ -148,12 +148,21 @@ def test_new_pods_or_a_header_under_a_new_name_make_a_new_version():
 
 
 def test_a_version_rejected_by_the_first_release_is_known_under_a_new_name():
-    managed = ManagedRollout(candidate=V2)
+    managed = ManagedRollout(candidate=deployed("v2"))
+    managed.set_pods("v2", desired=1, ready=1)
     identity = managed.look().state.run.candidate.identity
     state = managed.command(rollback={}).state
     managed.status = managed.status.replace(state=state.replace(rejected=(identity,)))
     managed.look()
-    assert managed.edit(candidate=V2 | {"name": "v2b"}).reason == "CandidateRejected"
+    assert managed.edit(candidate=deployed("v2") | {"name": "v2b"}).reason == "CandidateRejected"
+
+
+def test_with_no_workload_a_new_name_says_that_the_model_was_mended():
+    managed = ManagedRollout(candidate=V2)
+    managed.look()
+    managed.command(rollback={})
+    assert managed.edit(candidate=V2 | {"name": "v2b"}).run == 2
+    assert managed.edit(candidate=V2).reason == "CandidateRejected"
 
 
 def test_no_number_of_rollbacks_revives_an_earlier_one(monkeypatch):
@@ -172,4 +181,6 @@ def test_no_number_of_rollbacks_revives_an_earlier_one(monkeypatch):
     managed.edit(candidate=backend("v2"))
     assert managed.servers == {"v1", "v2"}
     managed.command(rollback={})
-    assert managed.edit(candidate=backend("v2") | {"name": "v2b"}).reason == "CandidateRejected"
+    managed.edit(candidate=backend("v3"))
+    managed.edit(candidate=backend("v2"))
+    assert managed.servers == {"v1"}

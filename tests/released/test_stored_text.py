@@ -56,7 +56,8 @@ def outside(tmp_path, monkeypatch):
         config = tmp_path / "config.json"
         config.write_text(json.dumps({"judges": {"default": {"url": judge.url, "model": "m"}}}))
         keyed = {"url": model.url, "headers": {"x-team": {"env": "TEAM"}}}
-        backends = {"stable": keyed | {"name": "v1"}, "candidate": keyed | {"name": "v2"}}
+        candidate = keyed | {"name": "v2", "body": {"model": "v2"}}
+        backends = {"stable": keyed | {"name": "v1"}, "candidate": candidate}
         yield judge, backends, f"--config={config}"
 
 

@@ -116,9 +116,10 @@ def test_labels_get_predictions_in_the_baseline_and_in_pairs(router):
     router.route(SHADOW, guardrails=[label], run={"limits": {}})
     name = router.post().headers["x-rampgate-request-id"]
     eventually(lambda: len(router.controller.all("predictions")) == 2)
+    stable, candidate = "sha256:f379cc", "sha256:dda18a"  # A class is kept as its digest.
     assert {(p.request, p.cohort): p.predicted for p in router.controller.all("predictions")} == {
-        (name, "baseline"): {CONTROL: "stable"},
-        (name, "stage-0"): {CONTROL: "stable", CANDIDATE: "candidate"},
+        (name, "baseline"): {CONTROL: stable},
+        (name, "stage-0"): {CONTROL: stable, CANDIDATE: candidate},
     }
 
 

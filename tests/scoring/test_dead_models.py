@@ -100,7 +100,7 @@ def test_matching_a_stable_that_has_only_given_blanks_proves_nothing(source, bla
 
 def test_drift_sees_an_empty_prediction():
     pair = whole([1]), whole([])
-    assert scored(DRIFT, [pair])[0].bins == [(0, 0, "1"), (0, 1, "[]")]
+    assert scored(DRIFT, [pair])[0].bins == [(0, 0, "1"), (0, 1, "sha256:4f53cd")]
     assert value({"drift": {"of": "numbers"}}, *pair, protocol="json") == "unreadable"
 
 

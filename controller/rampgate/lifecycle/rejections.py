@@ -1,4 +1,4 @@
-"""How a version that was rolled back is known again, under any name and after any number of others.
+"""How a version that was rolled back is known again, after any number of others.
 
 Rejecting a version stores its marks, and a version is rejected if it bears a stored one. The
 latest marks are kept as they are. Older ones go into a Bloom filter, which has a fixed size and
@@ -61,7 +61,10 @@ def with_retried(state: State, versions: Iterable[Version]) -> State:
 
 def _marks_left(version: Version) -> list[str]:
     """One that is rolled back before its workload exists is rejected with any template. Any other
-    is rejected with its own, and where the template cannot be seen."""
+    is rejected with its own, and where the template cannot be seen. With no workload, a new name
+    is how a team says that the model behind an address has been mended."""
+    if not version.backend.workload:
+        return []
     if not _has_template(version):
         return [_nameless(version, _ANY_TEMPLATE)]
     templates = filter(None, (version.template, _UNKNOWN_TEMPLATE))
