@@ -115,7 +115,7 @@ def routing_of(status: Status) -> Routing | None:
         for version in (target, state.serving):
             if version and state.capacity_of(version) == 1:
                 return Routing(state, version)
-    if state.leaving and not state.bake:
+    if state.leaving and not (state.bake and _is_previous(state, state.leaving.version)):
         return _leaving(state, state.leaving)
     if state.returning and state.returning.share and (target := state.returning_to):
         return _handover(state, target, state.key, 0, state.returning.share)
@@ -125,6 +125,10 @@ def routing_of(status: Status) -> Routing | None:
     if state.run and allocation and allocation.mode != "split" and _needs_no_pairs(state.run):
         allocation = None
     return Routing(state, state.serving, state.run, allocation)
+
+
+def _is_previous(state: State, version: Version) -> bool:
+    return any(each.identity == version.identity for each in state.earlier[:1])
 
 
 def _needs_no_pairs(run: Run) -> bool:
