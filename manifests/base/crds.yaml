@@ -1267,6 +1267,21 @@ spec:
               selector:
                 type: string
                 description: Selects those pods, for an autoscaler.
+              template:
+                type: object
+                required:
+                - name
+                properties:
+                  name:
+                    type: string
+                    description: The Deployment that `workloadRef` names.
+                  generation:
+                    type: integer
+                    description: Its generation, as the rest of this status speaks of it.
+                  revision:
+                    type: string
+                    description: The revision that it and its ConfigMaps make.
+                description: With `workloadRef`, the template that was last seen to have settled.
               observedGeneration:
                 type: integer
                 description: The generation of the rollout that this status speaks of, or -1 for none

@@ -25,6 +25,8 @@ class ObservedRollout:
     key: Key
     status: Status
     generation: int | None = None
+    template: str | None = None
+    """The name of the Deployment in its `workloadRef`."""
 
     @property
     def up_to_date(self) -> bool:
@@ -60,6 +62,10 @@ class RolloutClient(ABC):
         """Make a gateway's route follow a rollback, and say what it does now. None where routers
         carry the traffic, and obey by themselves."""
         return None
+
+    def speaks_of_template(self, rollout: ObservedRollout) -> bool:
+        """Whether its status is about its template and that one's ConfigMaps as they are now."""
+        return True
 
     def author(self) -> str | None:
         """The user's name, as a command or a grade can hold it."""
@@ -195,6 +201,14 @@ class _ClusterClient(RolloutClient):
     def admin(self) -> contextlib.AbstractContextManager["httpx.Client"]:
         return self._rollouts.admin()
 
+    def speaks_of_template(self, rollout: ObservedRollout) -> bool:
+        if rollout.template is None:
+            return True
+        from rampgate.cluster.revisions.template import read_template_status
+
+        api = self._rollouts.api
+        return rollout.status.template == read_template_status(api, rollout.key, rollout.template)
+
     def roll_back_route(self, name: str) -> str | None:
         resource = self._rollouts.get(name)
         if not resource["spec"].get("traffic"):
@@ -209,4 +223,5 @@ def _from_resource(resource: dict[str, Any]) -> ObservedRollout:
 
     metadata = resource["metadata"]
     key = Key(metadata["namespace"], metadata["name"])
-    return ObservedRollout(key, status_of(resource), metadata["generation"])
+    template = resource["spec"].get("workloadRef", {}).get("name")
+    return ObservedRollout(key, status_of(resource), metadata["generation"], template)

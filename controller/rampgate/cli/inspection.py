@@ -4,7 +4,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -62,7 +62,7 @@ def show_status(
     from rampgate.cli.status_views import status_view
 
     client = connect(location)
-    updates = _watch(client, name) if watch else [client.get(name)]
+    updates = _watch(client, name, _has_ended) if watch else [client.get(name)]
     if output == OutputFormat.JSON:
         for rollout in updates:
             print_json(rollout.status.public())
@@ -108,31 +108,40 @@ def wait(
     ] = None,
     output: Output = OutputFormat.TEXT,
 ) -> None:
-    """Wait for the verdict on the present spec. Exit 0 only on its promotion."""
+    """Wait for the verdict on the present spec. Exit 0 only on its promotion, or, with
+    workloadRef, once the revision of the present template serves everyone."""
     seconds = None if timeout is None else options.parse_seconds("--timeout", timeout)
+    client = connect(location)
+
+    def has_verdict(rollout: ObservedRollout) -> bool:
+        return _has_ended(rollout) and _is_current(client, rollout)
+
     last_shown = None
-    for rollout in _watch(connect(location), name, seconds):
+    for rollout in _watch(client, name, has_verdict, seconds):
         status = rollout.status
         position = (status.run, status.reason, status.stage and status.stage.index)
-        if output == OutputFormat.TEXT and rollout.up_to_date and position != last_shown:
+        if output == OutputFormat.TEXT and position != last_shown and _is_current(client, rollout):
             say(status.message)
             last_shown = position
     if output == OutputFormat.JSON:
         print_json(status.public())
-    if not _has_ended(rollout):
-        warn(f"No verdict after {timeout}.")
+    if not has_verdict(rollout):
+        warn(f"No verdict after {timeout}." if timeout else "The template has changed again.")
         raise typer.Exit(1)
-    raise typer.Exit(0 if _has_condition(rollout, "Promoted") else 1)
+    raise typer.Exit(0 if _has_succeeded(rollout) else 1)
 
 
 def _watch(
-    client: RolloutClient, name: str, seconds: float | None = None
+    client: RolloutClient,
+    name: str,
+    is_last: Callable[[ObservedRollout], bool],
+    seconds: float | None = None,
 ) -> Iterator[ObservedRollout]:
-    """Each new status, the last being the one that ends the run. It rides out a restart."""
+    """Each new status, up to the last. It rides out a restart."""
     start = time.monotonic()
     rollout = client.get(name)
     yield rollout
-    while not _has_ended(rollout) and (seconds is None or time.monotonic() - start < seconds):
+    while not is_last(rollout) and (seconds is None or time.monotonic() - start < seconds):
         time.sleep(POLL_SECONDS)
         try:
             latest = client.get(name)
@@ -148,6 +157,22 @@ def _has_ended(rollout: ObservedRollout) -> bool:
     returned = status.bake is not None and status.bake.returned
     under_way = returned or status.phase in (None, "Progressing", "Holding")
     return rollout.up_to_date and not (under_way or _has_condition(rollout, "Reconciling"))
+
+
+def _is_current(client: RolloutClient, rollout: ObservedRollout) -> bool:
+    try:
+        return rollout.up_to_date and client.speaks_of_template(rollout)
+    except Unreachable:
+        return False
+
+
+def _has_succeeded(rollout: ObservedRollout) -> bool:
+    """The first revision serves with no run, and so does one that a revert returns to."""
+    status = rollout.status
+    if rollout.template:
+        serves = status.template is not None and status.template.revision == status.serving
+        return serves and _has_condition(rollout, "Ready")
+    return _has_condition(rollout, "Promoted")
 
 
 def _has_condition(rollout: ObservedRollout, condition: str) -> bool:

@@ -14,10 +14,10 @@ from rampgate.kube.calls import ROLLOUT_LABEL, SERVICES, Object, dig, key_of, la
 from rampgate.kube.informer import Informer
 from rampgate.routing import routing_of
 from rampgate.spec.backend import Backend
-from rampgate.spec.base import GROUP
+from rampgate.spec.base import GROUP, REVISION_LABEL
 from rampgate.spec.compatibility import router_work
 from rampgate.spec.resources import Key
-from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.rollout import DeclaredRollout
 from rampgate.spec.state import State
 from rampgate.spec.status import Status
 
@@ -49,6 +49,9 @@ class ServiceIndex:
         """The Services whose clients the rollout's routers serve."""
         return self._find(ROLLOUT_LABEL, rollout)
 
+    def in_namespace(self, namespace: str) -> list[Object]:
+        return self._find("namespace", Key(namespace, ""))
+
     def is_ejected(self, rollout: Key) -> bool:
         return bool(self._find(EJECTED_LABEL, rollout)) and not self.of_routers(rollout)
 
@@ -72,6 +75,8 @@ class ServiceIndex:
         service = self.get(key)
         if alias := dig(service, "spec", "externalName"):
             yield _service_at(alias, key.namespace, self.get)
+        if label(service, REVISION_LABEL):
+            return
         owner = label(service, ROLLOUT_LABEL) or dig(service, "spec", "selector", ROLLOUT_LABEL)
         if owner:
             yield Key(key.namespace, owner)
@@ -95,9 +100,11 @@ def _trim(service: Object) -> Object:
 def _index(key: Key, service: Object | None) -> Iterator[tuple[str, Key]]:
     if address := dig(service, "spec", "clusterIP"):
         yield "address", Key("", address)
+    yield "namespace", Key(key.namespace, "")
     for name in (ROLLOUT_LABEL, EJECTED_LABEL):
         if owner := label(service, name):
-            yield name, Key(key.namespace, owner)
+            index = REVISION_LABEL if label(service, REVISION_LABEL) else name
+            yield index, Key(key.namespace, owner)
 
 
 def ports_of(service: Object) -> list[int]:
@@ -114,7 +121,7 @@ def is_managed(service: Object) -> bool:
     return label(service, MANAGED_LABEL) == "rampgate"
 
 
-def backends_of(spec: RolloutSpec | None, state: State | None) -> list[Backend]:
+def backends_of(spec: DeclaredRollout | None, state: State | None) -> list[Backend]:
     """Those that the spec declares, and those that the status remembers."""
     declared = spec.backend_paths().values() if spec else ()
     remembered = state.versions if state else ()

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from rampgate.cluster.revisions.manager import RevisionManager
 from rampgate.cluster.routers.manager import RouterManager
 from rampgate.cluster.routers.manifests import RouterPodSettings
 from rampgate.cluster.routes.manager import RouteManager
@@ -39,7 +40,8 @@ from rampgate.kube.rollouts import (
 )
 from rampgate.lifecycle.conditions import conditions_of_obstacle
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause
-from rampgate.lifecycle.snapshot import Snapshot
+from rampgate.lifecycle.revisions import as_watched
+from rampgate.lifecycle.snapshot import Revisions, Snapshot
 from rampgate.messages.lifecycle import status_refused
 from rampgate.spec.backend import Backend, Workload
 from rampgate.spec.base import GROUP, Model
@@ -48,7 +50,7 @@ from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key, policy_title
-from rampgate.spec.rollout import RolloutSpec
+from rampgate.spec.rollout import DeclaredRollout, RolloutSpec
 from rampgate.spec.state import HistoryEntry
 from rampgate.spec.status import Commands, Status
 
@@ -66,7 +68,7 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 @dataclass(slots=True)
 class CachedRollout:
     item: Object
-    spec: RolloutSpec | str
+    spec: DeclaredRollout | str
     """Or why it is not valid."""
     status: Status
     damaged: tuple[str, ...] = ()
@@ -113,6 +115,7 @@ class ClusterSource:
         self._events = EventRecorder(api)
         self._failed_writes = Counter[Key]()
         self._routers = RouterManager(api, self._services, pods, self._wake) if pods else None
+        self._revisions = RevisionManager(api, self._services, lambda: self.leading, self._wake)
         self._routes = RouteManager(api, self._services, self._routers, self._wake)
 
     @property
@@ -141,7 +144,9 @@ class ClusterSource:
             stops = [each.stop() for each in (*informers, self._routes.endpoints.informer)]
             if self._routers:
                 stops.append(self._routers.close())
-            await asyncio.gather(cancel(*tasks), self._workloads.close(), *stops)
+            await asyncio.gather(
+                cancel(*tasks), self._workloads.close(), self._revisions.close(), *stops
+            )
 
     def keys(self) -> list[Key]:
         return list(self._resources.rollouts)
@@ -154,17 +159,21 @@ class ClusterSource:
         rollout = self._resources.rollouts.get(key)
         if rollout is None or not self._is_readable(rollout):
             return None
-        named = {backend.workload for backend in rollout.backends if backend.workload}
+        spec, revisions = await self._resolved(key, rollout)
+        backends = backends_of(None if isinstance(spec, str) else spec, rollout.status.state)
+        backends += [each.backend for each in revisions.existing.values()] if revisions else []
+        named = {backend.workload for backend in backends if backend.workload}
         self._workloads_of[key] = {(each.kind, Key(key.namespace, each.name)) for each in named}
         workloads = {each: await self._workloads.pods(key.namespace, each) for each in named}
-        called = self._called_services(key, rollout)
-        if called or (isinstance(rollout.spec, RolloutSpec) and rollout.spec.traffic):
+        called = self._called_services(key, backends)
+        if called or (isinstance(spec, RolloutSpec) and spec.traffic):
             await self._routes.endpoints.start()
         ports = {
             address: self._routes.endpoints.service_port(*to) for address, to in called.items()
         }
-        spec = self._admitted(key, rollout.spec)
+        spec = self._admitted(key, spec)
         policy = self._resources.policy(rollout.policy_key)
+        problems = [spec, policy, revisions and revisions.problem]
         return Snapshot(
             key,
             rollout.status,
@@ -172,11 +181,12 @@ class ClusterSource:
             rollout.version,
             None if isinstance(spec, str) else spec,
             None if isinstance(policy, str) else policy,
-            "\n".join(part for part in (spec, policy) if isinstance(part, str)) or None,
+            "\n".join(dict.fromkeys(each for each in problems if isinstance(each, str))) or None,
             workloads,
             None if isinstance(spec, str) else self._routes.unready(key, spec, rollout.status),
             self._routes.carried(key),
             {address: port for address, port in ports.items() if port},
+            revisions=revisions and as_watched(revisions, workloads),
         )
 
     async def write(self, snapshot: Snapshot, status: Status) -> None:
@@ -208,6 +218,8 @@ class ClusterSource:
             self._events.add(rollout.item, entry.id, entry.reason, entry.message, warning)
 
     async def scale(self, key: Key, workload: Workload, replicas: int) -> None:
+        if (rollout := self._resources.rollouts.get(key)) and rollout.deleting:
+            return  # Routers have left the run, and the serving version needs all of its pods.
         with self._as_leader():
             await self._workloads.scale(key.namespace, workload, replicas)
 
@@ -217,8 +229,9 @@ class ClusterSource:
             return
         if rollout.damaged:
             await self.write(snapshot, status)
+        self._revisions.sync(snapshot, status)
         in_the_path = snapshot.rollout and (self._routers or snapshot.rollout.traffic)
-        if in_the_path and FINALIZER not in rollout.finalizers:
+        if (in_the_path or snapshot.revisions) and FINALIZER not in rollout.finalizers:
             with self._as_leader():
                 await self._set_finalizers(snapshot.key, rollout, [*rollout.finalizers, FINALIZER])
         await self._routes.sync(snapshot.key, snapshot.rollout, status)
@@ -257,10 +270,22 @@ class ClusterSource:
         self._events.add(rollout.item, rollout.version, reason, message, warning=True)
         return False
 
-    def _called_services(self, key: Key, rollout: CachedRollout) -> dict[str, tuple[Object, int]]:
+    async def _resolved(
+        self, key: Key, rollout: CachedRollout
+    ) -> tuple[RolloutSpec | str, Revisions | None]:
+        """The spec with its backends, or why it has none."""
+        spec, status = rollout.spec, rollout.status
+        if isinstance(spec, str):
+            return spec, None
+        if spec.stable:
+            return spec.with_backends(spec.stable, spec.candidate), None
+        found = await self._revisions.read(key, spec, status, make=not rollout.deleting)
+        return self._revisions.resolved(spec, found, status) or found.problem or "", found
+
+    def _called_services(self, key: Key, backends: list[Backend]) -> dict[str, tuple[Object, int]]:
         """With their ports, by address. Another namespace's pods are not this tenant's to see."""
         called = {}
-        for backend in rollout.backends:
+        for backend in backends:
             name = destination(backend, key.namespace, self._services.get)
             if name and name.namespace == key.namespace and (service := self._services.get(name)):
                 called[backend.address(key.namespace)] = service, port_of(backend)
@@ -295,6 +320,7 @@ class ClusterSource:
             if left := await self._routes.release(key, rollout.status):
                 log.warning("%s", left, extra={"rollout": str(key)})
                 self._events.add(rollout.item, "deleted", Reason.LEFT_RUNNING, left, warning=True)
+            await self._revisions.release(key, rollout.status)
             rollout = self._resources.rollouts.get(key, rollout)
             others = [name for name in rollout.finalizers if name != FINALIZER]
             await self._set_finalizers(key, rollout, others)
@@ -317,6 +343,7 @@ class ClusterSource:
     def _deleted(self, key: Key) -> None:
         self._workloads_of.pop(key, None)
         self._failed_writes.pop(key, None)
+        self._revisions.forget(key)
         self._on_delete(key)
 
     def _workload_changed(self, workload: WorkloadKey) -> None:
@@ -389,7 +416,7 @@ class ResourceCache:
             known.item = item
             return
         same_spec = known and known.item.get("spec") == item.get("spec")
-        spec = known.spec if known and same_spec else _parsed(RolloutSpec, item)
+        spec = known.spec if known and same_spec else _parsed(DeclaredRollout, item)
         status, damaged = read_status(item)
         if known and "state" in damaged:
             status = status.replace(state=known.status.state)

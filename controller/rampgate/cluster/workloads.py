@@ -163,7 +163,7 @@ def template_of(item: Object) -> str:
     spec = dig(item, "spec", default={})
     if template := spec.get("template"):
         annotations = dig(template, "metadata", "annotations", default={})
-        kept = {name: text for name, text in annotations.items() if not _marks_restart(name)}
+        kept = {name: text for name, text in annotations.items() if not marks_restart(name)}
         return digest([template.get("spec"), dig(template, "metadata", "labels"), kept])
     if spec.get("transformer") or spec.get("explainer"):
         return digest([_less_scaling(spec.get(name) or {}) for name in _KSERVE_COMPONENTS])
@@ -181,7 +181,7 @@ def _less_scaling(fields: Object) -> Object:
     return {name: value for name, value in fields.items() if name not in _SCALING_FIELDS}
 
 
-def _marks_restart(annotation: str) -> bool:
+def marks_restart(annotation: str) -> bool:
     return annotation.lower().endswith(("restartedat", "restarted-at", "/last-reloaded-from"))
 
 

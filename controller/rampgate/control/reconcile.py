@@ -17,6 +17,7 @@ from rampgate.control.history import HistoryWriter
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.admission import refusals
 from rampgate.lifecycle.phases import StatusUpdate
+from rampgate.lifecycle.revisions import against_status
 from rampgate.lifecycle.scaling import replicas_to_set
 from rampgate.lifecycle.sizing import is_resizing
 from rampgate.lifecycle.snapshot import Snapshot
@@ -127,6 +128,8 @@ class Reconciler:
         found = await self.source.read(key)
         if found is None:
             return None
+        if found.awaits_first_template:
+            return 1.0
         self.history.found(found)
         cache = self._caches.setdefault(key, _LookCache())
         snapshot = self._with_refusals(found, cache)
@@ -149,6 +152,7 @@ class Reconciler:
         for extension in self.extensions:
             extension.observe(snapshot, status)
         if current.state:
+            snapshot = against_status(snapshot, current.state)
             await self.source.sync_traffic(snapshot, current)
             await self._scale(snapshot, current)
         interval = _next_look(status, held_back=current is not status and current != status)
@@ -266,8 +270,9 @@ def _urgent_part(status: Status) -> object:
     """What must be written at once when it changes."""
     conditions = [(c.type, c.status, c.reason) for c in status.conditions]
     stage = status.stage and (status.stage.index, status.stage.percent)
-    words = status.phase, status.reason, status.observed_generation, len(status.warnings)
-    return words, conditions, stage, status.selector, status.commands, status.state
+    words = status.phase, status.reason, len(status.warnings)
+    observed = status.observed_generation, status.template
+    return words, observed, conditions, stage, status.selector, status.commands, status.state
 
 
 def _next_look(status: Status, held_back: bool) -> float:

@@ -60,7 +60,7 @@ def look(run: Run, evidence: Evidence, now: float) -> Look:
     if rollback := review.rollback():
         return Look(run, rollback, context, review)
 
-    doubts = review.doubts() + _commands(run)
+    doubts = review.doubts() + _commands(run) + _bypassed(evidence)
     time_is_up = run.entered_at is None or context.stage_age >= run.current.step.duration
     if stage_kind(run.current).follows_promotion:
         # No verdict is left to protect, so no doubt keeps the run going past its time.
@@ -128,6 +128,12 @@ def _commands(run: Run) -> list[Blocker]:
     if run.suspended_at is not None:
         blockers.append(Suspended())
     return blockers
+
+
+def _bypassed(evidence: Evidence) -> list[Blocker]:
+    """It holds the run before more pods are asked for, since they would meet clients at once."""
+    delay = evidence.unrouted
+    return [AwaitingRouting(delay)] if delay and delay.bars_pods else []
 
 
 def _next_index(run: Run) -> int:

@@ -140,6 +140,8 @@ class RoutingDelay:
 
     cause: str | None = None
     """None for the moment that every run waits while its route is prepared, which is no hold."""
+    bars_pods: bool = False
+    """Clients would reach the candidate's pods by another way, so no more of them may start."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,9 +79,13 @@ def drop_void(update: StatusUpdate) -> None:
             update.drop_checkpoints(checkpoint)
 
 
+def checkpoint_of(state: State, spec: str) -> Checkpoint | None:
+    return next((each for each in state.checkpoints if spec in each.specs), None)
+
+
 def _undo(update: StatusUpdate, spec: str) -> None:
     """Go back to the checkpoint of this spec, if there is one, once its versions can serve."""
-    checkpoint = next((each for each in update.state.checkpoints if spec in each.specs), None)
+    checkpoint = checkpoint_of(update.state, spec)
     if checkpoint is None:
         return
     if name := _lacking_pods(update, checkpoint):

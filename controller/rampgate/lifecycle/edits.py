@@ -1,7 +1,8 @@
 """What an edit of the spec, or of a workload, does to the status."""
 
-from rampgate.lifecycle import checkpoints
+from rampgate.lifecycle import checkpoints, revisions
 from rampgate.lifecycle.phases import Cause, Obstacle, StatusUpdate
+from rampgate.lifecycle.reverts import follow_revert
 from rampgate.lifecycle.scaling import contenders
 from rampgate.lifecycle.snapshot import (
     Snapshot,
@@ -13,6 +14,7 @@ from rampgate.lifecycle.snapshot import (
 )
 from rampgate.lifecycle.suspension import is_suspended, keeps_from_starting
 from rampgate.messages import lifecycle as messages
+from rampgate.messages.revisions import template_returned
 from rampgate.spec.base import digest
 from rampgate.spec.compatibility import plan_for
 from rampgate.spec.reasons import Reason
@@ -20,15 +22,30 @@ from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import LastEnding, Run, Version
 
 
-def follow_spec(update: StatusUpdate, rollout: RolloutSpec) -> None:
-    stable = version_of(rollout.stable, rollout, update.snapshot)
-    entrants = entrants_of(rollout, update.snapshot)
-    # Release 0.1.0 rejected a version by its identity alone.
-    update.reject(*(v for v in (stable, *entrants) if v.identity in update.state.rejected))
-    spec = digest([rollout.by_weights, [version.identity for version in (stable, *entrants)]])
-    with checkpoints.undoable(update, spec):
-        _follow_versions(update, rollout, stable, entrants)
+def follow_spec(update: StatusUpdate) -> None:
+    """While a template is unknown or still changing, the versions stay as they are."""
+    revisions.note_template(update)
+    if not (rollout := revisions.follow_serving(update)):
+        return
+    found = update.snapshot.revisions
+    if found is None or found.wanted:
+        stable, entrants = _declared_versions(update, rollout)
+        # Release 0.1.0 rejected a version by its identity alone.
+        update.reject(*(v for v in (stable, *entrants) if v.identity in update.state.rejected))
+        # Which revision is stable changes with no edit.
+        named = [stable, *entrants][-1:] if found else [stable, *entrants]
+        spec = digest([rollout.by_weights, [version.identity for version in named]])
+        if not checkpoints.checkpoint_of(update.state, spec):
+            follow_revert(update, stable, entrants)
+        with checkpoints.undoable(update, spec):
+            rollout = revisions.follow_serving(update) or rollout
+            _follow_versions(update, rollout, *_declared_versions(update, rollout))
     _follow_policy(update, rollout)
+
+
+def _declared_versions(update: StatusUpdate, rollout: RolloutSpec) -> tuple[Version, list[Version]]:
+    snapshot = update.snapshot
+    return version_of(rollout.stable, rollout, snapshot), entrants_of(rollout, snapshot)
 
 
 def _follow_versions(
@@ -133,6 +150,9 @@ def _follow_run(
             update.set_run(
                 run.replace(candidate=arrived, entrants=(arrived.identity,), capacity_wait=None)
             )
+    elif gone and update.snapshot.revisions and not entrants:
+        message = template_returned(update.status.run, update.state.serving)
+        _abandon(update, Reason.CANDIDATE_REMOVED, message)
     elif gone:
         message = messages.candidate_gone(update.status.run, gone[0], replaced=bool(entrants))
         _abandon(update, Reason.SUPERSEDED if entrants else Reason.CANDIDATE_REMOVED, message)

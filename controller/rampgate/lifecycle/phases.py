@@ -150,7 +150,9 @@ class StatusUpdate:
 
     def promote(self, run: Run, cause: Cause, run_goes_on: bool) -> None:
         self.set_run(run)
-        self.serve(run.candidate.replace(promoted_in=self.status.run))
+        self.serve(
+            run.candidate.replace(promoted_in=self.status.run, promoted_over=self.state.declared)
+        )
         self.drop_checkpoints(*self.state.checkpoints)
         if run_goes_on:
             self._enter("Promoted", cause)

@@ -6,6 +6,7 @@ from rampgate.evidence.look_context import Evidence, RoutingDelay
 from rampgate.lifecycle import sizing
 from rampgate.lifecycle.handover import follow_handover, note_partial
 from rampgate.lifecycle.phases import Cause, StatusUpdate
+from rampgate.lifecycle.revisions import exposure
 from rampgate.lifecycle.shared_pods import follow_rejected_pods, why_one_version
 from rampgate.lifecycle.snapshot import Pods, Snapshot
 from rampgate.messages import lifecycle as messages
@@ -67,6 +68,8 @@ def why_unready(snapshot: Snapshot, version: Version) -> str | None:
 
 def unrouted(snapshot: Snapshot, run: Run) -> RoutingDelay | None:
     """Routers matter until the first stage, whereas a route can fail at any."""
+    if exposed := exposure(snapshot, run):
+        return exposed
     if cause := _why_incomparable(snapshot, run):
         return RoutingDelay(cause)
     has_route = snapshot.rollout and snapshot.rollout.traffic

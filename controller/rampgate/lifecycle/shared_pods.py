@@ -69,7 +69,7 @@ def _still_selected(
     if not (theirs and names) or theirs.service == ours.service:
         return None
     # Where it is the rejected version's Service that selects too much, these are the good pods.
-    wider = theirs.selector != ours.selector and _matches(theirs.selector, ours.selector)
+    wider = theirs.selector != ours.selector and selects(theirs.selector, ours.selector)
     if wider or theirs.endpoints > ours.endpoints:
         return None
     return messages.pods_named(names, rejected)
@@ -82,10 +82,10 @@ def _selects(snapshot: Snapshot, version: Version, other: Version) -> bool:
         return False
     pods = snapshot.pods(other.backend)
     labels = {**(theirs.selector if theirs else {}), **(pods.labels if pods else {})}
-    return _matches(ours.selector, labels)
+    return selects(ours.selector, labels)
 
 
-def _matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
+def selects(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     """A Service with no selector selects nothing."""
     return bool(selector) and selector.items() <= labels.items()
 

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from rampgate.lifecycle.revisions import exposure
 from rampgate.lifecycle.snapshot import Pods, Snapshot
 from rampgate.routing import routing_of, shares_by_version
 from rampgate.spec.backend import Workload
@@ -86,7 +87,7 @@ def _wishes(
         yield state.returning_to.backend.workload, full
     if rollout and rollout.stable.identity() != state.declared:
         yield rollout.stable.workload, full
-    if run:
+    if run and (run.entered_at is not None or not exposure(snapshot, run)):
         # One pod at the least, for testers, and to show early whether it starts.
         asked = max(pods_for(run.wanted, full), min(full, 1))
         yield run.candidate.backend.workload, asked

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from rampgate.lifecycle.rejections import is_rejected
+from rampgate.lifecycle.revision_names import is_revision_name
 from rampgate.spec.backend import Backend, Workload
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.state import State, Version
-from rampgate.spec.status import Status
+from rampgate.spec.status import Status, TemplateStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,45 @@ class ServicePort:
     """Each pod's name and port, whether it is ready or not."""
 
 
+class Standing(StrEnum):
+    """What a revision's own Deployment says of it, in case the status is lost."""
+
+    ROLLED_BACK = "rolled-back"
+    SERVING = "serving"
+    RETIRED = "retired"
+
+
+@dataclass(frozen=True, slots=True)
+class Revision:
+    backend: Backend
+    replicas: int = 0
+    standing: Standing | None = None
+    since: float = 0.0
+    """When it got that standing."""
+    exposed_by: tuple[str, ...] = ()
+    """The Services that would send clients straight to its pods."""
+
+
+@dataclass(frozen=True, slots=True)
+class Revisions:
+    """What a rollout's `workloadRef` leads to now."""
+
+    rollout: Key
+    declared_replicas: int | None = None
+    existing: dict[str, Revision] = field(default_factory=dict)
+    """By name, oldest first."""
+    template: TemplateStatus | None = None
+    template_replicas: int = 0
+    wanted: Backend | None = None
+    """The template's revision. Without it there is a `problem`, or a reason for `waiting`."""
+    problem: str | None = None
+    waiting: str | None = None
+    """Why the template does not count yet, as a clause."""
+
+    def owns(self, backend: Backend) -> bool:
+        return is_revision_name(self.rollout, backend.name)
+
+
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     key: Key
@@ -78,6 +119,13 @@ class Snapshot:
     """What the source has found wrong with itself, as sentences."""
     settling: bool = False
     """A later edit has been seen, and does not count yet."""
+    revisions: Revisions | None = None
+    """With `workloadRef`. `rollout` then has two of them as its backends."""
+
+    @property
+    def awaits_first_template(self) -> bool:
+        """Nothing can be decided yet. A restore may also have more revisions to bring back."""
+        return bool(self.revisions and self.revisions.waiting and not self.status.state)
 
     def service_port(self, backend: Backend) -> ServicePort | None:
         return self.service_ports.get(backend.address(self.key.namespace))

@@ -6,7 +6,7 @@ The pass is in steps because only the middle one needs the database, and a rollb
 from rampgate.decision import bake
 from rampgate.decision.look import look
 from rampgate.evidence.look_context import Evidence
-from rampgate.lifecycle import checkpoints, commands
+from rampgate.lifecycle import checkpoints, commands, revisions
 from rampgate.lifecycle.conditions import conditions, conditions_of_obstacle
 from rampgate.lifecycle.edits import follow_spec
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, Obstacle, StatusUpdate
@@ -33,6 +33,8 @@ def prepare(snapshot: Snapshot, now: float, entropy: str) -> StatusUpdate:
     status = snapshot.status.replace(commands=None, phase=snapshot.status.phase or "Idle")
     state = status.state or _first_state(snapshot, entropy)
     update = StatusUpdate(snapshot, status, state, now, entropy)
+    if status.state is None:
+        revisions.recover(update)
     if snapshot.problem:
         update.obstacle = Obstacle(Cause(Reason.INVALID_SPEC, snapshot.problem), snapshot.problem)
     checkpoints.drop_void(update)
@@ -45,8 +47,7 @@ def prepare(snapshot: Snapshot, now: float, entropy: str) -> StatusUpdate:
     rollbacks = [command for _, command in waiting if isinstance(command, Rollback)]
     late = [r for r in rollbacks if r.run is None and not commands.has_effect(snapshot.status, r)]
     outranks = [commands.roll_back(update, each) for each in rollbacks if each not in late]
-    if snapshot.rollout:
-        follow_spec(update, snapshot.rollout)
+    follow_spec(update)
     follow_suspension(update)
     _show_new_run(update)
     outranks += [commands.roll_back(update, each) for each in late]
@@ -152,6 +153,7 @@ def hold(update: StatusUpdate, reason: Reason, message: str) -> None:
 def finish(update: StatusUpdate) -> Status:
     make_room(update)
     follow_workloads(update)
+    revisions.follow_serving(update)
     state = update.state
     if not (state.run or state.returning):
         _show_why_idle(update)

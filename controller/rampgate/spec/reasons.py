@@ -147,6 +147,8 @@ class Reason(StrEnum):
         "Mend the candidate, or the case.")
     MANUAL_ROLLBACK = ("ManualRollback", ALERT, "A person rolled the candidate back.",
         "Take it out of the spec, or run `rampgate retry`.")
+    REVERTED = ("Reverted", ALERT, "The spec, or the template, returned to an earlier version.",
+        "Nothing. To release the later version again, apply it and run `rampgate retry`.")
     BAKE_BREACHED = ("BakeBreached", ALERT, "A guardrail broke just after the promotion.",
         "Nothing, if the previous version takes over. If it cannot, mend either version.")
     SHARED_OUTAGE = ("SharedOutage", ALERT, "The promoted version and the previous one both fail.",
@@ -174,6 +176,8 @@ class Reason(StrEnum):
     NOT_READY = "NotReady", FAULT, "The rollout cannot take traffic yet.", "See the message."
     STABLE_NOT_READY = ("StableNotReady", FAULT, "A new `spec.stable` cannot serve yet.",
         "Look at its workload.")
+    AWAITING_TEMPLATE = ("AwaitingTemplate", TIME, "A change of the template does not count yet.",
+        "Nothing, unless the message says that it is paused or cannot be read.")
     INVALID_SPEC = ("InvalidSpec", ALERT, "The rollout or its policy cannot be carried out.",
         "Mend the field that the message names.")
     CANDIDATE_REJECTED = ("CandidateRejected", ALERT, "The candidate was rolled back before.",

@@ -73,6 +73,8 @@ class Version(SpecRecord):
     """The hash of the pod template that is part of its identity."""
     promoted_in: int | None = None
     """The number of the run whose candidate it was, once it serves."""
+    promoted_over: str | None = None
+    """What `State.declared` was at that promotion, by which its spec is known again."""
     trusted: bool = False
     """Whether it may see clients' credentials."""
     skips_embeddings: bool | None = None

@@ -134,6 +134,15 @@ class BakeStatus(Record):
     """BakeBreached or SharedOutage, until the bake has had time to look again."""
 
 
+class TemplateStatus(Record):
+    name: str
+    """The Deployment that `workloadRef` names."""
+    generation: int | None = None
+    """Its generation, as the rest of this status speaks of it."""
+    revision: str | None = None
+    """The revision that it and its ConfigMaps make."""
+
+
 class Agreement(Record):
     """How a judge's verdicts compare with people's labels."""
 
@@ -231,6 +240,8 @@ class Status(Record):
     """With `workloadRef`, the pods of the revisions that answer users."""
     selector: str | None = None
     """Selects those pods, for an autoscaler."""
+    template: TemplateStatus | None = None
+    """With `workloadRef`, the template that was last seen to have settled."""
     observed_generation: int = -1
     """The generation of the rollout that this status speaks of, or -1 for none yet."""
     conditions: tuple[Condition, ...] = ()

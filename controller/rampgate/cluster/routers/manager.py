@@ -20,6 +20,7 @@ from rampgate.kube.apply import Desired, apply_desired
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import DEPLOYMENTS, ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label
 from rampgate.kube.informer import Informer, cancel
+from rampgate.spec.base import REVISION_LABEL
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec, RouterSpec
 from rampgate.spec.status import Status
@@ -73,8 +74,9 @@ class RouterManager:
         self._services = index
         self._settings = settings
         self._wake = wake
+        routers_only = f"{ROLLOUT_LABEL},!{REVISION_LABEL}"
         self.deployments = Informer(
-            api, DEPLOYMENTS, self._deployment_changed, labels=ROLLOUT_LABEL, trim=_trim
+            api, DEPLOYMENTS, self._deployment_changed, labels=routers_only, trim=_trim
         )
         self._syncs: dict[Key, _SyncState] = {}
         self._sync_slots = asyncio.Semaphore(_SYNCS_AT_ONCE)
