@@ -1,6 +1,7 @@
 """What was decided is kept, through a failover, a lost answer and a full disk."""
 
 import contextlib
+import json
 import resource
 import time
 
@@ -10,6 +11,7 @@ from rampgate.control.file_source import FileSource
 from rampgate.control.history import HistoryWriter
 from rampgate.control.reconcile import Reconciler
 from rampgate.errors import Unreachable
+from rampgate.lifecycle.phases import JOURNAL_BYTES, JOURNAL_LENGTH
 from rampgate.routing import routing_of
 from rampgate.spec.status import Command, Commands, Rollback
 from tests.support.standalone import resources
@@ -72,6 +74,40 @@ async def test_a_replica_that_leads_again_keeps_what_the_one_between_did_not(sou
     status = await first.look()
     assert "Pause" in [entry.reason for entry in status.state.journal]
     assert store.history.read(source.key) == list(status.state.journal)
+
+
+async def test_lines_that_the_database_lacks_outlive_the_leaders_that_wrote_them(source, store):
+    await Replica(source, store).look()
+    for _ in range(2):
+        cut_off = Replica(source, store)
+        cut_off.history.record = lambda *_: None
+        for _ in range(JOURNAL_LENGTH):
+            await cut_off.look(pause=Command(), resume=Command())
+    last = Replica(source, store)
+    await last.look()
+    state = (await last.look(pause=Command())).state
+    assert len(store.history.read(source.key)) == state.serial > 4 * JOURNAL_LENGTH
+    assert len(state.journal) == JOURNAL_LENGTH
+
+
+async def test_the_lines_that_wait_for_the_database_are_bounded(source, store):
+    cut_off = Replica(source, store)
+    cut_off.history.record = lambda *_: None
+    await cut_off.look()
+    for _ in range(40):
+        long = Command(reason="why " * 250)
+        status = await cut_off.look(pause=long, resume=long)
+    size = sum(len(json.dumps(entry.dump())) for entry in status.state.journal)
+    assert 0.9 * JOURNAL_BYTES < size <= JOURNAL_BYTES
+
+
+async def test_a_leader_that_has_written_nothing_mends_a_restored_status(source, store):
+    backup = await Replica(source, store).look()
+    await Replica(source, store).look(rollback=Rollback())
+    successor = Replica(source, store)
+    await successor.look()
+    await source.write(await source.read(source.key), backup)
+    assert (await successor.look()).phase == "RolledBack"
 
 
 async def test_a_deposed_leader_does_not_set_the_stored_status_back(source, store):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import cast
 
 from rampgate.lifecycle.checkpoints import UNDO_SECONDS, names_any_of
@@ -38,6 +39,8 @@ class HistoryWriter:
         self._waiting: dict[Key, list[_Write]] = {}
         self._writers: dict[Key, asyncio.Task[None]] = {}
         self._states: dict[Key, State | None] = {}
+        self._stored: dict[Key, str] = {}
+        """The id of the latest line that the database has taken."""
         self._deleted: dict[Key, asyncio.TimerHandle] = {}
 
     def record(
@@ -53,6 +56,12 @@ class HistoryWriter:
             write.changed |= older.changed
             write.entries = [*older.entries, *entries][-MAX_WAITING_ENTRIES:]
         self._add(key, write)
+
+    def unstored_lines(self, key: Key, status: Status) -> int:
+        """How many of the journal's latest lines the database is not known to have."""
+        journal = status.state.journal if status.state else ()
+        stored = self._stored.get(key)
+        return len(list(takewhile(lambda entry: entry.id != stored, reversed(journal))))
 
     def forget(self, key: Key) -> None:
         """Not at once, since a release may delete a rollout only to create it again."""
@@ -112,6 +121,7 @@ class HistoryWriter:
         store = self._store
         if status is None:
             store.statuses.forget(key)
+            self._stored.pop(key, None)
             return
         if write.changed:
             store.statuses.catch_up(key, status)
@@ -121,6 +131,7 @@ class HistoryWriter:
             store.looks.add(key, run.id, write.time, status.stage.index, status.metrics)
         if write.entries:
             self._write_history(key, status, write.entries)
+            self._stored[key] = write.entries[-1][0].id
 
     def _write_history(self, key: Key, status: Status, entries: list[EntryWithNotices]) -> None:
         # After a restart the whole journal comes again, and must not notify anyone twice.

@@ -98,8 +98,9 @@ class RolloutSource(Protocol):
 class _LookCache:
     """What saves work between looks."""
 
-    written: Status | None = None
-    """Against which a status that was put back from a backup is recognised."""
+    latest: Status | None = None
+    """As the last look left it, whoever wrote it. Against this, one that was put back from a
+    backup is recognised."""
     catching_up: bool = False
     compared_with_store: bool = False
     recorded: frozenset[str] | None = None
@@ -133,8 +134,8 @@ class Reconciler:
         self.history.found(found)
         cache = self._caches.setdefault(key, _LookCache())
         snapshot = self._with_refusals(found, cache)
-        if snapshot.status.state and mended(snapshot.status, cache.written) is not snapshot.status:
-            snapshot = _with_copy(snapshot, cache.written)
+        if snapshot.status.state and mended(snapshot.status, cache.latest) is not snapshot.status:
+            snapshot = _with_copy(snapshot, cache.latest)
             cache.compared_with_store = False
         cache.catching_up = False
         outage = None
@@ -179,7 +180,7 @@ class Reconciler:
         if self.history.forgetting(key):
             raise StoreUnavailable("The database still holds an earlier rollout of this name")
         stored = await in_urgent_thread(self.store.statuses.load, key)
-        restored = _with_copy(_with_copy(snapshot, stored), cache.written)
+        restored = _with_copy(_with_copy(snapshot, stored), cache.latest)
         cache.compared_with_store = restored is snapshot
         return restored
 
@@ -188,6 +189,8 @@ class Reconciler:
     ) -> Status:
         if not (snapshot.status.state or snapshot.rollout):
             return steps.unusable(snapshot, now, Reason.INVALID_SPEC, snapshot.problem or "")
+        unstored = self.history.unstored_lines(snapshot.key, snapshot.status)
+        snapshot = replace(snapshot, unstored_lines=unstored)
         update = steps.prepare(snapshot, now, secrets.token_hex(32))
         update.warnings += snapshot.warnings
         if run := update.state.measured_run:
@@ -223,8 +226,8 @@ class Reconciler:
         due = changed or (abs(now - cache.written_at) >= spacing and status != found.status)
         if due:
             await self.source.write(found, status)
-            cache.written = status
             cache.written_at = now
+        cache.latest = status if due else found.status
         # Entries also come from another leader, and from a write whose answer was lost.
         journal = status.state.journal if status.state else ()
         ids = frozenset(entry.id for entry in journal)

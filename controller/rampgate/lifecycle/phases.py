@@ -8,7 +8,9 @@ Only `promote`, `go_back`, `serve` and `restore` change which version serves. On
 the rejected versions, and only a retry takes from them. A pause or a veto passes from run to run.
 """
 
+import json
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from rampgate.decision import bake
@@ -31,6 +33,8 @@ from rampgate.spec.state import (
 from rampgate.spec.status import Phase, Status
 
 JOURNAL_LENGTH = 12
+JOURNAL_BYTES = 65_536
+"""A journal is longer only while it has the sole copy of its lines, and then up to this size."""
 EARLIER_VERSIONS = 10
 WITHDRAWN_VERSIONS = 3
 MESSAGE_LENGTH = 2000
@@ -104,7 +108,9 @@ class StatusUpdate:
             alert=cause.alert,
         )
         written = self.snapshot.status.state.serial if self.snapshot.status.state else 0
-        journal = (*self.state.journal, entry)[-max(JOURNAL_LENGTH, serial - written) :]
+        journal = _trimmed(
+            (*self.state.journal, entry), serial - written, self.snapshot.unstored_lines
+        )
         self.state = self.state.replace(serial=serial, journal=journal)
 
     def begin(self, plan: PolicySpec, entrants: list[Version], by_weights: bool) -> None:
@@ -258,3 +264,12 @@ class StatusUpdate:
         self.status = self.status.replace(phase=phase)
         self.set_reason(cause)
         self.record("transition", cause)
+
+
+def _trimmed(
+    journal: tuple[HistoryEntry, ...], new: int, unstored: int
+) -> tuple[HistoryEntry, ...]:
+    """It ends in `new` lines of this update, which follow `unstored` lines of earlier ones."""
+    sizes = (len(json.dumps(entry.dump())) for entry in journal[::-1][: new + unstored])
+    fitting = sum(total <= JOURNAL_BYTES for total in accumulate(sizes))
+    return journal[-max(JOURNAL_LENGTH, new, fitting) :]

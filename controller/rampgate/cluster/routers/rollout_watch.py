@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_LIST = 3
 """Seconds to wait for the API server before serving by the cache, which may predate a rollback."""
+_REPORT_SECONDS = 1.0
 
 
 class RolloutWatch:
@@ -52,13 +53,23 @@ class RolloutWatch:
         finally:
             await self._informer.stop()
 
+    async def keep_reporting(self, report: Callable[[bool], None]) -> None:
+        """Whether it is cut off. A watch that breaks and is back at the next try is not."""
+        was_broken = False
+        while True:
+            is_broken = self._informer.problem is not None or not self._informer.listed
+            report(was_broken and is_broken)
+            was_broken = is_broken
+            await asyncio.sleep(_REPORT_SECONDS)
+
     def _changed(self, key: Key, _: Object | None, item: Object | None) -> None:
         if item is None:
             log.warning("There is no rollout %s. Whatever served last goes on serving.", key)
         else:
             status = read_router_status(item.get("status"))
-            # With its state lost or unreadable, a status can still carry a rollback.
-            self._last = status if status.state else self._with_rollback_of(status)
+            # With its state lost, unreadable or set back, a status can still carry a rollback.
+            is_usable = status.state and not _undoes_a_rollback(status, self._last)
+            self._last = status if is_usable else self._with_rollback_of(status)
         # Nobody judges a deleted rollout's candidate any more.
         if item is None or "deletionTimestamp" in item["metadata"]:
             self._last = status_after_deletion(self._last)
@@ -74,6 +85,18 @@ class RolloutWatch:
             if status.pending.rollback
             else last
         )
+
+
+def _undoes_a_rollback(status: Status, last: Status) -> bool:
+    """Whether it is an older copy, as from a restore, with a version that was rolled back since.
+    A run that began after all that `last` knows of is a retry, however it is numbered."""
+    state, known = status.state, last.state
+    if not (state and known and known.journal and last.is_later_than(status)):
+        return False
+    if state.run and state.run.started_at > known.journal[-1].time:
+        return False
+    in_use = (state.serving, *(state.run.arms if state.run else ()))
+    return any(version.identity in known.rejected for version in in_use)
 
 
 def status_after_deletion(status: Status) -> Status:
