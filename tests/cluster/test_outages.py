@@ -8,6 +8,7 @@ import pytest
 from rampgate.kube.leader_election import LEASES
 from rampgate.spec.resources import Key
 from tests.support.cluster import SYSTEM
+from tests.support.network import Network
 from tests.support.postgres import Postgres
 from tests.support.processes import eventually
 from tests.support.tenant import LASTING, NAME, ControllerProcess, NewUsers, RouterProcess
@@ -83,6 +84,37 @@ def test_a_router_drops_the_candidate_of_a_deleted_rollout_and_serves_on(tenant,
     eventually(lambda: set(router.arms()) == {"v1"})
     tenant.apply(LASTING, stable=tenant.backend("v3"))  # It has no status yet to go by.
     assert set(router.arms(200)) == {"v1"}
+
+
+def test_a_router_cut_off_from_the_api_server_holds_the_ramp_and_obeys_a_rollback(
+    tenant, start, tmp_path
+):
+    stages = [{"canary": {"percent": 20, "duration": "0s"}}, {"approval": {}}, *LASTING["stages"]]
+    wide = [{"name": "errors", "errors": {}, "margin": "40pp"}]
+    policy = LASTING | {"stages": stages, "guardrails": wide}
+    tenant.apply(policy, stable=tenant.backend("v1"), candidate=tenant.backend("v2"))
+    controller = start(
+        ControllerProcess(tenant.cluster, f"sqlite:///{tmp_path}/db", "--external-routers")
+    )
+    link = start(Network()).link(lambda: [tenant.cluster.port])
+    router = start(RouterProcess(tenant, controller.url, tmp_path, link.port))
+    with NewUsers(router):
+        tenant.until(reason="AwaitingApproval")
+
+    link.set("refusing")
+    tenant.until(saying="cannot reach the API server")
+    tenant.command(approve={"run": 1})
+    assert tenant.until(reason="AwaitingRouting")["stage"]["percent"] == 20
+    link.set("open")
+    eventually(lambda: tenant.status()["stage"]["percent"] == 50)
+    eventually(lambda: "v2" in router.arms())
+
+    link.set("refusing")
+    tenant.command(rollback={})
+    eventually(lambda: set(router.arms()) == {"v1"})
+    link.set("open")
+    tenant.command(retry={"run": 1})
+    eventually(lambda: "v2" in router.arms(100))
 
 
 @pytest.mark.slow

@@ -50,14 +50,15 @@ class ControllerProcess:
 
 
 class RouterProcess:
-    def __init__(self, tenant, controller, folder):
+    def __init__(self, tenant, controller, folder, api_port=None):
         self.url, self._health = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         account = tenant.cluster.account(tenant.namespace, "rampgate-router")
+        user = {"token": tenant.cluster.token_of(tenant.namespace, account)}
         self._command = (
             *(RAMPGATE, "router", NAME, f"--listen={self.url[7:]}", "--workers=1"),
             *(f"--metrics={self._health[7:]}", f"--controller={controller}"),
             f"--cache={folder / f'routing-{account}.json'}",
-            f"--kubeconfig={tenant.cluster.kubeconfig_of(tenant.namespace, account)}",
+            f"--kubeconfig={tenant.cluster.write_kubeconfig(user, tenant.namespace, api_port)}",
         )
         self._client = httpx.Client(timeout=30, verify=False)
 

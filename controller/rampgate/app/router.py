@@ -53,7 +53,9 @@ async def _serve(credentials: Credentials, settings: RouterSettings, last: Statu
         api = await stack.enter_async_context(AsyncKubeClient(credentials))
         proxy = supervisor.Supervisor(settings)
         # The watch outlasts the proxy, so that a rollback is obeyed during a drain too.
-        async with RolloutWatch(api, settings.key, proxy.publish, last).following(), proxy:
+        watch = RolloutWatch(api, settings.key, proxy.publish, last)
+        stack.callback(asyncio.create_task(watch.keep_reporting(proxy.report_watch)).cancel)
+        async with watch.following(), proxy:
             log.info("Routing %s on %s:%s", settings.key, *proxy.address)
             await until_signalled()
 

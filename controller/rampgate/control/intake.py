@@ -30,6 +30,9 @@ async def receive_batch(
             receipt.calls += await extension.receive(key, run, batch, now)
         if batch.cohorts or batch.answers or batch.attempts:
             loop.request_look(key, urgent=_shows_harm(batch))
+    elif batch.run:
+        rolled_back = await in_urgent_thread(loop.store.runs.was_rolled_back, key, batch.run)
+        receipt.rolled_back = batch.run if rolled_back else ""
     receipt.time = loop.clock()
     return receipt
 

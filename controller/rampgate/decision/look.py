@@ -26,6 +26,7 @@ from rampgate.facts.blockers import (
     NoLimit,
     Paused,
     PendingLimit,
+    RouterCutOff,
     StageRunning,
     Suspended,
     Vetoed,
@@ -175,6 +176,8 @@ def _not_ready(run: Run, context: LookContext, pending: list[PendingLimit]) -> l
             blockers.append(_awaiting_capacity(run, context))
         elif evidence.unrouted:
             blockers.append(AwaitingRouting(evidence.unrouted))
+        elif evidence.coverage.router_cut_off:
+            blockers.append(RouterCutOff())
     return blockers
 
 

@@ -239,6 +239,8 @@ class Batch(Struct, rename=_WIRE_NAMES):
     """The last batch of this boot."""
     counts_endings: bool = False
     """Routers of release 0.1.0 do not, and take whatever is not seen to fail for a success."""
+    cut_off: bool = False
+    """The router cannot reach the API server, so it would miss a change of routing."""
     scoring_delay: float = 0.0
     """The seconds for which the oldest exchange has been waiting to be scored."""
     in_flight: dict[int, int] = {}
@@ -271,6 +273,8 @@ class Receipt(Struct):
     """The least seconds to the next batch that has no urgent news, from a busy controller."""
     time: float | None = None
     """The controller's, by which the router corrects its own."""
+    rolled_back: str = ""
+    """The batch's run, if that was rolled back. So a router that missed it still obeys."""
 
 
 def correct_times(batch: Batch, seconds: float) -> None:

@@ -37,6 +37,7 @@ class Heartbeat(Struct):
     scoring_delay: float = 0.0
     in_flight: dict[int, int] = {}
     """The calls that it had open, by arm."""
+    cut_off: bool = False
 
     @property
     def held(self) -> float:
@@ -78,7 +79,7 @@ def after_batch(
     heartbeat = Heartbeat(
         batch.sequence, batch.time, batch.revision, batch.draining, problems,
         requests=float(batch.matched), seconds=SHIP_INTERVAL, batches=1.0, behind=behind,
-        scoring_delay=batch.scoring_delay, in_flight=batch.in_flight,
+        scoring_delay=batch.scoring_delay, in_flight=batch.in_flight, cut_off=batch.cut_off,
     )  # fmt: skip
     if before and before.serving == batch.run:
         last = before.heartbeat

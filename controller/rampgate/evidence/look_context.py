@@ -51,6 +51,8 @@ class Coverage:
     wiped: bool = False
     """The database has lost evidence that this run once had."""
     problems: tuple[str, ...] = ()
+    router_cut_off: bool = False
+    """A router that reports cannot reach the API server."""
     backlog: bool = False
     """More outcomes or labels are due than this look could settle."""
     scoring_delay: float = 0.0

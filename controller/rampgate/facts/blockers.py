@@ -56,6 +56,12 @@ class AwaitingRouting(Blocker):
         return Urgency.FAULT if self.delay.cause else Urgency.TIME
 
 
+class RouterCutOff(Blocker):
+    """It would miss the next stage, and users would meet both models."""
+
+    reason = Reason.AWAITING_ROUTING
+
+
 class GuardrailHeld(Blocker):
     reason = Reason.GUARDRAIL_HELD
     breached: list[MetricResult]

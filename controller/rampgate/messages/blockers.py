@@ -82,6 +82,8 @@ def clause(plan: PolicySpec, blocker: Blocker) -> str:
             return f"{name} is ready for {ready:.0%} of the traffic, and needs {wanted:.0%}"
         case facts.AwaitingRouting(delay):
             return routing_delay(delay)
+        case facts.RouterCutOff():
+            return "a router cannot reach the API server, and would miss the next step"
         case facts.GuardrailHeld(breached):
             return "; ".join(grounds.breach(plan, result) for result in breached)
         case facts.EvidenceLost():

@@ -13,6 +13,8 @@ class WorkerCommand(Enum):
 
     LEAVE = auto()
     STOP = auto()
+    CUT_OFF = auto()
+    IN_TOUCH = auto()
 
 
 def module_command(module: str, *arguments: object) -> list[str]:

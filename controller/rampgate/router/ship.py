@@ -44,6 +44,7 @@ class WorkerState(msgspec.Struct):
     problems: list[str] = []
     scoring_delay: float = 0.0
     in_flight: dict[int, int] = {}
+    cut_off: bool = False
 
 
 class OpenBatch:
@@ -129,6 +130,7 @@ class BatchQueue:
             draining=state.draining,
             problems=state.problems,
             counts_endings=True,
+            cut_off=state.cut_off,
             in_flight=state.in_flight if run == state.run else {},
             scoring_delay=state.scoring_delay,
             cohorts=filled.builder.build() if filled.builder else [],

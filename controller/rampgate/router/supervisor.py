@@ -72,6 +72,10 @@ class Supervisor:
         if self._settings.cache and (self._saving is None or self._saving.done()):
             self._saving = asyncio.create_task(self._save(self._settings.cache))
 
+    def report_watch(self, cut_off: bool) -> None:
+        """Whether the statuses that it is given may be out of date."""
+        self._broadcast(WorkerCommand.CUT_OFF if cut_off else WorkerCommand.IN_TOUCH)
+
     async def __aenter__(self) -> Self:
         settings = self._settings
         if settings.cache and self._status is None:

@@ -23,6 +23,7 @@ import uvloop
 from msgspec.structs import replace
 
 from rampgate import logs
+from rampgate.evidence.batch import Receipt
 from rampgate.listeners import ACCEPT_QUEUE
 from rampgate.router.clients import Frontend
 from rampgate.router.counters import WorkerCounters, WorkerStats
@@ -36,8 +37,8 @@ from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
 from rampgate.router.ship import BatchQueue, Shipper, WorkerState
 from rampgate.router.tcp_relay import RelayedConnection, TcpRelay
-from rampgate.routing import routing_of
-from rampgate.spec.status import Status
+from rampgate.routing import rollback_in_force, routing_of
+from rampgate.spec.status import Commands, Rollback, Status
 
 log = logging.getLogger("rampgate.router.worker")
 
@@ -67,13 +68,21 @@ class Worker:
             self._frontend.relay_instead = self._relay.take_over
         self._pool = UpstreamPool()
         descriptors.pools.append(self._pool)
-        preflight = PreflightCaller(self._dispatcher, self._queue, self._pool, json_post)
-        self._shipper = Shipper(settings, self._queue, preflight.accept)
+        self._preflight = PreflightCaller(self._dispatcher, self._queue, self._pool, json_post)
+        self._shipper = Shipper(settings, self._queue, self._take_receipt)
+        self._status = Status()
+        self._rolled_back = ""
+        """The id of a run that the controller says was rolled back."""
+        self.cut_off = False
         self._was_draining = False
         self._stop = asyncio.Event()
         self._deadline = math.inf
 
     def publish(self, status: Status) -> None:
+        self._status = status
+        run = status.state and status.state.measured_run
+        if run and run.id == self._rolled_back and not rollback_in_force(status):
+            status = status.replace(commands=Commands(rollback=Rollback()))
         if routing := routing_of(status):
             before = replace(self._state(), scoring_delay=0)
             self._dispatcher.follow(routing)
@@ -126,6 +135,12 @@ class Worker:
             connection = partial(RelayedConnection, self._relay, port)
         loop = asyncio.get_running_loop()
         return await loop.create_server(connection, sock=listener, backlog=ACCEPT_QUEUE)
+
+    def _take_receipt(self, receipt: Receipt) -> None:
+        self._preflight.accept(receipt)
+        if receipt.rolled_back not in ("", self._rolled_back):
+            self._rolled_back = receipt.rolled_back
+            self.publish(self._status)
 
     async def _drain(self) -> None:
         connections = self._frontend.connections
@@ -180,11 +195,15 @@ class Worker:
         problems = [problem for problem in (*table.problems, self._scoring.problem) if problem]
         if recorder := self._dispatcher.recorder:
             problems += recorder.problems
+        if self.cut_off:
+            problems.append("it cannot reach the API server, and serves by its last routing")
         draining = self._dispatcher.draining()
         run_id = run.id if run else ""
         delay = self._scoring.delay
         unfinished = self._dispatcher.unfinished()
-        return WorkerState(table.revision, run_id, draining, problems, delay, unfinished)
+        return WorkerState(
+            table.revision, run_id, draining, problems, delay, unfinished, self.cut_off
+        )
 
 
 async def _until(condition: Callable[[], bool], timeout: float = math.inf) -> None:
@@ -226,6 +245,8 @@ async def _obey(
                 worker.leave()
             case WorkerCommand.STOP:
                 worker.stop(drain)
+            case WorkerCommand.CUT_OFF | WorkerCommand.IN_TOUCH as news:
+                worker.cut_off = news is WorkerCommand.CUT_OFF
     # The supervisor was killed. Its successor needs the port, and nobody could tell this worker
     # of a rollback.
     worker.stop(min(drain, _ORPHAN_DRAIN))

@@ -166,6 +166,7 @@ def _for_look(evidence: RunEvidence, step: settling.SettlingStep, now: float) ->
         last_batch=max((router.heard for router in routers), default=None),
         wiped=evidence.wiped,
         problems=tuple(sorted(problems)),
+        router_cut_off=any(heartbeat.cut_off for heartbeat in live),
         backlog=step.behind,
         scoring_delay=max((heartbeat.scoring_delay for heartbeat in live), default=0.0),
         unaccounted=progress.matched - progress.accounted,

@@ -81,6 +81,13 @@ class RunStore:
     def get(self, key: Key, number: int) -> RunRecord | None:
         return next(iter(self._read(_numbered(key).where(_runs.c.number == number))), None)
 
+    def was_rolled_back(self, key: Key, run_id: str) -> bool:
+        """For a bake, whether its promotion was."""
+        own = run_id_query(key, run_id.removesuffix(BAKE_SUFFIX))
+        with self._database.read() as connection:
+            text = connection.scalar(select(_runs.c.status).where(_runs.c.id == own))
+        return bool(text) and Status.model_validate_json(text).phase == "RolledBack"
+
     def list(self, key: Key, limit: int = 200) -> Sequence[RunRecord]:
         """The latest runs, oldest first."""
         return self._read(_numbered(key).limit(limit))[::-1]
