@@ -8,23 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from math import inf
+
+from tests.faults.clients import idle_connections
+from tests.faults.observations import Period
+from tests.faults.processes import OPEN_FILES
 
 SKEWS = (-420, -150, 150, 420)
 PAST_THE_LEASE = 20
-
-
-@dataclass
-class FaultPeriod:
-    """A time for which something was wrong."""
-
-    what: str
-    target: str
-    began: float
-    ended: float = inf
-
-    def overlaps(self, began, ended, grace=0):
-        return began <= self.ended + grace and ended >= self.began
+AT_ONCE = 4
 
 
 @dataclass
@@ -37,30 +28,32 @@ class Fault:
 
 
 class FaultInjector:
-    def __init__(self, installation, seed, say):
-        self.periods = []
+    def __init__(self, installation, clients, application, periods, seed, say):
+        self._periods = periods
+        self._clients = clients
+        self._application = application
         self._installation = installation
         self._say = say
         self._random = random.Random(seed)
         self._remaining = []
 
     @contextlib.contextmanager
-    def period(self, what, target, begin, end):
-        self.periods.append(period := FaultPeriod(what, target, time.time()))
+    def period(self, what, target, *contexts):
+        """It lasts from before they are entered until they have been left."""
+        self._periods.append(period := Period(what, target, time.time()))
         self._say(f"  {target}: {what}")
-        begin()
-        try:
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
             yield
-        finally:
-            end()
-            period.ended = time.time()
+        period.ended = time.time()
 
     def killed(self, process):
-        return self.period("killed", process.name, process.kill, process.start)
+        return self.period("killed", process.name, between(process.kill, process.start))
 
     def paused(self, process, name=None):
         stop, resume = (partial(process.signal, n) for n in (signal.SIGSTOP, signal.SIGCONT))
-        return self.period("paused", name or process.name, stop, resume)
+        return self.period("paused", name or process.name, between(stop, resume))
 
     def cut(self, processes, target, how):
         def set_all(state):
@@ -69,28 +62,46 @@ class FaultInjector:
 
         names = " and ".join(process.name for process in processes)
         what = f"link to {target} {how}"
-        return self.period(what, names, partial(set_all, how), partial(set_all, "open"))
+        return self.period(what, names, between(partial(set_all, how), partial(set_all, "open")))
 
     def skewed(self, process, seconds):
         """Nobody notices a wrong clock, so it stays wrong."""
+        process.skew(seconds)
+        return self.period(f"clock {seconds:+} s", process.name)
+
+    def logs_stalled(self):
+        logs = [process.log for process in self._installation.processes]
+        stalls = (between(log.stall, log.resume) for log in logs)
+        return self.period("stalled", "log readers", *stalls)
+
+    def large_bodies(self, router):
+        return self.period("large bodies", router.name, self._clients.large_bodies(router))
+
+    def idle_connections(self, router):
+        count = OPEN_FILES + 100
         return self.period(
-            f"clock {seconds:+} s", process.name, partial(process.skew, seconds), lambda: None
+            f"{count} idle connections", router.name, idle_connections(router, count)
         )
+
+    def backfill(self, name):
+        return self.period("backfill", "application", self._application.backfill(name))
 
     def database_killed(self):
         postgres = self._installation.postgres
-        return self.period("killed", "PostgreSQL", postgres.kill, postgres.revive)
+        return self.period("killed", "PostgreSQL", between(postgres.kill, postgres.revive))
 
     def database_paused(self):
         return self.paused(self._installation.postgres, "PostgreSQL")
 
     def disk_full(self):
         postgres = self._installation.postgres
-        return self.period("disk full", "PostgreSQL", postgres.fill_disk, postgres.free_disk)
+        return self.period(
+            "disk full", "PostgreSQL", between(postgres.fill_disk, postgres.free_disk)
+        )
 
     def api_killed(self):
         cluster = self._installation.cluster
-        return self.period("killed", "API server", cluster.stop, cluster.start)
+        return self.period("killed", "API server", between(cluster.stop, cluster.start))
 
     def wrong_clocks(self):
         """From the start, one router and one controller are minutes off."""
@@ -104,7 +115,7 @@ class FaultInjector:
             pass
 
     def run_rounds(self, rounds):
-        """In each round up to three faults come at once, and each ends in its own time."""
+        """In each round several faults come at once, and each ends in its own time."""
         for _ in range(rounds):
             self._leader = self._installation.leader()
             chosen = self._choose()
@@ -119,7 +130,7 @@ class FaultInjector:
             self._random.shuffle(self._remaining)
         chosen = [self._remaining.pop()]
         for fault in self._remaining[::-1]:
-            if len(chosen) < 3 and all(fault.family != other.family for other in chosen):
+            if len(chosen) < AT_ONCE and all(fault.family != other.family for other in chosen):
                 chosen.append(fault)
                 self._remaining.remove(fault)
         return chosen
@@ -158,8 +169,21 @@ class FaultInjector:
             yield fault("api", self.cut, [pick(installation.routers)], "API server", how)
             yield fault("controller", self.cut, lambda: [leader()], "API server", how)
             yield fault("database", self.cut, installation.controllers, "PostgreSQL", how)
+        yield fault("router", self.large_bodies, pick(installation.routers))
+        yield fault("router", self.idle_connections, pick(installation.routers))
+        yield fault("log", self.logs_stalled)
+        yield fault("application", self.backfill, "drawn")
         yield fault("clock", self.skewed, pick(installation.routers), pick(SKEWS))
         yield fault("clock", self.skewed, leader, pick(SKEWS))
+
+
+@contextlib.contextmanager
+def between(begin, end):
+    begin()
+    try:
+        yield
+    finally:
+        end()
 
 
 def _inject(fault):

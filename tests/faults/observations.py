@@ -1,22 +1,103 @@
-"""What a fault run saw from outside, for the checks to go through afterwards."""
+"""What a fault run saw from outside. The checks read this, and nothing else."""
 
-import contextlib
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import partial
+from math import inf
 from typing import NamedTuple
 
-from rampgate.errors import UserError
-from rampgate.routing import routing_of
-from rampgate.spec.status import Status
-from tests.faults.load import Workers
-from tests.support.processes import eventually
+
+class Step(StrEnum):
+    """The periods of the scenario that checks look for."""
+
+    HUNG_IN_SHADOW = "hung in shadow"
+    EDITED = "edited during a run"
+    ALONE = "restarted with all else down"
+    DRILL = "rolled back with no controller and no database"
+    OUT = "rolled back, and not retried"
+    HUNG_IN_CANARY = "hung in canary"
+    VETOED = "vetoed, and pushed"
+    DEAD_UNWATCHED = "dead with no controller"
+    NO_OUTCOMES = "reports no outcomes"
+    PROMOTED = "promoted"
+    DEAD_IN_BAKE = "dead just after its promotion"
+    DEAD_ALONE = "dead with no other version"
+
+
+class Untried(Exception):
+    """The run never came to what a check needs."""
+
+
+@dataclass
+class Period:
+    """A time for which something was wrong, or a step of the scenario lasted."""
+
+    what: str
+    target: str
+    began: float
+    ended: float = inf
+
+    def overlaps(self, began, ended, grace=0):
+        return began <= self.ended + grace and ended >= self.began
+
+    def contains(self, moment):
+        return self.began <= moment <= self.ended
+
+
+class Conversation(NamedTuple):
+    user: str
+    holder: str
+    began: float
+    last_id: str = ""
+
+
+class Answer(NamedTuple):
+    router: str
+    user: str
+    began: float
+    ended: float
+    model: str | None
+    """As the body says. None if the request failed."""
+    mirrored: bool = False
+    failure: str = ""
+    continues: Conversation | None = None
+    large: bool = False
+
+
+class ModelCall(NamedTuple):
+    time: float
+    model: str
+    user: str
+    mirrored: bool = False
+    first: bool = True
+    """False if the router came here after another model had refused the request."""
+    acts: bool = False
+    stores: bool = False
 
 
 class StatusSample(NamedTuple):
+    """The parts of a status that checks read."""
+
     asked: float
     answered: float
-    status: Status
+    phase: str
+    message: str
+    revision: str
+    run: int
+    run_id: str | None = None
+    """None between runs, and once a rollback is waiting."""
+    stage: int | None = None
+    duration: float = 0
+    hypothesis: str | None = None
+    won: bool = False
+    paused: bool = False
+    vetoed: bool = False
+    warnings: tuple = ()
+    ready: bool = False
+    ready_message: str = ""
+    journal: tuple = ()
+    results: tuple = ()
 
 
 class RoutingChange(NamedTuple):
@@ -26,62 +107,59 @@ class RoutingChange(NamedTuple):
     before: float
 
 
-class StatusWatcher(Workers):
-    """Reads the status five times a second, over a link that is never cut."""
+class Count(NamedTuple):
+    """The database's, beside the models' or the application's own."""
 
-    def __init__(self, installation):
-        self.samples = []
-        self._installation = installation
-        super().__init__([self._sample], 0.2)
+    name: str
+    stored: float
+    seen: float
+    reported: float = 0
+    """How many the product says may be missing."""
 
-    def _sample(self):
-        with contextlib.suppress(UserError):
-            asked = time.time()
-            status = self._installation.status()
-            if status.state:
-                self.samples.append(StatusSample(asked, time.time(), status))
+    @property
+    def right(self):
+        return self.stored == self.seen or 0 < self.seen - self.stored <= self.reported
 
-    def routing_changes(self):
-        samples = self.samples[:]
-        revisions = [routing_of(sample.status).revision for sample in samples]
-        return [
-            RoutingChange(samples[n - 1].asked, samples[n].answered)
-            for n in range(1, len(samples))
-            if revisions[n] != revisions[n - 1]
-        ]
+    def __str__(self):
+        gap = f", up to {self.reported:,.0f} reported lost" if self.reported else ""
+        return f"{self.stored:,.0f} of {self.seen:,} {self.name} are stored{gap}"
 
 
 @dataclass
-class CheckResults:
-    """By the name of each check: what it measured, and where it failed."""
+class Observations:
+    periods: list[Period] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    calls: list[ModelCall] = field(default_factory=list)
+    samples: list[StatusSample] = field(default_factory=list)
+    request_counts: list[Count] = field(default_factory=list)
+    outcome_counts: list[Count] = field(default_factory=list)
+    history: list = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    """The id of each that the webhook got."""
+    stale_commands: list[str] = field(default_factory=list)
+    """Their ids."""
+    health_with_no_routing: int | None = None
+    screens: dict[str, str] = field(default_factory=dict)
+    """The text of each, while no client was answered."""
+    texts: dict[str, set[str]] = field(default_factory=partial(defaultdict, set))
+    """By place, all that Rampgate kept, showed or sent there."""
+    credentials: list[str] = field(default_factory=list)
+    """Rampgate's own."""
 
-    figures: dict = field(default_factory=lambda: defaultdict(list))
-    breaches: dict = field(default_factory=lambda: defaultdict(list))
+    def period(self, what):
+        for period in self.periods:
+            if period.what == what:
+                return period
+        raise Untried(what)
 
-    def record(self, name, kept, text):
-        (self.figures if kept else self.breaches)[name].append(text)
+    def answers_in(self, period):
+        return [answer for answer in self.answers if period.contains(answer.began)]
 
-    def none_of(self, name, wrong, among, text):
-        """A check that had nothing to look at has failed too."""
-        example = f", such as {wrong[0]}" if wrong else ""
-        self.record(name, among and not wrong, f"{len(wrong)} of {len(among):,} {text}{example}")
+    def samples_in(self, period):
+        if samples := [sample for sample in self.samples if period.contains(sample.asked)]:
+            return samples
+        raise Untried(f"a status while {period.target} was {period.what}")
 
-    def lines(self, names):
-        for name in names:
-            state = "BROKEN" if self.breaches[name] else "kept" if self.figures[name] else "UNTRIED"
-            yield f"{state:8}{name}"
-            yield from (f"      ! {text}" for text in self.breaches[name])
-            yield from (f"        {text}" for text in self.figures[name])
-
-    def kept(self, names):
-        return all(self.figures[name] and not self.breaches[name] for name in names)
-
-
-def measure_until(measure, is_right, timeout=45):
-    """The first measurement that is right, or else the last, for a check to find fault with."""
-    deadline = time.monotonic() + timeout
-    while not is_right(measured := eventually(lambda: [measure()])[0]):
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.5)
-    return measured
+    def routing_changes(self):
+        pairs = zip(self.samples, self.samples[1:], strict=False)
+        return [RoutingChange(a.asked, b.answered) for a, b in pairs if a.revision != b.revision]

@@ -4,14 +4,19 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
 import httpx
 
+from tests.faults.workers import Workers
 from tests.support.cluster import ControlPlane
 from tests.support.postgres import Postgres
 from tests.support.processes import RAMPGATE, Process, eventually
+from tests.support.programs import program
+
+OPEN_FILES = 1024
 
 
 def faketime():
@@ -27,18 +32,56 @@ def missing_requirement():
     return None
 
 
+class LogReader(Workers):
+    """Copies a pipe to a file, as a container runtime does, unless it is stalled."""
+
+    def __init__(self, file):
+        self.pipe = file.with_suffix(".pipe")
+        os.mkfifo(self.pipe)
+        self._descriptor = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
+        self._file = file
+        self._file.touch()
+        self._reading = threading.Lock()
+        super().__init__([self._copy], 0.2)
+
+    @property
+    def text(self):
+        return self._file.read_text(errors="replace")
+
+    def note(self, text):
+        with self._file.open("a") as file:
+            file.write(text)
+
+    def stall(self):
+        """The pipe is filled, so that the very next line finds no room."""
+        self._reading.acquire()
+        for size in (4096, 1):
+            with contextlib.suppress(BlockingIOError):
+                while os.write(self._descriptor, bytes(size)):
+                    pass
+
+    def resume(self):
+        self._reading.release()
+
+    def _copy(self):
+        with self._reading, contextlib.suppress(BlockingIOError):
+            while data := os.read(self._descriptor, 2**16):
+                self.note(data.replace(b"\0", b"").decode(errors="replace"))
+
+
 class RampgateProcess:
     """A controller or a router, with its children, as a container would hold them."""
 
-    def __init__(self, name, folder, arguments, health, links, port):
+    def __init__(self, name, folder, environment, arguments, health, links, port):
         self.name = name
         self.links = links
         self.port = port
         self.ready = False
+        self.log = LogReader(folder / f"{name}.log")
         self._arguments = arguments
         self._health = f"http://127.0.0.1:{health}/readyz"
         self._clock = folder / f"{name}.clock"
-        self._log = folder / f"{name}.log"
+        self._environment = environment
         self._process = None
         self.skew(0)
 
@@ -55,12 +98,13 @@ class RampgateProcess:
             "FAKETIME_CACHE_DURATION": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
             "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # It makes Python's threads starve each other.
-            "WEBHOOK_SECRET": "only for this run",
         }
-        self._process = Process(RAMPGATE, *self._arguments, env=environment)
+        shell = ("sh", "-c", f'ulimit -n {OPEN_FILES} && exec "$@" >"$0" 2>&1', self.log.pipe)
+        command = (*shell, RAMPGATE, *self._arguments)
+        self._process = Process(*command, env=environment | self._environment)
 
     def health(self):
-        assert self._process.popen.poll() is None, self._process.output[-3000:]
+        assert self._process.popen.poll() is None, self.log.text[-3000:]
         return httpx.get(self._health, verify=False).status_code
 
     def await_ready(self):
@@ -79,8 +123,7 @@ class RampgateProcess:
         if self._process:
             self.signal(signal.SIGKILL)
             self._process.popen.wait()
-            with self._log.open("a") as log:
-                log.write(f"{self._process.output}killed at {time.strftime('%T')}\n")
+            self.log.note(f"killed at {time.strftime('%T')}\n")
             self._process = None
 
 
@@ -107,6 +150,16 @@ class SmallPostgres(Postgres):
     def free_disk(self):
         (self._folder / "ballast").unlink()
         self.revive()
+
+    def dump(self, url):
+        command = [program("pg_dump"), "--format=custom", url]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+
+    def restore(self, url, dump):
+        name = url.rpartition("/")[2]
+        self.execute(f"DROP DATABASE {name} WITH (FORCE)")
+        self.execute(f"CREATE DATABASE {name}")
+        subprocess.run([program("pg_restore"), "--dbname", url], input=dump, check=True)
 
     def kill(self):
         self.signal(signal.SIGSTOP)  # Or it could start a child that the next signal misses.

@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import os
+import pickle
+import resource
 import shutil
 import signal
 import subprocess
@@ -14,8 +16,10 @@ from pathlib import Path
 
 from tests.faults import promises
 from tests.faults.installation import Installation
+from tests.faults.observations import Step
 from tests.faults.processes import missing_requirement
 from tests.faults.scenario import Scenario
+from tests.faults.watcher import StallMeter
 
 _OUTSIDE = "RAMPGATE_FAULTS_OUTER_MOUNTS"
 
@@ -28,16 +32,21 @@ def run(seed, minutes, folder):
     """Whether the scenario came to its end with every promise kept."""
     with contextlib.ExitStack() as stack:
         scenario = Scenario(Installation(folder, stack), stack, seed, minutes, say)
+        stalls = stack.enter_context(StallMeter())
         finished = False
         try:
             scenario.run()
             finished = True
         except Exception:
             traceback.print_exc()
-        print(f"\nSeed {seed}: {len(scenario.faults.periods)} faults", end=", ")
-        print(f"{len(scenario.clients.answers):,} requests")
-        print(*scenario.results.lines(promises.ALL), sep="\n", flush=True)
-        return finished and scenario.results.kept(promises.ALL)
+    seen = scenario.seen
+    (folder / "observations.pickle").write_bytes(pickle.dumps(seen))
+    faults = [period for period in seen.periods if not isinstance(period.what, Step)]
+    print(f"\nSeed {seed}: {len(faults)} faults, {len(seen.answers):,} requests")
+    print(f"The machine kept this process waiting for up to {stalls.longest:.2f} s")
+    findings = promises.check(seen)
+    print(*promises.report(findings), sep="\n", flush=True)
+    return finished and not promises.broken(findings)
 
 
 def main():
@@ -55,12 +64,12 @@ def main():
         os.execvp("unshare", ["unshare", "--mount", *command])
     # Killed processes leave shared memory behind, which this way ends with the namespace.
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", "/dev/shm"], check=True)
-    signal.signal(
-        signal.SIGTERM, signal.default_int_handler
-    )  # So that the processes are ended too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the processes end too.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     folder = Path(tempfile.mkdtemp(prefix="rampgate-faults-"))
     if not run(options.seed, options.minutes, folder):
-        sys.exit(f"The processes' logs are in {folder}")
+        sys.exit(f"The logs and the observations are in {folder}")
     shutil.rmtree(folder)
 
 
