@@ -76,7 +76,7 @@ def read_stored_texts(installation, seen):
         tables.reflect(connection)
         for table in tables.sorted_tables:
             rows = connection.execute(select(table))
-            seen.texts["database"].add("\n".join(map(repr, rows)))
+            seen.texts["database"].add("\n".join(repr(tuple(row)) for row in rows))
     for path in ("captures", "history", "report", "report?format=markdown"):
         seen.texts[path.partition("?")[0]].add(installation.get(f"{installation.api}/{path}"))
 

@@ -160,6 +160,9 @@ class Observations:
             return samples
         raise Untried(f"a status while {period.target} was {period.what}")
 
+    def sample_before(self, period):
+        return [sample for sample in self.samples if sample.answered < period.began][-1]
+
     def routing_changes(self):
         pairs = zip(self.samples, self.samples[1:], strict=False)
         return [RoutingChange(a.asked, b.answered) for a, b in pairs if a.revision != b.revision]

@@ -196,7 +196,8 @@ def commands_mean_what_was_seen(seen):
     yield _none_of(obeyed, seen.stale_commands, "stale commands were not refused")
     veto = seen.period(Step.VETOED)
     samples = seen.samples_in(veto)
-    stood = all(sample.vetoed for sample in samples) and samples[-1].run > samples[0].run
+    pushed = samples[-1].run > seen.sample_before(veto).run
+    stood = pushed and all(sample.vetoed for sample in samples)
     yield Finding(stood, f"after a push under a veto: {samples[-1].message}")
     calls = [call for call in seen.calls if veto.contains(call.time)]
     yield _none_of([c for c in calls if c.model == "v2"], calls, "calls under the veto were v2's")
@@ -264,8 +265,8 @@ def harm_is_bounded(seen):
 
 def ready_is_true(seen):
     death = seen.period(Step.DEAD_ALONE)
-    before = [sample for sample in seen.samples if sample.answered < death.began][-1]
-    samples = [before, *(sample for sample in seen.samples if sample.answered >= death.began)]
+    since = seen.sample_before(death).asked
+    samples = [sample for sample in seen.samples if sample.asked >= since]
     states = [ready for ready, _ in itertools.groupby(sample.ready for sample in samples)]
     yield Finding(states == [True, False, True], f"around an outage, Ready was {states}")
     unready = [sample for sample in seen.samples_in(death) if not sample.ready]

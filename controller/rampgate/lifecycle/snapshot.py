@@ -121,13 +121,13 @@ class Snapshot:
     """A later edit has been seen, and does not count yet."""
     revisions: Revisions | None = None
     """With `workloadRef`. `rollout` then has two of them as its backends."""
+    unstored_lines: int = 0
+    """How many of the journal's latest lines the database is not known to have."""
 
     @property
     def awaits_first_template(self) -> bool:
         """Nothing can be decided yet. A restore may also have more revisions to bring back."""
         return bool(self.revisions and self.revisions.waiting and not self.status.state)
-    unstored_lines: int = 0
-    """How many of the journal's latest lines the database is not known to have."""
 
     def service_port(self, backend: Backend) -> ServicePort | None:
         return self.service_ports.get(backend.address(self.key.namespace))
