@@ -8,7 +8,7 @@ import pytest
 from rampgate.errors import UserError
 from rampgate.routing import awaiting_pods, bucket
 from tests.support.lifecycle import POLICY
-from tests.support.sizing import SizedRollout
+from tests.support.sizing import ReplicaSet, SizedRollout
 
 
 def plan(*stages, **fields):
@@ -201,6 +201,29 @@ def test_a_breach_in_the_bake_is_checked_on_the_pods_that_the_surge_has_kept():
     assert (sized.shares, sized.sizes, sized.most_pods) == ({"v1": 1}, {"v1": 4}, 5)
 
 
+@pytest.mark.parametrize("seconds", [1, 4000])
+def test_a_revert_moves_users_back_as_pods_return_in_the_bake_and_after_it(seconds):
+    sized = promoted(maxSurge=1)
+    sized.step(seconds)
+    sized.settle()
+    sized.push("v1")
+    seen = set()
+    for _ in range(20):
+        seen.add(sized.shares.get("v2"))
+        sized.tick()
+    sized.settle()
+    assert seen >= {0.75, 0.5, 0.25}
+    assert (sized.sizes, sized.most_pods, sized.status.run) == ({"v1": 4}, 5, 1)
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 6, 7, 13])
+def test_one_pod_of_surge_leads_all_the_way_there_and_back(replicas):
+    sized = promoted(replicas=replicas, maxSurge=1)
+    sized.command(rollback={})
+    sized.settle(ticks=60)
+    assert (sized.sizes, sized.most_pods) == ({"v1": replicas}, replicas + 1)
+
+
 def test_one_replica_with_one_of_surge_still_rolls_back_with_no_controller():
     sized = promoted(replicas=1, maxSurge=1)
     sized.leave(rollback={})
@@ -210,7 +233,7 @@ def test_one_replica_with_one_of_surge_still_rolls_back_with_no_controller():
 def test_no_pod_starts_while_those_that_exist_cannot_be_counted():
     sized = SizedRollout(maxSurge=1)
     sized.revisions["v1"].stopping = None
-    sized.revisions["v2"], sized.template = type(sized.revisions["v1"])(), "v2"
+    sized.revisions["v2"], sized.template = ReplicaSet(), "v2"
     sized.look()
     assert sized.orders() == {}
 
@@ -238,7 +261,7 @@ def disturb(sized, chance):
         case "push":
             sized.push(f"v{len(sized.revisions) + 1}")
         case "revert":
-            sized.push(state.serving.name)
+            sized.push(chance.choice([state.serving.name, *earlier]))
         case "rollback":
             sized.leave(rollback={})
         case "back" if earlier:
@@ -252,7 +275,7 @@ def disturb(sized, chance):
 @pytest.mark.parametrize("seed", [*range(8), 11, 40])
 def test_pods_stay_within_the_surge_and_every_user_has_one(seed):
     chance = random.Random(seed)
-    replicas, surge = chance.choice([1, 2, 3, 4, 7, 10]), chance.choice([1, 1, 2, 3])
+    replicas, surge = chance.choice([1, 2, 3, 4, 6, 7, 11]), chance.choice([1, 1, 2, 3])
     sized = SizedRollout(chance.choice(PLANS), replicas=replicas, maxSurge=surge)
 
     def check():
@@ -281,3 +304,4 @@ def test_pods_stay_within_the_surge_and_every_user_has_one(seed):
     sized.step(seconds=4000)
     sized.settle()
     assert sized.sizes == {sized.status.serving: replicas}
+    assert "ProgressDeadlineExceeded" not in [entry.reason for entry in sized.history]

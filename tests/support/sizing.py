@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from rampgate.lifecycle.snapshot import Pods, Snapshot
+from rampgate.lifecycle.revisions import with_revisions
+from rampgate.lifecycle.snapshot import Pods, Revision, Revisions, Snapshot
 from rampgate.routing import shares_by_version
 from rampgate.spec.backend import Backend
 from rampgate.spec.base import REVISION_LABEL
@@ -14,7 +15,7 @@ from tests.support.lifecycle import POLICY, ManagedRollout, deployed
 
 
 @dataclass
-class Revision:
+class ReplicaSet:
     desired: int = 0
     starting: int = 0
     ready: int = 0
@@ -27,7 +28,7 @@ class Revision:
         return self.starting + self.ready + self.stopping
 
     def scale(self, replicas):
-        """As a ReplicaSet does, which removes unready pods first."""
+        """Unready pods are removed first."""
         ready = min(self.ready, replicas)
         self.stopping += max(self.desired - replicas, 0)
         self.desired, self.ready, self.starting = replicas, ready, replicas - ready
@@ -45,23 +46,26 @@ class SizedRollout(ManagedRollout):
     def __init__(self, policy=POLICY, **spec):
         super().__init__(policy)
         self.rollout = {"policy": "p", "workloadRef": {"name": "bot"}, "replicas": 4} | spec
-        self.revisions, self.template = {"v1": Revision()}, "v1"
+        self.revisions, self.template = {"v1": ReplicaSet()}, "v1"
         self.most_pods = 0
         self.settle()
 
     def push(self, name, trouble=None):
-        self.revisions.setdefault(name, Revision(trouble=trouble))
+        self.revisions.setdefault(name, ReplicaSet(trouble=trouble))
         self.template = name
         return self.step()
 
     def snapshot(self):
         backends = {name: parse(Backend, deployed(name)) for name in self.revisions}
-        serving = self.status.state.serving.name if self.status.state else "v1"
-        candidate = backends[self.template] if self.template != "v1" or serving != "v1" else None
-        rollout = parse(DeclaredRollout, self.rollout).with_backends(backends["v1"], candidate)
+        key, spec = Key("default", "bot"), parse(DeclaredRollout, self.rollout)
+        existing = {
+            name: Revision(backends[name], each.desired) for name, each in self.revisions.items()
+        }
+        found = Revisions(key, spec.replicas, existing, wanted=backends[self.template])
+        rollout = with_revisions(spec, found, self.status.state)
         workloads = {backends[name].workload: self._pods(name) for name in backends}
         fields = (rollout, parse(PolicySpec, self.policy), None, workloads)
-        return Snapshot(Key("default", "bot"), self.status, self.generation, "", *fields)
+        return Snapshot(key, self.status, self.generation, "", *fields, revisions=found)
 
     def _pods(self, name):
         revision = self.revisions[name]

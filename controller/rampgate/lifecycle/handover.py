@@ -38,7 +38,7 @@ def _still_leaving(update: StatusUpdate, sizing: Sizing) -> Handover | None:
     held_by = snapshot.pods(held.version.backend) if held else None
     if held is None or (held_by and not held_by.ready):
         return None
-    share = min(held.share, round(1 - ready_share(pods, sizing.replicas), 9))
+    share = min(held.share, round(1 - ready_share(pods, sizing.replicas), 12))
     before = snapshot.status.state.leaving if snapshot.status.state else None
     unmoved = before and before.version.identity == held.version.identity and share >= before.share
     since = before.since if before and unmoved else update.now
@@ -59,7 +59,7 @@ def _held_by_another(update: StatusUpdate) -> Handover | None:
     return Handover(
         version=version,
         salt=routing.allocation.salt if routing.allocation and is_split else update.state.key,
-        share=round(share, 9),
+        share=round(share, 12),
         from_top=shares[-1][0] is version,
         since=update.now,
     )

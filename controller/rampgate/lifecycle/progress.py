@@ -4,7 +4,7 @@ from rampgate.decision.look import Look
 from rampgate.facts.blockers import AwaitingCapacity
 from rampgate.lifecycle.phases import Cause, StatusUpdate
 from rampgate.lifecycle.scaling import contenders, contenders_pods, why_unready
-from rampgate.lifecycle.sizing import sizing_of
+from rampgate.lifecycle.sizing import free_room, sizing_of
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.messages import capacity as messages
 from rampgate.messages.lifecycle import sentence
@@ -43,7 +43,7 @@ def awaited(snapshot: Snapshot, run: Run) -> list[str]:
             continue
         elif sizing and not sizing.replicas:
             clauses.append(messages.SCALED_TO_ZERO)
-        elif sizing and sizing.max_surge:
+        elif sizing and not free_room(snapshot, sizing):
             clauses.append(messages.AWAITING_ROOM)
         elif pods.autoscaled and pods.ready:
             clauses.append(messages.AWAITING_AUTOSCALER)

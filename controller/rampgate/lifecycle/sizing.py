@@ -37,7 +37,8 @@ def revision_pods(snapshot: Snapshot, version: Version) -> Pods | None:
 
 
 def pods_for(share: float, replicas: int) -> int:
-    return math.ceil(replicas * share - 1e-9)
+    """A share that came of dividing by `replicas` must give back a whole number."""
+    return math.ceil(round(replicas * share, 7))
 
 
 def ready_share(pods: Pods, replicas: int) -> float:
@@ -85,8 +86,8 @@ def _wishes(
         yield state.serving.backend.workload, full
     if state.returning_to:
         yield state.returning_to.backend.workload, full
-    if rollout and rollout.stable.identity() != state.declared:
-        yield rollout.stable.workload, full
+    if rollout and not revision_pods(snapshot, state.serving):
+        yield rollout.stable.workload, full  # The first revision, which is to follow `spec.stable`.
     if run and (run.entered_at is not None or not exposure(snapshot, run)):
         # One pod at the least, for testers, and to show early whether it starts.
         asked = max(pods_for(run.wanted, full), min(full, 1))
@@ -107,7 +108,7 @@ def revisions_to_scale(snapshot: Snapshot, status: Status, drained: bool) -> dic
         return {}
     sizing = status.state.sizing
     planned = planned_replicas(snapshot, status)
-    room = _room(sizing, [snapshot.workloads[workload] for workload in planned])
+    room = free_room(snapshot, sizing)
     steps = {}
     for workload in _most_pressing_first(snapshot, status.state, sizing, planned):
         desired, replicas = snapshot.workloads[workload].desired, planned[workload]
@@ -121,10 +122,11 @@ def revisions_to_scale(snapshot: Snapshot, status: Status, drained: bool) -> dic
     return steps
 
 
-def _room(sizing: Sizing, revisions: list[Pods]) -> float:
+def free_room(snapshot: Snapshot, sizing: Sizing) -> float:
     """How many more pods may start now. None may while those that exist cannot be counted."""
     if sizing.max_surge is None:
         return math.inf
+    revisions = (pods for pods in snapshot.workloads.values() if REVISION_LABEL in pods.labels)
     counts = [math.inf if pods.existing is None else pods.existing for pods in revisions]
     return max(sizing.most_pods - sum(counts), 0)
 
