@@ -146,11 +146,17 @@ def adopt(
 
 
 @group.command()
-def eject(name: options.RolloutName, kube: KubeOptions) -> None:
+def eject(
+    name: options.RolloutName,
+    kube: KubeOptions,
+    force: Annotated[
+        bool, typer.Option("--force", help="Patch a Service whose selector is in Git, too.")
+    ] = False,
+) -> None:
     """Hand the rollout's clients straight to the version that serves, and stop its routers."""
     from rampgate.cluster import adoption
     from rampgate.kube.rollouts import KubeRollouts
 
     rollouts = KubeRollouts(kube.kubeconfig, kube.context, kube.namespace)
-    for line in adoption.eject(rollouts, name):
+    for line in adoption.eject(rollouts, name, force):
         say(line)

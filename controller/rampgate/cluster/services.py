@@ -1,34 +1,37 @@
-"""The cluster's Services: whose they are, where they lead, and the patches that repoint them.
+"""The cluster's Services: whose they are, and where they lead.
 
-Clients move when the selector and the target port change in one write. The Service keeps its
-address and its ports' names, so new connections go to the new pods and open ones are not cut.
+A Service leads to a rollout's routers in one of three ways. The controller created it (managed),
+`rampgate adopt` repointed it (adopted), or its own manifest has the routers' selector (declared).
+Rampgate keeps the first two pointed at the routers, and never writes to the third.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from urllib.parse import urlsplit
 
-from rampgate.cluster.labels import MANAGED_LABEL, ROUTED_LABEL, ROUTER_PORT, selector_of
-from rampgate.errors import UserError
+from rampgate.cluster.labels import (
+    BYPASSED_LABEL,
+    COMPONENT_LABEL,
+    EJECTED_LABEL,
+    MANAGED_LABEL,
+    declared_selector,
+)
+from rampgate.cluster.routers.ports import ROUTER_PORT
 from rampgate.kube.async_client import AsyncKubeClient
-from rampgate.kube.calls import ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label, version_guard
-from rampgate.kube.informer import Informer
-from rampgate.routing import routing_of
+from rampgate.kube.calls import ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label
+from rampgate.kube.informer import KEPT_METADATA, Informer
 from rampgate.spec.backend import Backend
 from rampgate.spec.base import GROUP, REVISION_LABEL
-from rampgate.spec.compatibility import router_work
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import DeclaredRollout
 from rampgate.spec.state import State
-from rampgate.spec.status import Status
 
-EJECTED_LABEL = f"{GROUP}/ejected"
-"""On a Service that `rampgate eject` has handed back. Its rollout's routers are stopped."""
+ADOPTED_PORT_ANNOTATION = f"{GROUP}/adopted-port"
+"""On an adopted Service: the port whose target Rampgate sets, or nothing if it sets none."""
+_RETURN_SECONDS = 60
+"""For this long a team's Service that was deleted may be on its way back, as in a restore."""
 
 Lookup = Callable[[Key], Object | None]
-
-
-class NothingServes(UserError):
-    """There is no version to hand clients to."""
 
 
 class ServiceIndex:
@@ -38,6 +41,7 @@ class ServiceIndex:
         """`changed` is given each rollout that a Service's change may concern."""
         self.informer = Informer(api, SERVICES, self._service_changed, trim=_trim, index=_index)
         self._changed = changed
+        self._returning: dict[Key, asyncio.TimerHandle] = {}
 
     def get(self, key: Key) -> Object | None:
         """With an empty namespace, the name is a cluster IP."""
@@ -54,6 +58,14 @@ class ServiceIndex:
 
     def is_ejected(self, rollout: Key) -> bool:
         return bool(self._find(EJECTED_LABEL, rollout)) and not self.of_routers(rollout)
+
+    def is_bypassed(self, rollout: Key) -> bool:
+        """Whether `eject --force` has moved clients that an apply would move back."""
+        return any(not rollout_behind(each) for each in self._find(BYPASSED_LABEL, rollout))
+
+    def is_free(self, key: Key) -> bool:
+        """Whether the controller may give a Service of its own this name."""
+        return not self.get(key) and key not in self._returning
 
     def leads_back(
         self, rollout: Key, start: Key, backends_of: Callable[[Key], Iterable[Backend]]
@@ -75,10 +87,7 @@ class ServiceIndex:
         service = self.get(key)
         if alias := dig(service, "spec", "externalName"):
             yield _service_at(alias, key.namespace, self.get)
-        if label(service, REVISION_LABEL):
-            return
-        owner = label(service, ROLLOUT_LABEL) or dig(service, "spec", "selector", ROLLOUT_LABEL)
-        if owner:
+        if owner := rollout_behind(service) or selector_in(service).get(ROLLOUT_LABEL):
             yield Key(key.namespace, owner)
         if self.of_routers(key):
             yield from (destination(backend, key.namespace, self.get) for backend in backends)
@@ -87,24 +96,76 @@ class ServiceIndex:
         return [self.informer.items[key] for key in self.informer.keys_with((index, value))]
 
     def _service_changed(self, key: Key, before: Object | None, item: Object | None) -> None:
+        if before and not (item or is_managed(before)):
+            if timer := self._returning.get(key):
+                timer.cancel()
+            loop = asyncio.get_running_loop()
+            self._returning[key] = loop.call_later(_RETURN_SECONDS, self._give_up_on, key)
         entries = (*_index(key, before), *_index(key, item))
         for rollout in {key, *(value for index, value in entries if index != "address")}:
             self._changed(rollout)
 
+    def _give_up_on(self, key: Key) -> None:
+        del self._returning[key]
+        self._changed(key)
+
 
 def _trim(service: Object) -> Object:
     kept = ("selector", "ports", "clusterIP", "externalName")
-    return {"spec": {field: value for field, value in service["spec"].items() if field in kept}}
+    notes = dig(service, "metadata", "annotations", default={})
+    metadata = {field: service["metadata"].get(field) for field in KEPT_METADATA}
+    metadata["annotations"] = {n: note for n, note in notes.items() if n.startswith(f"{GROUP}/")}
+    spec = {field: value for field, value in service["spec"].items() if field in kept}
+    return {"metadata": metadata, "spec": spec}
 
 
 def _index(key: Key, service: Object | None) -> Iterator[tuple[str, Key]]:
     if address := dig(service, "spec", "clusterIP"):
         yield "address", Key("", address)
     yield "namespace", Key(key.namespace, "")
-    for name in (ROLLOUT_LABEL, EJECTED_LABEL):
+    if rollout := rollout_behind(service):
+        yield ROLLOUT_LABEL, Key(key.namespace, rollout)
+    if label(service, REVISION_LABEL) and (owner := label(service, ROLLOUT_LABEL)):
+        yield REVISION_LABEL, Key(key.namespace, owner)
+    for name in (EJECTED_LABEL, BYPASSED_LABEL):
         if owner := label(service, name):
-            index = REVISION_LABEL if label(service, REVISION_LABEL) else name
-            yield index, Key(key.namespace, owner)
+            yield name, Key(key.namespace, owner)
+
+
+def selector_in(service: Object | None) -> dict[str, str]:
+    selector: dict[str, str] = dig(service, "spec", "selector", default={})
+    return selector
+
+
+def rollout_behind(service: Object | None) -> str | None:
+    """The name of the rollout whose routers it leads to, or is kept pointed at."""
+    if (owner := label(service, ROLLOUT_LABEL)) and not label(service, REVISION_LABEL):
+        return owner
+    selector = selector_in(service)
+    return selector.get(ROLLOUT_LABEL) if selector.get(COMPONENT_LABEL) == "router" else None
+
+
+def is_declared(service: Object) -> bool:
+    """Of a Service that leads to routers. Its manifest may have the rollout's label too."""
+    if not (owner := label(service, ROLLOUT_LABEL)):
+        return True
+    is_noted = dig(service, "metadata", "annotations", ADOPTED_PORT_ANNOTATION) is not None
+    return selector_in(service) == declared_selector(Key("", owner)) and not is_noted
+
+
+def steered_port(service: Object) -> Object | None:
+    """The port whose target Rampgate sets. Release 0.1.0 adopted only one, and made no note."""
+    ports: list[Object] = dig(service, "spec", "ports", default=[])
+    noted = dig(service, "metadata", "annotations", ADOPTED_PORT_ANNOTATION)
+    if is_declared(service) or noted == "" or not ports:
+        return None
+    if is_managed(service):
+        matching = [port for port in ports if port.get("name") == "http"]
+    elif noted is None:
+        matching = [port for port in ports if port["targetPort"] == ROUTER_PORT]
+    else:
+        matching = [port for port in ports if str(port["port"]) == noted]
+    return (matching or ports)[0]
 
 
 def ports_of(service: Object) -> list[int]:
@@ -144,61 +205,3 @@ def _service_at(host: str, namespace: str, by_address: Lookup) -> Key | None:
         case [name, its_namespace] | [name, its_namespace, "svc", *_]:
             return Key(its_namespace, name)
     return None
-
-
-def to_routers(service: Object, key: Key, port: int | None = None) -> Object | None:
-    """The patch that sends a Service's clients to the routers. None if they go there already."""
-    spec = service["spec"]
-    ports = [item | {"targetPort": ROUTER_PORT} for item in spec["ports"]]
-    ports[0]["port"] = port or ports[0]["port"]
-    pointed = spec.get("selector") == selector_of(key) and ports == spec["ports"]
-    if pointed and label(service, ROLLOUT_LABEL) == key.name:
-        return None
-    labels = {ROLLOUT_LABEL: key.name, EJECTED_LABEL: None}
-    return _repointed(service, selector_of(key), ports, labels)
-
-
-def serves_without_router(status: Status) -> bool:
-    """Whether a gateway can call the serving version by itself."""
-    if not (routing := routing_of(status)) or routing.state.passthrough:
-        return False
-    return bool(routing.stable.backend.service) and not router_work(routing.stable.backend)
-
-
-def to_serving(service: Object, status: Status, lookup: Lookup, eject: bool) -> Object:
-    """The patch that sends a Service's clients straight to the serving version's pods."""
-    selector, target = _serving_pods(service["metadata"]["namespace"], status, lookup)
-    labels: Object = {ROLLOUT_LABEL: None}
-    if is_managed(service):
-        labels = dict.fromkeys((*selector_of(Key("", "")), MANAGED_LABEL, ROUTED_LABEL))
-    labels[EJECTED_LABEL] = label(service, ROLLOUT_LABEL) if eject else None
-    ports = [item | {"targetPort": target} for item in service["spec"]["ports"]]
-    return _repointed(service, selector, ports, labels)
-
-
-def _repointed(service: Object, selector: Object, ports: list[Object], labels: Object) -> Object:
-    cleared = dict.fromkeys(dig(service, "spec", "selector", default={}))
-    return {
-        "metadata": version_guard(service) | {"labels": labels},
-        "spec": {"selector": cleared | selector, "ports": ports},
-    }
-
-
-def _serving_pods(namespace: str, status: Status, lookup: Lookup) -> tuple[Object, int | str]:
-    """Their selector and port. Raises UserError where only a router can call them rightly."""
-    if not (routing := routing_of(status)):
-        raise NothingServes("no version has served yet")
-    backend = routing.stable.backend
-    needs = router_work(backend) + (["passthrough"] if routing.state.passthrough else [])
-    if needs or not backend.service:
-        named = " and ".join(needs)
-        raise UserError(f"{backend.name} is called with {named}, which only a router can apply")
-    name, port = backend.service.name, backend.service.port
-    if not (found := lookup(Key(namespace, name))):
-        raise NothingServes(f"the Service {name} of {backend.name} does not exist")
-    selector = dig(found, "spec", "selector")
-    ports = dig(found, "spec", "ports", default=())
-    target = next((item["targetPort"] for item in ports if item["port"] == port), None)
-    if not (selector and target):
-        raise UserError(f"the Service {name} of {backend.name} selects no pods on port {port}")
-    return selector, target

@@ -17,6 +17,7 @@ Object = dict[str, Any]
 MANAGER = "rampgate"
 ROLLOUT_LABEL = f"{GROUP}/rollout"
 """On the objects that are made for a rollout, and on each Service that leads to its routers."""
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 MOST_RETRIES = 10
 """How often kubectl tries again when the API server asks it to."""
 

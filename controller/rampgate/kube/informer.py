@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rampgate.errors import Unreachable, UserError
 from rampgate.kube.async_client import AsyncKubeClient
-from rampgate.kube.calls import ApiCall, ApiRefused, Kind, Object, key_of
+from rampgate.kube.calls import LAST_APPLIED, ApiCall, ApiRefused, Kind, Object, key_of
 from rampgate.spec.resources import Key
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ _PAGE = 500
 _GRACE = 3
 """Seconds by which a watch may overrun its time before it counts as silent."""
 _PROBE_SECONDS = 10
-_KEPT_METADATA = ("namespace", "name", "resourceVersion", "generation", "labels")
+KEPT_METADATA = ("namespace", "name", "resourceVersion", "generation", "labels")
 
 
 @dataclass(eq=False)
@@ -126,14 +126,15 @@ class Informer:
             self._set(key, self._trimmed(item))
 
     def _trimmed(self, item: Object) -> Object | None:
-        metadata = item["metadata"]
+        metadata = dict(item["metadata"])
         metadata.pop("managedFields", None)
-        annotations = metadata.get("annotations", {})
-        annotations.pop("kubectl.kubernetes.io/last-applied-configuration", None)
+        if annotations := metadata.get("annotations"):
+            metadata["annotations"] = {n: v for n, v in annotations.items() if n != LAST_APPLIED}
+        item = item | {"metadata": metadata}
         if not self.trim:
             return item
         try:
-            return {"metadata": {f: metadata.get(f) for f in _KEPT_METADATA}} | self.trim(item)
+            return {"metadata": {f: metadata.get(f) for f in KEPT_METADATA}} | self.trim(item)
         except (AttributeError, LookupError, TypeError):  # A custom kind may hold anything.
             log.warning("passing over %s %s, which has an odd form", self.kind.name, key_of(item))
             return None

@@ -9,6 +9,7 @@ from pydantic.alias_generators import to_camel
 
 from rampgate.spec.backend import Backend, HeaderValue, Prices, Service
 from rampgate.spec.base import Choice, FieldError, HeaderName, Model, Name, ObjectName
+from rampgate.spec.pod_template import PodTemplate
 from rampgate.spec.quantities import Duration
 
 _PORT_NAME = r"^[a-z0-9]([a-z0-9-]{0,13}[a-z0-9])?$"
@@ -79,7 +80,7 @@ class RouterSpec(Model):
     ports: tuple[ContainerPort, ...] = Field((), max_length=MAX_PORTS)
     """The model's container ports, on which routers listen too. With `workloadRef` they are the
     template's."""
-    pod_template: dict[str, Any] | None = None
+    pod_template: PodTemplate | None = None
     """Merged over the routers' pod: labels, annotations, tolerations, node selector, env and
     volumes."""
 

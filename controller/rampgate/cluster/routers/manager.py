@@ -5,22 +5,28 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from rampgate.cluster import services
-from rampgate.cluster.labels import ROUTED_LABEL
-from rampgate.cluster.routers import manifests
-from rampgate.cluster.routers.manifests import MOUNTED_ANNOTATION, routers_key
+from rampgate.cluster.labels import declared_selector
+from rampgate.cluster.routers import manifests, problems
+from rampgate.cluster.routers.deployment import PROVISIONS_ANNOTATION, awaiting, provisions, trim
+from rampgate.cluster.routers.manifests import routers_key
+from rampgate.cluster.routers.ports import RouterPorts, ports_for
 from rampgate.cluster.routers.rollout_watch import status_after_deletion
-from rampgate.cluster.workloads import is_rolled_out
-from rampgate.errors import UserError
+from rampgate.cluster.routers.service_writes import ServiceWriter
+from rampgate.cluster.routers.upgrades import UPGRADING_LABEL, RouterUpgrades
+from rampgate.errors import Unreachable, UserError
 from rampgate.kube import calls
 from rampgate.kube.apply import Desired, apply_desired
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import DEPLOYMENTS, ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label
 from rampgate.kube.informer import Informer, cancel
+from rampgate.messages import adoption as messages
+from rampgate.messages.lifecycle import sentence
 from rampgate.spec.base import REVISION_LABEL
+from rampgate.spec.pod_template import variables_of
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec, RouterSpec
 from rampgate.spec.status import Status
@@ -31,6 +37,8 @@ _RESYNC_SECONDS = 900
 """After this long, the objects that are not watched are put right again."""
 _RETRY_SECONDS = 5
 _SYNCS_AT_ONCE = 8
+_UNUSED_SECONDS = 30
+"""How long a deleted rollout's routers outlast their last Service, which may be coming back."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +48,12 @@ class _Inputs:
     router: RouterSpec
     secrets: frozenset[str]
     stable_secrets: frozenset[str]
+    ports: RouterPorts
+    pod_ports: RouterPorts
+    """Those, with any that a Service still needs on its way to them."""
     ejected: bool
+    name_is_free: bool
+    awaits_upgrade: bool
     has_route: bool
     service_versions: tuple[str, ...]
     deployment_generation: int | None
@@ -55,8 +68,8 @@ class _SyncState:
     supporting_objects_for: RouterSpec | None = None
     due: float = 0.0
     problem: str | None = None
-    new_secrets: frozenset[str] = frozenset()
-    """Those that are mounted, but not in the replaced pods that still linger."""
+    newly_provided: frozenset[str] = frozenset()
+    """What is in all running pods, but not in the replaced pods that still linger."""
 
 
 class RouterManager:
@@ -74,10 +87,15 @@ class RouterManager:
         self._services = index
         self._settings = settings
         self._wake = wake
+        self._writer = ServiceWriter(api, index)
+        self._release = manifests.release_of(settings)
+        self._upgrades = RouterUpgrades(self._release, wake)
         routers_only = f"{ROLLOUT_LABEL},!{REVISION_LABEL}"
         self.deployments = Informer(
-            api, DEPLOYMENTS, self._deployment_changed, labels=routers_only, trim=_trim
+            api, DEPLOYMENTS, self._deployment_changed, labels=routers_only, trim=trim
         )
+        self._left_running: dict[Key, float] = {}
+        """Routers of deleted rollouts, and when each was last seen to be needed."""
         self._syncs: dict[Key, _SyncState] = {}
         self._sync_slots = asyncio.Semaphore(_SYNCS_AT_ONCE)
 
@@ -90,25 +108,27 @@ class RouterManager:
                 "metadata.name: also names a Service, so it must start with a letter, "
                 "and have no dot and at most 63 characters"
             )
+        variables = variables_of(rollout.router.pod_template)
         for path, backend in rollout.backend_paths().items():
             headers = {f"headers.{name}": value for name, value in backend.headers.items()}
             for value in backend.sources:
-                if value.env:
+                if value.env and value.env not in variables:
                     field = next((name for name in headers if headers[name] is value), "tls")
                     return (
                         f"spec.{path}.{field}: router pods have no variable {value.env}; "
-                        "write {secret: {name: NAME, key: KEY}}"
+                        "write {secret: {name: NAME, key: KEY}}, or add it in router.podTemplate"
                     )
-        return None
+        backends = rollout.backend_paths().values()
+        return next(problems.label_problems(key, rollout, backends, self._services.get), None)
 
     def unready(self, key: Key, rollout: RolloutSpec, status: Status) -> str | None:
         """See `Snapshot.unready`."""
         if rollout.by_weights:
             return None
-        if unadopted := self._unadopted(key):
-            # Before an adoption, a mistake in spec.stable must still be open to correction.
-            edited = status.state and status.state.declared != rollout.stable.identity()
-            return None if edited else unadopted
+        # A mistake in spec.stable must be open to correction, whatever is wrong with a Service.
+        edited = status.state and status.state.declared != rollout.stable.identity()
+        if unadopted := self._unadopted(key, rollout):
+            return None if edited and not rollout.workload_ref else unadopted
         found = self.deployments.get(routers_key(key))
         sync = self._syncs.get(key, _SyncState())
         if sync.problem:
@@ -116,12 +136,24 @@ class RouterManager:
         if not (found and found["ready"]):
             cause = dig(found, "failure") or f"see the Deployment {routers_key(key).name}"
             return f"no router pod is ready yet; {cause}"
-        mounted = found["mounted"] - sync.new_secrets
-        if missing := manifests.secrets_of(rollout.backend_paths().values()) - mounted:
-            return f"the routers are restarting to mount the Secret {min(missing)}, if it exists"
-        if not self._services.of_routers(key):
+        backends = rollout.backend_paths().values()
+        variables = (source.env for each in backends for source in each.sources if source.env)
+        ports = None if edited else ports_for(rollout)
+        needed = provisions(manifests.secrets_of(backends), variables, ports)
+        if missing := needed - (found["provided"] - sync.newly_provided):
+            return awaiting(min(missing))
+        if not (self._services.get(key) or self._services.of_routers(key)):
             return f"the Service {key.name} is being created"
-        return None
+        return None if edited else next(self._service_problems(key, rollout, status), None)
+
+    def warnings(self, key: Key, rollout: RolloutSpec) -> Iterator[str]:
+        """What a person should know, and keeps nothing from being Ready."""
+        if self._upgrades.is_waiting(key):
+            yield messages.WAITS_FOR_UPGRADE
+        theirs = self._services.get(key)
+        if theirs and self._awaits_commit(key, rollout) and not self._unadopted(key, rollout):
+            yield sentence(messages.not_declared(key.name, declared_selector(key)))
+            yield from map(sentence, problems.port_problems(theirs, ports_for(rollout), rollout))
 
     def sync(self, key: Key, rollout: RolloutSpec, status: Status) -> None:
         """Called after every look, so it is free when nothing has changed."""
@@ -140,43 +172,81 @@ class RouterManager:
         """The rollout is being deleted: leave its clients with the serving version. Called again
         if it raises. It returns what was left for a person to see to."""
         await cancel(self._syncs.pop(key, _SyncState()).task)
-        for service in self._services.of_routers(key):
-            if label(service, ROUTED_LABEL) and services.serves_without_router(status):
-                # The route has left it.
-                await self._api.send(SERVICES.delete(key_of(service)))
-                continue
+        self._upgrades.withdraw(key)
+        found = self.deployments.get(routers_key(key))
+        ports = found["ports"] if found else RouterPorts()
+        for service in self._writer.written(key):
             try:
-                changes = services.to_serving(service, status, self._services.get, eject=False)
-            except services.NothingServes:
-                if services.is_managed(service):
-                    await self._api.send(SERVICES.delete(key_of(service)))
+                await self._writer.hand_over(service, key, status, ports)
+            except (calls.ApiRefused, Unreachable):
+                raise
             except UserError as error:
-                if self.deployments.get(routers_key(key)):
-                    return await self._leave_running(key, status, error)
-            else:
-                await self._patch_service(service, changes)
-        await self._apply(key, dict.fromkeys(reversed(manifests.ROUTER_KINDS)))
+                if found:
+                    await self._leave_running(key, status)
+                    return messages.routers_stay(key, str(error), _plurals())
+        declared = filter(services.is_declared, self._services.of_routers(key))
+        names = [key_of(each).name for each in declared]
+        if found and (names or self._services.is_bypassed(key)):
+            await self._leave_running(key, status)
+            return messages.routers_stay_for(names or ["a Service in Git"])
+        await self._remove(key)
         return None
+
+    async def remove_unused(self, rollouts: Container[Key]) -> None:
+        """The routers of a deleted rollout go once no Service leads to them."""
+        now = time.monotonic()
+        for key, needed_at in list(self._left_running.items()):
+            if key in rollouts or self._services.of_routers(key) or self._services.is_bypassed(key):
+                self._left_running[key] = now
+            elif now - needed_at >= _UNUSED_SECONDS:
+                self._left_running[key] = now
+                try:
+                    await self._remove(key)
+                except UserError as error:
+                    log.warning("Removing routers: %s", error, extra={"rollout": str(key)})
 
     async def close(self) -> None:
         await cancel(*(sync.task for sync in self._syncs.values()))
 
-    def _unadopted(self, key: Key) -> str | None:
-        advice = f"`rampgate adopt {key.name}` moves its clients onto the routers"
-        if self._services.is_ejected(key):
-            return f"the Service was ejected, so no command moves its traffic. {advice}"
-        if self._services.get(key) and not self._services.of_routers(key):
-            return f"the Service {key.name} is not Rampgate's. {advice}"
+    def _awaits_commit(self, key: Key, rollout: RolloutSpec) -> bool:
+        """Whether the team's Service has yet to get the routers' selector, as is planned."""
+        plans = rollout.workload_ref or (rollout.router.ports and not rollout.candidate)
+        return bool(plans and not rollout.traffic and not self._services.of_routers(key))
+
+    def _unadopted(self, key: Key, rollout: RolloutSpec) -> str | None:
+        if self._services.is_ejected(key) or self._services.is_bypassed(key):
+            return messages.ejected(key.name)
+        is_theirs = self._services.get(key) and not self._services.of_routers(key)
+        if is_theirs and not self._awaits_commit(key, rollout):
+            return messages.not_adopted(key.name, declared_selector(key))
         return None
+
+    def _service_problems(self, key: Key, rollout: RolloutSpec, status: Status) -> Iterator[str]:
+        ports = ports_for(rollout)
+        serving = status.state.serving.backend if status.state else rollout.stable
+        backends = list(filter(None, (serving, rollout.candidate, *rollout.challengers)))
+        for service in self._services.of_routers(key):
+            if services.is_declared(service):
+                yield from problems.selector_problems(service, key, rollout)
+            yield from problems.port_problems(service, ports, rollout)
+            if not rollout.workload_ref:  # A revision's Service has every port that its pods have.
+                yield from problems.relay_problems(service, ports, backends, self._services.get)
 
     def _inputs(self, key: Key, rollout: RolloutSpec, status: Status) -> _Inputs:
         deployment = self.deployments.get(routers_key(key))
         related = filter(None, (self._services.get(key), *self._services.of_routers(key)))
+        running: RouterPorts | None = dig(deployment, "ports")
+        targets = self._writer.steered_targets(key)
+        in_use = (n for n in targets if running and isinstance(n, int) and running.proxies(n))
         return _Inputs(
             router=rollout.router,
             secrets=manifests.secrets_of(services.backends_of(rollout, status.state)),
             stable_secrets=manifests.secrets_of((rollout.stable, rollout.passthrough)),
-            ejected=self._services.is_ejected(key),
+            ports=ports_for(rollout),
+            pod_ports=ports_for(rollout, in_use),
+            ejected=self._services.is_ejected(key) and not self._services.is_bypassed(key),
+            name_is_free=self._services.is_free(key),
+            awaits_upgrade=self._upgrades.is_due(deployment) and not self._upgrades.has_turn(key),
             has_route=rollout.traffic is not None,
             service_versions=tuple(service["metadata"]["resourceVersion"] for service in related),
             deployment_generation=dig(deployment, "metadata", "generation"),
@@ -196,6 +266,7 @@ class RouterManager:
             # A conflict or an outage passes, and is nothing for the rollout's author to mend.
             if isinstance(error, calls.ApiRefused) and error.code != 409:
                 sync.problem = str(error)
+                self._upgrades.withdraw(key)
             pause = _RETRY_SECONDS
             asyncio.get_running_loop().call_later(pause + 0.1, self._wake, key)
         finally:
@@ -208,31 +279,50 @@ class RouterManager:
         if sync.supporting_objects_for != inputs.router:
             await self._apply(key, manifests.supporting_objects(key, inputs.router))
             sync.supporting_objects_for = inputs.router
-        await self._apply(key, {DEPLOYMENTS: self._deployment(key, inputs)})
-        if not self._services.get(key):
-            body = manifests.service(key, inputs.router, inputs.has_route)
-            await self._services.informer.write(SERVICES.create(body))
-        for service in self._services.of_routers(key):
-            managed = services.is_managed(service)
-            changes = services.to_routers(service, key, inputs.router.port if managed else None)
-            if changes and (managed or inputs.any_pod_ready):
-                await self._patch_service(service, changes)
-            if label(service, ROUTED_LABEL) and not inputs.has_route:
-                await self._patch_service(service, {"metadata": {"labels": {ROUTED_LABEL: None}}})
+        await self._write_deployment(key, inputs)
+        found = self.deployments.get(routers_key(key))
+        if found is None:  # It has just been deleted, which brings another sync.
+            return
+        if self._services.is_free(key):
+            ports = found["ports"] if found["ready"] else inputs.ports
+            await self._writer.create(
+                manifests.service(key, inputs.router, ports, inputs.has_route)
+            )
+        await self._writer.point_at_routers(
+            key, inputs.router.port, inputs.ports, found, inputs.has_route
+        )
 
-    def _deployment(self, key: Key, inputs: _Inputs) -> Object:
+    async def _write_deployment(self, key: Key, inputs: _Inputs) -> None:
         found = self.deployments.get(routers_key(key))
         replicas = inputs.router.replicas
         if inputs.ejected:
             replicas = 0
         elif inputs.router.autoscaling and found:
             replicas = max(replicas, found["replicas"])
-        mounted = found["mounted"] & inputs.secrets if found else inputs.secrets
+        if not (found and inputs.awaits_upgrade) or _needs_new_pods(found, inputs):
+            await self._apply(key, {DEPLOYMENTS: self._deployment(key, inputs, found, replicas)})
+        elif replicas != found["replicas"]:
+            changes = {"metadata": calls.version_guard(found), "spec": {"replicas": replicas}}
+            await self.deployments.write(DEPLOYMENTS.patch(routers_key(key), changes))
+
+    def _deployment(self, key: Key, inputs: _Inputs, found: Object | None, replicas: int) -> Object:
+        variables = variables_of(inputs.router.pod_template)
+        provided = provisions(inputs.secrets, variables, inputs.pod_ports)
+        provided &= found["provided"] if found else provided
         # A mistyped Secret of stable's stops the new pods, and so the edit, while the old pods
         # serve on. Any other may go missing without keeping a pod from starting.
-        secrets = {path: path in inputs.stable_secrets - mounted for path in inputs.secrets}
-        body = manifests.deployment(key, inputs.router, self._settings, secrets, replicas)
-        body["metadata"]["annotations"] = {MOUNTED_ANNOTATION: " ".join(sorted(mounted))}
+        secrets = {path: path in inputs.stable_secrets - provided for path in inputs.secrets}
+        body = manifests.deployment(
+            key, inputs.router, self._settings, secrets, replicas, inputs.pod_ports
+        )
+        body["metadata"]["annotations"] = {
+            PROVISIONS_ANNOTATION: " ".join(sorted(provided)),
+            manifests.RELEASE_ANNOTATION: self._release,
+            manifests.SETTINGS_ANNOTATION: manifests.settings_of(inputs.router),
+        }
+        in_turn = self._upgrades.is_due(found) and not inputs.awaits_upgrade
+        if in_turn or self._upgrades.is_under_way(found):
+            body["metadata"]["labels"][UPGRADING_LABEL] = "true"
         if inputs.router.autoscaling and found:  # The autoscaler may have acted since that count.
             body["metadata"] |= calls.version_guard(found)
         return body
@@ -240,43 +330,44 @@ class RouterManager:
     async def _apply(self, key: Key, desired: Desired) -> None:
         await apply_desired(self._api, key.name, routers_key(key), desired, self.deployments)
 
-    async def _patch_service(self, service: Object, changes: Object) -> None:
-        await self._services.informer.write(SERVICES.patch(key_of(service), changes))
+    async def _remove(self, key: Key) -> None:
+        await self._apply(key, dict.fromkeys(reversed(manifests.ROUTER_KINDS)))
 
-    async def _leave_running(self, key: Key, status: Status, why: UserError) -> str:
+    async def _leave_running(self, key: Key, status: Status) -> None:
         kept = json.dumps(status_after_deletion(status).dump())
         template = {"metadata": {"annotations": {manifests.LAST_STATUS_ANNOTATION: kept}}}
-        await self._api.send(DEPLOYMENTS.patch(routers_key(key), {"spec": {"template": template}}))
-        kinds = ",".join(kind.plural for kind in (SERVICES, *manifests.ROUTER_KINDS))
-        return (
-            f"The routers stay, since {why}. Once no client calls them: "
-            f"kubectl -n {key.namespace} delete {kinds} -l {ROLLOUT_LABEL}={key.name}"
-        )
+        changes = {"metadata": {"labels": {UPGRADING_LABEL: None}}, "spec": {"template": template}}
+        await self._api.send(DEPLOYMENTS.patch(routers_key(key), changes))
 
     def _deployment_changed(self, key: Key, before: Object | None, item: Object | None) -> None:
         rollout = Key(key.namespace, str(label(item or before, ROLLOUT_LABEL)))
+        if key != routers_key(rollout):
+            return
+        self._upgrades.deployment_changed(rollout, item)
+        if item and item["left"]:
+            self._left_running[rollout] = time.monotonic()
+        else:
+            self._left_running.pop(rollout, None)
         sync = self._syncs.get(rollout)
-        if sync and before and item and (added := item["mounted"] - before["mounted"]):
-            sync.new_secrets |= added
+        if sync and before and item and (added := item["provided"] - before["provided"]):
+            sync.newly_provided |= added
             loop = asyncio.get_running_loop()
             loop.call_later(manifests.LINGER, self._old_pods_gone, rollout, sync, added)
         self._wake(rollout)
 
-    def _old_pods_gone(self, key: Key, sync: _SyncState, secrets: frozenset[str]) -> None:
-        sync.new_secrets -= secrets
+    def _old_pods_gone(self, key: Key, sync: _SyncState, added: frozenset[str]) -> None:
+        sync.newly_provided -= added
         self._wake(key)
 
 
-def _trim(deployment: Object) -> Object:
-    rolled_out = is_rolled_out(deployment)
-    in_template = manifests.mounted_in(deployment)
-    noted = dig(deployment, "metadata", "annotations", MOUNTED_ANNOTATION, default="").split()
-    conditions = dig(deployment, "status", "conditions", default=())
-    failures = (each.get("message") for each in conditions if each["type"] == "ReplicaFailure")
-    return {
-        "replicas": deployment["spec"]["replicas"],
-        "ready": dig(deployment, "status", "readyReplicas", default=0),
-        "rolled_out": rolled_out and "observedGeneration" in deployment.get("status", ()),
-        "mounted": in_template if rolled_out else in_template.intersection(noted),
-        "failure": next(failures, None),
-    }
+def _needs_new_pods(deployment: Object, inputs: _Inputs) -> bool:
+    """For the rollout's own sake. It then takes a new release out of turn, since no controller
+    writes the pods of another. Release 0.1.0 noted no settings."""
+    noted = deployment["settings"]
+    edited = noted != manifests.settings_of(inputs.router) if noted else inputs.router.pod_template
+    lacks = inputs.secrets - deployment["secrets"] or inputs.pod_ports != deployment["ports"]
+    return bool(edited or lacks or deployment["left"])
+
+
+def _plurals() -> list[str]:
+    return [kind.plural for kind in (SERVICES, *manifests.ROUTER_KINDS)]

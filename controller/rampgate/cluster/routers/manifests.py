@@ -8,21 +8,26 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rampgate import egress
-from rampgate.cluster.labels import MANAGED_LABEL, ROUTED_LABEL, ROUTER_PORT, selector_of
+from rampgate.cluster.labels import ROUTED_LABEL, router_labels, selector_of
 from rampgate.cluster.rbac import AUDIENCE
+from rampgate.cluster.repointing import own_ports
+from rampgate.cluster.routers.ports import RouterPorts
 from rampgate.kube import calls
 from rampgate.kube.apply import Desired
-from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, Kind, Object
+from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, Kind, Object, dig
 from rampgate.router.settings import DRAIN
 from rampgate.spec.backend import Backend
-from rampgate.spec.base import GROUP
+from rampgate.spec.base import GROUP, digest
+from rampgate.spec.pod_template import CONTAINER, OWN_MOUNTS
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RouterSpec
 
 LAST_STATUS_ANNOTATION = f"{GROUP}/parting-status"
 """On router pods: what they serve if their rollout is gone."""
-MOUNTED_ANNOTATION = f"{GROUP}/mounted"
-"""On the Deployment: the Secrets' keys that all of its pods have."""
+RELEASE_ANNOTATION = f"{GROUP}/release"
+"""On the Deployment: a hash of the part of its pods that is the controller's to say."""
+SETTINGS_ANNOTATION = f"{GROUP}/settings"
+"""And one of the rollout's `resources` and `podTemplate`."""
 
 _RBAC = "rbac.authorization.k8s.io"
 ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts")
@@ -31,11 +36,14 @@ BINDINGS = Kind(f"{_RBAC}/v1", "RoleBinding", "rolebindings")
 BUDGETS = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 ROUTER_KINDS = (ACCOUNTS, ROLES, BINDINGS, BUDGETS, AUTOSCALERS, DEPLOYMENTS)
 
-_METRICS_PORT = 9090
 LINGER = 5  # Seconds for kube-proxy to forget a stopping pod.
 _RESOURCES = {"requests": {"cpu": "250m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
 _EGRESS_SECRET = "rampgate-egress"
-_HOME = "/var/run/rampgate"
+_HOME = OWN_MOUNTS["rampgate"]
+_LOW_PORTS = {"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}
+"""Lets a pod with no capability listen below 1024. The restricted Pod Security level allows it."""
+_MERGED_BY_NAME = ("containers", "env", "imagePullSecrets", "volumes")
+_APPENDED = ("volumeMounts",)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,17 +71,16 @@ def secrets_of(backends: Iterable[Backend | None]) -> frozenset[str]:
 
 
 def _labels(key: Key) -> Object:
-    return {"labels": selector_of(key) | {MANAGED_LABEL: "rampgate"}}
+    return {"labels": router_labels(key)}
 
 
 def _new(kind: Kind, key: Key, **fields: object) -> Object:
     return kind.new(routers_key(key), _labels(key), **fields)
 
 
-def service(key: Key, router: RouterSpec, has_route: bool) -> Object:
-    port = {"name": "http", "port": router.port, "targetPort": ROUTER_PORT}
+def service(key: Key, router: RouterSpec, ports: RouterPorts, has_route: bool) -> Object:
     labels = _labels(key)["labels"] | ({ROUTED_LABEL: "true"} if has_route else {})
-    spec = {"selector": selector_of(key), "ports": [port]}
+    spec = {"selector": selector_of(key), "ports": own_ports(router.port, ports.entry, ports)}
     return calls.SERVICES.new(key, {"labels": labels}, spec=spec)
 
 
@@ -124,26 +131,63 @@ def deployment(
     settings: RouterPodSettings,
     secrets: Mapping[str, bool],
     replicas: int,
+    ports: RouterPorts = RouterPorts(),  # noqa: B008  # It is immutable.
 ) -> Object:
     """`secrets` says of each NAME/KEY whether no pod may start without it."""
     annotations = {LAST_STATUS_ANNOTATION: "", "prometheus.io/scrape": "true"}
-    annotations["prometheus.io/port"] = str(_METRICS_PORT)
+    annotations["prometheus.io/port"] = str(ports.metrics)
+    template = {
+        "metadata": _labels(key) | {"annotations": annotations},
+        "spec": _pod(key, router, settings, secrets, ports),
+    }
     spec = {
         "replicas": replicas,
         "revisionHistoryLimit": 2,
         "selector": {"matchLabels": selector_of(key)},
         "strategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": "50%"}},
-        "template": {
-            "metadata": _labels(key) | {"annotations": annotations},
-            "spec": _pod(key, router, settings, secrets),
-        },
+        "template": _merged(template, router.pod_template or {}),
     }
     return _new(DEPLOYMENTS, key, spec=spec)
 
 
+def release_of(settings: RouterPodSettings) -> str:
+    """It changes with whatever would restart the routers of every rollout."""
+    return digest(deployment(Key("any", "any"), RouterSpec(), settings, {}, 1)["spec"]["template"])
+
+
+def settings_of(router: RouterSpec) -> str:
+    return digest([router.resources, router.pod_template])
+
+
+def _merged(ours: Object, theirs: Object) -> Object:
+    """As a strategic merge patch would, but for removing anything."""
+    merged = dict(ours)
+    for name, value in theirs.items():
+        if isinstance(value, dict) and name in ours:
+            merged[name] = _merged(ours[name], value)
+        elif isinstance(value, list) and name in _MERGED_BY_NAME:
+            items = {item["name"]: item for item in ours.get(name, ())}
+            for item in value:
+                is_container = name == "containers"
+                items[item["name"]] = _merged(items[item["name"]], item) if is_container else item
+            merged[name] = list(items.values())
+        elif isinstance(value, list) and name in _APPENDED:
+            merged[name] = [*ours[name], *value]
+        else:
+            merged[name] = value
+    return merged
+
+
 def _pod(
-    key: Key, router: RouterSpec, settings: RouterPodSettings, secrets: Mapping[str, bool]
+    key: Key,
+    router: RouterSpec,
+    settings: RouterPodSettings,
+    secrets: Mapping[str, bool],
+    ports: RouterPorts,
 ) -> Object:
+    security: Object = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    if min(ports.numbers) < 1024:
+        security["sysctls"] = [_LOW_PORTS]
     spread = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
@@ -155,9 +199,9 @@ def _pod(
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": LINGER + DRAIN + 20,
         "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": security,
         "topologySpreadConstraints": [spread],
-        "containers": [_container(key, router.resources or _RESOURCES, settings)],
+        "containers": [_container(key, router.resources or _RESOURCES, settings, ports)],
         "volumes": [
             {"name": "tmp", "emptyDir": {}},
             {"name": "rampgate", "projected": {"sources": _files(secrets)}},
@@ -165,24 +209,23 @@ def _pod(
     }
 
 
-def _container(key: Key, resources: Object, settings: RouterPodSettings) -> Object:
+def _container(
+    key: Key, resources: Object, settings: RouterPodSettings, ports: RouterPorts
+) -> Object:
     # With no limit a pod sees all of the node's cores, and would start a worker for each.
     cores = "limits.cpu" if "cpu" in (resources.get("limits") or ()) else "requests.cpu"
     container = {
-        "name": "router",
+        "name": CONTAINER,
         "image": settings.image,
-        "args": _arguments(key, settings),
+        "args": _arguments(key, settings, ports),
         "env": [
             {"name": "CORES", "valueFrom": {"resourceFieldRef": {"resource": cores}}},
             *_egress_variables(settings),
         ],
-        "ports": [
-            {"name": "http", "containerPort": ROUTER_PORT},
-            {"name": "metrics", "containerPort": _METRICS_PORT},
-        ],
-        "startupProbe": _probe("/healthz", period=1, failures=180),
-        "readinessProbe": _probe("/readyz", period=2, failures=5),
-        "livenessProbe": _probe("/healthz", period=10, failures=6),
+        "ports": ports.declarations(),
+        "startupProbe": _probe("/healthz", ports, period=1, failures=180),
+        "readinessProbe": _probe("/readyz", ports, period=2, failures=5),
+        "livenessProbe": _probe("/healthz", ports, period=10, failures=6),
         "resources": resources,
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -190,7 +233,7 @@ def _container(key: Key, resources: Object, settings: RouterPodSettings) -> Obje
             "capabilities": {"drop": ["ALL"]},
         },
         "volumeMounts": [
-            {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "tmp", "mountPath": OWN_MOUNTS["tmp"]},
             {"name": "rampgate", "mountPath": _HOME, "readOnly": True},
         ],
     }
@@ -206,12 +249,11 @@ def _egress_variables(settings: RouterPodSettings) -> list[Object]:
     return variables
 
 
-def _arguments(key: Key, settings: RouterPodSettings) -> list[str]:
+def _arguments(key: Key, settings: RouterPodSettings, ports: RouterPorts) -> list[str]:
     return [
         "router",
         key.name,
-        f"--listen=[::]:{ROUTER_PORT}",
-        f"--metrics=[::]:{_METRICS_PORT}",
+        *ports.arguments(),
         f"--controller={settings.controller}",
         "--workers=$(CORES)",
         "--cache=/tmp/routing.json",
@@ -223,9 +265,9 @@ def _arguments(key: Key, settings: RouterPodSettings) -> list[str]:
     ]
 
 
-def _probe(path: str, period: int, failures: int) -> Object:
+def _probe(path: str, ports: RouterPorts, period: int, failures: int) -> Object:
     timing = {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
-    return {"httpGet": {"path": path, "port": "metrics"}} | timing
+    return {"httpGet": {"path": path, "port": ports.metrics}} | timing
 
 
 def _files(secrets: Mapping[str, bool]) -> list[Object]:
@@ -244,6 +286,7 @@ def _files(secrets: Mapping[str, bool]) -> list[Object]:
 def mounted_in(deployment: Object) -> frozenset[str]:
     """The Secrets' keys in a Deployment's pod template."""
     volumes = deployment["spec"]["template"]["spec"].get("volumes", ())
-    sources = (s for volume in volumes for s in volume.get("projected", {}).get("sources", ()))
+    own = next((volume for volume in volumes if volume["name"] == "rampgate"), None)
+    sources = dig(own, "projected", "sources", default=())
     secrets = (source["secret"] for source in sources if "secret" in source)
     return frozenset(f"{s['name']}/{item['key']}" for s in secrets for item in s.get("items", ()))

@@ -76,7 +76,7 @@ class RoutePlan:
 
 class RouteManager:
     """It leaves a rollout that names no route to `routers`, which are None where somebody else
-    runs them. RouterManager says what `refusal`, `unready`, `sync` and `release` are for."""
+    runs them. RouterManager says what `refusal`, `unready` and the rest are for."""
 
     def __init__(
         self,
@@ -103,6 +103,9 @@ class RouteManager:
             return self._routers.unready(key, rollout, status) if self._routers else None
         failure = self._states.get(key, _RouteState()).failure
         return failure or self._planner.unready(key, rollout, status)
+
+    def warnings(self, key: Key, rollout: RolloutSpec) -> tuple[str, ...]:
+        return tuple(self._routers.warnings(key, rollout)) if self._routers else ()
 
     def carried(self, key: Key) -> str | None:
         """See `Snapshot.carried`."""

@@ -1,0 +1,59 @@
+"""What keeps a Service's clients from being served through the routers, as clauses."""
+
+from collections.abc import Iterable, Iterator
+
+from rampgate.cluster.labels import router_labels
+from rampgate.cluster.routers.ports import RouterPorts
+from rampgate.cluster.services import Lookup, lacks_port, selector_in, steered_port
+from rampgate.kube.calls import Object, dig, key_of
+from rampgate.messages import adoption as messages
+from rampgate.spec.backend import Backend
+from rampgate.spec.resources import Key
+from rampgate.spec.rollout import DeclaredRollout
+
+
+def pod_labels(key: Key, rollout: DeclaredRollout) -> dict[str, str]:
+    added: dict[str, str] = dig(rollout.router.pod_template, "metadata", "labels", default={})
+    return added | router_labels(key)
+
+
+def selector_problems(service: Object, key: Key, rollout: DeclaredRollout) -> Iterator[str]:
+    """kustomize's `commonLabels` adds to every selector, and so does a merge with an old one."""
+    if foreign := selector_in(service).items() - pod_labels(key, rollout).items():
+        yield messages.selects_nothing(key_of(service).name, dict(sorted(foreign)))
+
+
+def port_problems(service: Object, ports: RouterPorts, rollout: DeclaredRollout) -> Iterator[str]:
+    name = key_of(service).name
+    steered = steered_port(service)
+    for port in dig(service, "spec", "ports", default=()):
+        number = ports.number(port["targetPort"])
+        if port["protocol"] != "TCP":
+            yield messages.not_tcp(name, port)
+        elif number is None and port is not steered:
+            yield messages.port_not_carried(name, port, rollout.workload_ref is not None)
+
+
+def relay_problems(
+    service: Object, ports: RouterPorts, backends: Iterable[Backend], lookup: Lookup
+) -> Iterator[str]:
+    """For the backends that serve or may come to."""
+    steered = steered_port(service)
+    others = (port for port in dig(service, "spec", "ports", default=()) if port is not steered)
+    numbers = {ports.number(port["targetPort"]) for port in others}
+    for backend in backends:
+        theirs = backend.service and lookup(key_of(service)._replace(name=backend.service.name))
+        for number in ports.relayed:
+            if theirs and number in numbers and lacks_port(theirs, number):
+                yield messages.backend_lacks_port(key_of(theirs).name, backend.name, number)
+
+
+def label_problems(
+    key: Key, rollout: DeclaredRollout, backends: Iterable[Backend], lookup: Lookup
+) -> Iterator[str]:
+    """Routers that a backend's Service selects would call themselves."""
+    labels = pod_labels(key, rollout).items()
+    for backend in backends:
+        theirs = backend.service and lookup(key._replace(name=backend.service.name))
+        if theirs and (selector := selector_in(theirs)) and selector.items() <= labels:
+            yield messages.selects_routers(key_of(theirs).name, backend.name)
