@@ -4,53 +4,23 @@ import json
 
 import pytest
 
-from rampgate.cluster import adoption
+from rampgate.cluster.labels import selector_of
 from rampgate.cluster.routers.manifests import (
     ACCOUNTS,
     BUDGETS,
     LAST_STATUS_ANNOTATION,
     ROUTER_KINDS,
     mounted_in,
-    selector_of,
 )
 from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, PODS, ROLLOUTS, SERVICES, ApiCall, dig
-from rampgate.kube.rollouts import KubeRollouts
 from rampgate.spec.resources import Key
 from tests.support.cluster import NAMESPACES
 from tests.support.processes import eventually
+from tests.support.router_pods import ROUTERS, pods_come_up, route, served
 from tests.support.tenant import LASTING, NAME
 
 RUNS_ROUTERS = True
-ROUTERS = f"{NAME}-rampgate"
 pytestmark = pytest.mark.usefixtures("controller")
-
-
-def served(tenant, name, create=True, **fields):
-    """A backend whose Service selects `app: NAME`."""
-    if create and not tenant.get(SERVICES, name):
-        service(tenant, name, name)
-    return {"name": name, "service": {"name": name, "port": 8000}} | fields
-
-
-def service(tenant, name, app, port=8000):
-    ports = [{"name": "web", "port": port, "targetPort": "model"}]
-    return tenant.create(SERVICES, name, spec={"selector": {"app": app}, "ports": ports})
-
-
-def route(tenant, name=NAME):
-    spec = tenant.get(SERVICES, name)["spec"]
-    return spec["selector"], spec["ports"][0]["port"], spec["ports"][0]["targetPort"]
-
-
-def pods_come_up(tenant):
-    def report():
-        found = tenant.get(DEPLOYMENTS, ROUTERS)
-        count = found["spec"]["replicas"]
-        status = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas"), count)
-        status["observedGeneration"] = found["metadata"]["generation"]
-        return tenant.patch(DEPLOYMENTS, ROUTERS, {"status": status}, "status")
-
-    return eventually(report)
 
 
 def promoted(tenant, **candidate):
@@ -198,59 +168,6 @@ def test_a_backend_that_leads_back_to_the_routers_is_refused(tenant):
 def test_a_header_from_the_environment_is_refused_since_pods_have_none(tenant):
     tenant.apply(LASTING, stable=served(tenant, "v1", headers={"x-api-key": {"env": "KEY"}}))
     tenant.until(reason="InvalidSpec", saying="spec.stable.headers.x-api-key")
-
-
-def test_a_service_is_taken_only_by_adopt_and_given_back_by_eject(tenant):
-    before = service(tenant, NAME, "v1", port=443)
-    tenant.apply(LASTING, stable=served(tenant, "v1", create=False))
-    tenant.until(saying=f"`rampgate adopt {NAME}`")
-    early = tenant.cli("adopt", NAME, "--timeout=1s")
-    assert (early.returncode, "0 ready pods" in early.stderr) == (2, True), early.stderr
-    assert tenant.get(SERVICES) == before
-
-    pods_come_up(tenant)
-    assert tenant.cli("adopt", NAME).returncode == 0
-    assert route(tenant) == (selector_of(tenant.key()), 443, 8080)
-    assert route(tenant, "v1") == ({"app": "v1"}, 8000, "model")
-    eventually(lambda: tenant.condition("Ready") == "True")
-
-    # GitOps puts the old selector back.
-    tenant.patch(SERVICES, NAME, {"spec": {"selector": {"app": "v1"}}})
-    eventually(lambda: route(tenant) == (selector_of(tenant.key()), 443, 8080))
-
-    assert tenant.cli("eject", NAME).returncode == 0
-    eventually(lambda: tenant.get(DEPLOYMENTS, ROUTERS)["spec"]["replicas"] == 0)
-    tenant.until(saying="was ejected")
-    assert tenant.get(SERVICES)["spec"] == before["spec"]
-
-
-@pytest.mark.parametrize("rival", ["adopts it too", "edits it"])
-def test_adopt_outlasts_another_writer_of_the_service(tenant, monkeypatch, rival):
-    service(tenant, NAME, "v1")
-    tenant.apply(LASTING, stable=served(tenant, "v1"))
-    pods_come_up(tenant)
-    cluster = KubeRollouts(tenant.cluster.kubeconfig, namespace=tenant.namespace)
-    send = cluster.api.send
-    patches = []
-
-    def send_after_the_rival(call):
-        if call.method == "PATCH":
-            patches.append(call.body)
-            edit = {"metadata": {"annotations": {"edited": "yes"}}}
-            tenant.patch(SERVICES, NAME, edit if rival == "edits it" else call.body)
-        return send(call)
-
-    monkeypatch.setattr(cluster.api, "send", send_after_the_rival)
-    assert "now go through the routers" in list(adoption.adopt(cluster, NAME, NAME, 30))[-1]
-    assert tenant.get(SERVICES)["spec"]["selector"] == selector_of(tenant.key())
-    assert len(patches) == (2 if rival == "edits it" else 1)
-
-
-def test_adopt_refuses_a_service_that_is_also_the_backend(tenant):
-    tenant.apply(LASTING, stable=served(tenant, "v1"))
-    refused = tenant.cli("adopt", NAME, "--service=v1")
-    assert (refused.returncode, "would lead back" in refused.stderr) == (2, True), refused.stderr
-    assert route(tenant, "v1") == ({"app": "v1"}, 8000, "model")
 
 
 def test_deleting_the_rollout_hands_its_clients_to_the_promoted_version(tenant):

@@ -8,7 +8,7 @@ from rampgate.cluster import leaving, repointing, services
 from rampgate.cluster.labels import BYPASSED_LABEL, EJECTED_LABEL, declared_selector
 from rampgate.cluster.routers import problems
 from rampgate.cluster.routers.manifests import routers_key
-from rampgate.cluster.routers.ports import RouterPorts, ports_for, ports_in
+from rampgate.cluster.routers.ports import RouterPorts, Target, next_target, ports_for, ports_in
 from rampgate.cluster.workloads import is_rolled_out
 from rampgate.errors import UserError
 from rampgate.kube.calls import DEPLOYMENTS, SERVICES, ApiRefused, Object, dig, key_of
@@ -124,8 +124,10 @@ def _to_routers(
     steered = services.steered_port(service)
     if not (steered or spec.workload_ref or spec.router.ports):
         steered = service["spec"]["ports"][0]
-    stays = steered and ports.proxies(steered["targetPort"])
-    target = steered["targetPort"] if steered and stays else ports.entry
+
+    def target(port: Object) -> Target:
+        return next_target(port["targetPort"], ports, ports, rolled_out=True)
+
     return repointing.adopted_to_routers(service, key, steered, target)
 
 

@@ -10,6 +10,7 @@ by which an apply decides what to change: kubectl's annotation, and the fields' 
 
 import copy
 import json
+from collections.abc import Callable
 
 from rampgate.cluster.labels import (
     BYPASSED_LABEL,
@@ -72,14 +73,14 @@ def own_to_routers(
 
 
 def adopted_to_routers(
-    service: Object, key: Key, steered: Object | None, target: Target | None
+    service: Object, key: Key, steered: Object | None, target_of: Callable[[Object], Target]
 ) -> Object | None:
-    """For a team's Service, whose port `steered` is to have this target. None if all is so already.
+    """For a team's Service, whose port `steered` gets a new target. None if all is so already.
 
     Once the team has committed the declared selector, the patch takes Rampgate's marks off instead.
     """
     present = service["spec"]["ports"]
-    ports = [port | {"targetPort": target} if port is steered else port for port in present]
+    ports = [p | {"targetPort": target_of(p)} if p is steered else p for p in present]
     if ports == present and selector_in(service) == declared_selector(key):
         unmarked = {"labels": {ROLLOUT_LABEL: None}, "annotations": {ADOPTED_PORT_ANNOTATION: None}}
         return {"metadata": version_guard(service) | unmarked}

@@ -186,6 +186,7 @@ class ClusterSource:
             None if isinstance(spec, str) else self._routes.unready(key, spec, rollout.status),
             self._routes.carried(key),
             {address: port for address, port in ports.items() if port},
+            warnings=() if isinstance(spec, str) else self._routes.warnings(key, spec),
             revisions=revisions and as_watched(revisions, workloads),
         )
 
@@ -312,6 +313,8 @@ class ClusterSource:
             rollouts = self._resources.rollouts.items() if self.leading else ()
             due = [(key, r) for key, r in rollouts if r.deleting and FINALIZER in r.finalizers]
             await asyncio.gather(*(self._finalize(key, rollout) for key, rollout in due))
+            if self._routers and self.leading:
+                await self._routers.remove_unused(self._resources.rollouts)
 
     async def _finalize(self, key: Key, rollout: CachedRollout) -> None:
         if not self._is_readable(rollout):

@@ -44,8 +44,7 @@ class ServiceWriter:
                 changes = repointing.own_to_routers(cached, key, number, target(port), wanted)
                 await self._patch(cached, changes)
             elif deployment["ready"] and (service := await self._whole(cached, key)):
-                port = steered_port(service)
-                changes = repointing.adopted_to_routers(service, key, port, port and target(port))
+                changes = repointing.adopted_to_routers(service, key, steered_port(service), target)
                 service = await self._patch(service, changes)
                 if label(service, ROLLOUT_LABEL):
                     await self._patch(service, repointing.disowning(service))
