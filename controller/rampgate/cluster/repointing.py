@@ -80,7 +80,8 @@ def adopted_to_routers(
     Once the team has committed the declared selector, the patch takes Rampgate's marks off instead.
     """
     present = service["spec"]["ports"]
-    ports = [p | {"targetPort": target_of(p)} if p is steered else p for p in present]
+    moved = steered and steered | {"targetPort": target_of(steered)}
+    ports = [moved if moved and port is steered else port for port in present]
     if ports == present and selector_in(service) == declared_selector(key):
         unmarked = {"labels": {ROLLOUT_LABEL: None}, "annotations": {ADOPTED_PORT_ANNOTATION: None}}
         return {"metadata": version_guard(service) | unmarked}
