@@ -139,6 +139,9 @@ class StatusUpdate:
         """Leave the serving version to serve alone."""
         ending = LastEnding(reason=cause.reason, message=cause.message, tried=self.state.tried)
         if run := self.state.run:
+            # Once its workload is deleted a candidate has this identity, and is no new version.
+            bare = (arm.backend.identity() for arm in run.arms[CANDIDATE:])
+            ending = ending.replace(tried=tuple(dict.fromkeys((*ending.tried, *bare))))
             self.dismiss(*run.arms[CANDIDATE:])
             self._withdraw(run)
             self.state = self.state.replace(paused=run.paused, veto=run.veto)

@@ -1,5 +1,7 @@
 """Releases by a change of the template, against a real API server."""
 
+import signal
+
 import pytest
 
 from rampgate.cluster.revisions.manifests import STANDING_LABEL
@@ -174,3 +176,15 @@ def test_a_template_that_makes_no_revision_says_why_and_stops_nothing(tenant, te
     tenant.send(DEPLOYMENTS.delete(tenant.key()))
     tenant.until(run=1, candidate=second, saying="there is no Deployment bot")
     assert status_of(tenant.get(ROLLOUTS)).state.run.share == 0.5
+
+
+def test_wait_does_not_take_the_last_release_for_a_change_that_is_unseen(tenant, team, controller):
+    team.add_rollout()
+    team.promote("model:2")
+    controller.process.popen.send_signal(signal.SIGSTOP)
+    try:
+        assert tenant.cli("wait", NAME, "--timeout=1ms").returncode == 0
+        team.set_prompt("Be brief.")
+        assert "No verdict" in tenant.cli("wait", NAME, "--timeout=1ms").stderr
+    finally:
+        controller.process.popen.send_signal(signal.SIGCONT)
