@@ -1,15 +1,15 @@
 """Makes each rollout's revisions, shows them to decisions, and cleans them up."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from rampgate.cluster.revisions import manifests
 from rampgate.cluster.revisions.exposure import exposing
 from rampgate.cluster.revisions.template import Template, distinct_ports, ports_of
 from rampgate.cluster.revisions.template_watch import Reading, TemplateWatch
+from rampgate.cluster.revisions.writer import RevisionWriter, Write
 from rampgate.cluster.services import ServiceIndex
 from rampgate.errors import Unreachable, UserError
 from rampgate.kube.async_client import AsyncKubeClient
@@ -19,14 +19,13 @@ from rampgate.kube.calls import (
     ROLLOUT_LABEL,
     SERVICES,
     ApiCall,
-    ApiRefused,
     Kind,
     Object,
     key_of,
     label,
     version_guard,
 )
-from rampgate.kube.informer import Informer, cancel
+from rampgate.kube.informer import Informer
 from rampgate.lifecycle import revisions as lifecycle
 from rampgate.lifecycle.snapshot import Revision, Revisions, Snapshot, Standing
 from rampgate.messages import revisions as messages
@@ -36,9 +35,6 @@ from rampgate.spec.resources import Key
 from rampgate.spec.rollout import ContainerPort, DeclaredRollout, RevisionBackend, RolloutSpec
 from rampgate.spec.status import Status, TemplateStatus
 
-log = logging.getLogger(__name__)
-
-_RETRY_SECONDS = 5
 _ORPHAN_SECONDS = 600
 """How long a Service or a copy outlives its Deployment, which a restore may bring back last."""
 _DRAIN_SECONDS = 3
@@ -46,25 +42,7 @@ _DRAIN_SECONDS = 3
 _LONGEST_NAME = 63
 
 
-@dataclass(slots=True)
-class _Writes:
-    task: asyncio.Task[None] | None = None
-    not_before: float = 0.0
-    refusals: dict[str, str] = field(default_factory=dict)
-    """Why the API server would not make a revision, by its name."""
-    orphaned_at: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class _Write:
-    revision: str
-    informer: Informer
-    call: ApiCall
-
-
 class RevisionManager:
-    """Its writes happen in the background, so that no look waits for an admission webhook."""
-
     def __init__(
         self,
         api: AsyncKubeClient,
@@ -74,7 +52,6 @@ class RevisionManager:
     ) -> None:
         self._api = api
         self._services = services
-        self._leading = leading
         self._wake = wake
         self._deployments = Informer(
             api, DEPLOYMENTS, self._deployment_changed, trim=manifests.trim, index=_rollout_of
@@ -83,16 +60,17 @@ class RevisionManager:
             api, CONFIG_MAPS, self._config_map_changed, trim=lambda item: {}, index=_rollout_of
         )
         self._templates = TemplateWatch(api, self._deployments, self._config_maps, wake)
-        self._writes: dict[Key, _Writes] = {}
+        self._writer = RevisionWriter(api, leading, wake)
+        self._orphaned_at: dict[Key, dict[str, float]] = {}
 
     async def close(self) -> None:
-        await cancel(*(writes.task for writes in self._writes.values()))
+        await self._writer.close()
         await asyncio.gather(self._deployments.stop(), self._config_maps.stop())
 
     def forget(self, key: Key) -> None:
         self._templates.forget(key)
-        if task := self._writes.pop(key, _Writes()).task:
-            task.cancel()
+        self._writer.forget(key)
+        self._orphaned_at.pop(key, None)
 
     # What decisions see.
 
@@ -179,8 +157,8 @@ class RevisionManager:
         if not missing and name in found.existing:
             return replace(found, wanted=found.existing[name].backend)
         if make:
-            self._send(key, missing)
-        if refusal := self._writes.get(key, _Writes()).refusals.get(name):
+            self._writer.send(key, missing)
+        if refusal := self._writer.refusal(key, name):
             return replace(found, problem=messages.cannot_make(name, refusal))
         return replace(found, template=None, waiting=messages.being_made(name))
 
@@ -192,7 +170,7 @@ class RevisionManager:
         if found and spec and status.state:
             repairs = self._repairs(found, spec)
             marks = self._marks(snapshot, status)
-            self._send(snapshot.key, [*marks, *repairs, *self._removals(snapshot, status)])
+            self._writer.send(snapshot.key, [*marks, *repairs, *self._removals(snapshot, status)])
 
     async def release(self, key: Key, status: Status) -> None:
         """The rollout is being deleted, and only the serving version gets new requests. That
@@ -219,30 +197,30 @@ class RevisionManager:
             for item in (each for each in items if _revision(each) not in kept):
                 await self._api.send(kind.delete(key_of(item)))
 
-    def _missing(self, template: Template, spec: DeclaredRollout, port: int) -> Iterator[_Write]:
+    def _missing(self, template: Template, spec: DeclaredRollout, port: int) -> Iterator[Write]:
         """The Deployment comes first, since it is by that that the others are cleaned up."""
         key, name = template.rollout, template.revision
         ports = ports_of(template.pod) or (ContainerPort(container_port=port),)
         if not self._has(self._deployments, key, name):
             body = manifests.deployment(template, spec.max_surge is not None)
-            yield _Write(name, self._deployments, DEPLOYMENTS.create(body))
+            yield Write(name, self._deployments, DEPLOYMENTS.create(body))
         for body in manifests.config_maps(template):
             if not self._has(self._config_maps, key, key_of(body).name):
-                yield _Write(name, self._config_maps, CONFIG_MAPS.create(body))
+                yield Write(name, self._config_maps, CONFIG_MAPS.create(body))
         yield from self._service(key, name, ports)
 
-    def _service(self, key: Key, name: str, ports: tuple[ContainerPort, ...]) -> Iterator[_Write]:
+    def _service(self, key: Key, name: str, ports: tuple[ContainerPort, ...]) -> Iterator[Write]:
         informer, body = self._services.informer, manifests.service(key, name, ports)
         if not (found := self._has(informer, key, name)):
-            yield _Write(name, informer, SERVICES.create(body))
+            yield Write(name, informer, SERVICES.create(body))
         elif _numbers(found) != _numbers(body) or found["spec"].get("selector") != {
             REVISION_LABEL: name
         }:
             cleared = dict.fromkeys(found["spec"].get("selector", ()))
             changes = body["spec"] | {"selector": cleared | body["spec"]["selector"]}
-            yield _Write(name, informer, SERVICES.patch(key_of(body), {"spec": changes}))
+            yield Write(name, informer, SERVICES.patch(key_of(body), {"spec": changes}))
 
-    def _repairs(self, found: Revisions, spec: RolloutSpec) -> Iterator[_Write]:
+    def _repairs(self, found: Revisions, spec: RolloutSpec) -> Iterator[Write]:
         """Each revision has its Service, and has had the template's last restart."""
         key = found.rollout
         reading = self._templates.last(key)
@@ -255,69 +233,30 @@ class RevisionManager:
             yield from self._service(key, name, ports)
             changes = template and manifests.restart(template, item, spec.max_surge is not None)
             if changes:
-                yield _Write(name, self._deployments, DEPLOYMENTS.patch(key_of(item), changes))
+                yield Write(name, self._deployments, DEPLOYMENTS.patch(key_of(item), changes))
 
-    def _marks(self, snapshot: Snapshot, status: Status) -> Iterator[_Write]:
+    def _marks(self, snapshot: Snapshot, status: Status) -> Iterator[Write]:
         for name, standing in lifecycle.changed_standings(snapshot, status):
             call = DEPLOYMENTS.patch(
                 snapshot.key._replace(name=name), manifests.marking(standing, time.time())
             )
-            yield _Write(name, self._deployments, call)
+            yield Write(name, self._deployments, call)
 
-    def _removals(self, snapshot: Snapshot, status: Status) -> Iterator[_Write]:
+    def _removals(self, snapshot: Snapshot, status: Status) -> Iterator[Write]:
         key, now = snapshot.key, time.monotonic()
-        writes = self._writes.setdefault(key, _Writes())
         services = self._services.in_namespace(key.namespace)
         parts = [(self._services.informer, each) for each in services if _is_of(each, key)]
         parts += [(self._config_maps, each) for each in self._owned(self._config_maps, key)]
         deployments = [(self._deployments, each) for each in self._owned(self._deployments, key)]
         orphans = {_revision(item) for _, item in parts} - {_revision(d) for _, d in deployments}
         orphans -= _names_in_use(status)
-        writes.orphaned_at = {name: writes.orphaned_at.get(name, now) for name in orphans}
-        gone = {name for name, at in writes.orphaned_at.items() if now - at >= _ORPHAN_SECONDS}
+        known = self._orphaned_at.get(key, {})
+        since = self._orphaned_at[key] = {name: known.get(name, now) for name in orphans}
+        gone = {name for name in orphans if now - since[name] >= _ORPHAN_SECONDS}
         gone.update(lifecycle.surplus(snapshot, status))
         for informer, item in (*parts, *deployments):
             if _revision(item) in gone:
-                yield _Write(_revision(item), informer, _deletion(informer.kind, item))
-
-    def _send(self, key: Key, calls: list[_Write]) -> None:
-        writes = self._writes.setdefault(key, _Writes())
-        is_due = writes.task is None and time.monotonic() >= writes.not_before
-        if calls and is_due and self._leading():
-            writes.task = asyncio.create_task(self._attempt(key, calls, writes))
-
-    async def _attempt(self, key: Key, calls: list[_Write], writes: _Writes) -> None:
-        """One revision's trouble keeps no other from being seen to."""
-        failures: dict[str, UserError] = {}
-        try:
-            for write in calls:
-                if write.revision in failures or not self._leading():
-                    continue
-                try:
-                    await self._write(write)
-                except UserError as error:
-                    log.warning("%s: %s", write.revision, error, extra={"rollout": str(key)})
-                    failures[write.revision] = error
-        finally:
-            writes.task = None
-        writes.refusals = {n: str(e) for n, e in failures.items() if isinstance(e, ApiRefused)}
-        pause = _RETRY_SECONDS if failures else 0.1
-        writes.not_before = time.monotonic() + pause
-        asyncio.get_running_loop().call_later(pause + 0.01, self._wake, key)
-
-    async def _write(self, write: _Write) -> None:
-        call, kind = write.call, write.informer.kind
-        if call.method == "DELETE":
-            await self._api.send(call)
-            return
-        try:
-            await write.informer.write(call)
-        except ApiRefused as error:
-            if not (error.code == 409 and call.method == "POST" and call.body):
-                raise
-            found = await self._api.send(kind.get(key_of(call.body)))
-            if found and _revision(found) != write.revision:
-                raise ApiRefused(409, messages.name_taken(kind.name, key_of(found).name)) from None
+                yield Write(_revision(item), informer, _deletion(informer.kind, item))
 
     # The watches.
 
