@@ -30,7 +30,7 @@ class TemplatedRollout(SizedRollout):
     waiting = None
 
     def __init__(self, policy=BRIEF, **spec):
-        self.marks, self.exposed_by = {}, ()
+        self.marks, self.exposed_by, self.pinned = {}, (), {}
         super().__init__(policy, **spec)
 
     def snapshot(self):
@@ -40,6 +40,7 @@ class TemplatedRollout(SizedRollout):
                 revision.desired,
                 *self.marks.get(name, (None, 0)),
                 self.exposed_by,
+                self.pinned.get(name),
             )
             for name, revision in self.revisions.items()
         }
@@ -166,6 +167,16 @@ def test_no_pod_starts_and_no_deadline_runs_while_a_service_would_lead_to_it(bot
     assert (status.phase, status.reason, bot.sizes) == ("Holding", "AwaitingRouting", {"v1": 4})
     bot.exposed_by = ()
     bot.until(lambda: bot.status.serving == "v2")
+
+
+def test_a_revision_keeps_its_pods_while_a_service_is_pinned_to_it():
+    bot = TemplatedRollout(revisionHistoryLimit=0)
+    bot.pinned = {"v1": "front"}
+    bot.release("v2")
+    assert bot.sizes == {"v1": 4, "v2": 4}
+    bot.pinned = {}
+    bot.settle()
+    assert set(bot.revisions) == {"v2"}
 
 
 def test_failed_candidates_do_not_cost_the_way_back():

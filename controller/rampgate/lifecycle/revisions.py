@@ -139,6 +139,16 @@ def note_template(update: StatusUpdate) -> None:
         update.obstacle = update.obstacle or Obstacle(cause, found.waiting)
     if found.template and found.template_replicas:
         update.warnings.append(messages.template_has_pods(found.template.name))
+    update.warnings += [
+        messages.pinned(revision.backend.name, str(revision.pinned_by))
+        for revision in pinned(update.snapshot)
+        if not _same(revision.backend, update.state.serving.backend)
+    ]
+
+
+def pinned(snapshot: Snapshot) -> list[Revision]:
+    revisions = snapshot.revisions.existing.values() if snapshot.revisions else ()
+    return [revision for revision in revisions if revision.pinned_by]
 
 
 def exposure(snapshot: Snapshot, run: Run) -> RoutingDelay | None:
@@ -193,7 +203,7 @@ def surplus(snapshot: Snapshot, status: Status) -> list[str]:
     current = {found.wanted.name, *(version.name for version in live)}
     names = dict.fromkeys((*(version.name for version in state.earlier), *reversed(found.existing)))
     old = [name for name in names if name in found.existing and name not in current]
-    busy = in_use(state)
+    busy = in_use(state) | {revision.backend.name for revision in pinned(snapshot)}
     return [
         name
         for name in old[rollout.history_limit :]

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from rampgate.lifecycle.revisions import exposure
+from rampgate.lifecycle.revisions import exposure, pinned
 from rampgate.lifecycle.snapshot import Pods, Snapshot
 from rampgate.routing import routing_of, shares_by_version
 from rampgate.spec.backend import Workload
@@ -70,6 +70,9 @@ def planned_replicas(snapshot: Snapshot, status: Status) -> dict[Workload, int]:
     for version, share in shares_by_version(routing):
         if (workload := version.backend.workload) in planned and workload:
             planned[workload] = pods_for(share, sizing.replicas)
+    for revision in pinned(snapshot):
+        if (workload := revision.backend.workload) in planned and workload:
+            planned[workload] = max(planned[workload], min(revision.replicas, sizing.replicas))
     for workload, wish in _wishes(snapshot, state, sizing):
         if workload in planned and workload:
             spare = max(sizing.most_pods - sum(planned.values()), 0)

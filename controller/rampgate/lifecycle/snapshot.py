@@ -71,6 +71,8 @@ class Revision:
     """When it got that standing."""
     exposed_by: tuple[str, ...] = ()
     """The Services that would send clients straight to its pods."""
+    pinned_by: str | None = None
+    """A Service of the team's that leads to its pods alone, so that they must stay."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,6 +87,13 @@ def exposed(rollout: Key, services: Sequence[str], candidate: str) -> str:
     )
 
 
+def pinned(revision: str, service: str) -> str:
+    return (
+        f"{revision} keeps its pods, since the Service {service} sends its clients straight to "
+        "them. No release or rollback moves those clients."
+    )
+
+
 def template_returned(number: int, serving: Version) -> str:
     return f"Run {number} ended: the template is that of {serving.name} again."
 

@@ -188,3 +188,16 @@ def test_wait_does_not_take_the_last_release_for_a_change_that_is_unseen(tenant,
         assert "No verdict" in tenant.cli("wait", NAME, "--timeout=1ms").stderr
     finally:
         controller.process.popen.send_signal(signal.SIGCONT)
+
+
+def test_a_revision_that_a_service_is_pinned_to_outlasts_a_revert_and_a_deletion(tenant, team):
+    first = team.add_rollout(revisionHistoryLimit=0)
+    second = team.promote("model:2")
+    eventually(lambda: team.replicas()[second] == 2)
+    spec = {"selector": {REVISION_LABEL: second}, "ports": [{"port": 8000}]}
+    tenant.create(SERVICES, "front", spec=spec)
+    team.set_template("model:1")
+    tenant.until(serving=first, saying="the Service front sends its clients")
+    tenant.send(ROLLOUTS.delete(tenant.key()))
+    eventually(lambda: not tenant.get(ROLLOUTS))
+    assert team.replicas() == {first: 2, second: 2}

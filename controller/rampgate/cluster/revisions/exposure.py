@@ -23,6 +23,17 @@ def exposing(services: Iterable[Object], revision: Object, under_test: int) -> t
     )
 
 
+def pinned_to(services: Iterable[Object]) -> dict[str, str]:
+    """By a revision's name, a Service that selects it by that name, as `rampgate eject` makes one
+    do. Its clients have no other pods."""
+    return {
+        revision: key_of(service).name
+        for service in services
+        if (revision := dig(service, "spec", "selector", REVISION_LABEL))
+        and not (label(service, REVISION_LABEL) or label(service, MONITORING_LABEL) == "true")
+    }
+
+
 def _only_monitors(service: Object, ports: tuple[ContainerPort, ...], under_test: int) -> bool:
     if label(service, MONITORING_LABEL) == "true":
         return True

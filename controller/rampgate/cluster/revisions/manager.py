@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rampgate.cluster.revisions import manifests
-from rampgate.cluster.revisions.exposure import exposing
+from rampgate.cluster.revisions.exposure import exposing, pinned_to
 from rampgate.cluster.revisions.template import Template, distinct_ports, ports_of
 from rampgate.cluster.revisions.template_watch import Reading, TemplateWatch
 from rampgate.cluster.revisions.writer import RevisionWriter, Write
@@ -121,6 +121,7 @@ class RevisionManager:
         """Oldest first."""
         services = self._services.in_namespace(key.namespace)
         called = {v.name: v.backend.service for v in status.state.versions} if status.state else {}
+        pinned = pinned_to(services)
         found = {}
         for item in sorted(self._owned(self._deployments, key), key=lambda each: each["created"]):
             name = key_of(item).name
@@ -132,7 +133,9 @@ class RevisionManager:
                 standing, since = manifests.standing_of(item)
                 exposed_by = exposing(services, item, port)
                 backend = _backend(spec, name, port)
-                found[name] = Revision(backend, item["replicas"], standing, since, exposed_by)
+                found[name] = Revision(
+                    backend, item["replicas"], standing, since, exposed_by, pinned.get(name)
+                )
         return found
 
     def _with_template(
@@ -179,6 +182,7 @@ class RevisionManager:
         kept = lifecycle.left_serving(key, status)
         if kept is None:
             return
+        spared = kept.union(pinned_to(self._services.in_namespace(key.namespace)))
         selector = f"{ROLLOUT_LABEL}={key.name},{REVISION_LABEL}"
         owned = {}
         for kind in (SERVICES, CONFIG_MAPS, DEPLOYMENTS):
@@ -187,14 +191,13 @@ class RevisionManager:
         running = {_revision(item) for item in owned[DEPLOYMENTS] if item["spec"]["replicas"]}
         for item in (each for each in owned[DEPLOYMENTS] if _revision(each) in kept):
             changes = manifests.marking(Standing.SERVING, time.time())
-            changes["spec"] = {
-                "replicas": max(lifecycle.full_size(status), item["spec"]["replicas"])
-            }
+            replicas = max(lifecycle.full_size(status), item["spec"]["replicas"])
+            changes["spec"] = {"replicas": replicas}
             await self._api.send(DEPLOYMENTS.patch(key_of(item), changes))
-        if running - kept:
+        if running - spared:
             await asyncio.sleep(_DRAIN_SECONDS)
         for kind, items in owned.items():
-            for item in (each for each in items if _revision(each) not in kept):
+            for item in (each for each in items if _revision(each) not in spared):
                 await self._api.send(kind.delete(key_of(item)))
 
     def _missing(self, template: Template, spec: DeclaredRollout, port: int) -> Iterator[Write]:
@@ -213,9 +216,7 @@ class RevisionManager:
         informer, body = self._services.informer, manifests.service(key, name, ports)
         if not (found := self._has(informer, key, name)):
             yield Write(name, informer, SERVICES.create(body))
-        elif _numbers(found) != _numbers(body) or found["spec"].get("selector") != {
-            REVISION_LABEL: name
-        }:
+        elif _leads_to(found) != _leads_to(body):
             cleared = dict.fromkeys(found["spec"].get("selector", ()))
             changes = body["spec"] | {"selector": cleared | body["spec"]["selector"]}
             yield Write(name, informer, SERVICES.patch(key_of(body), {"spec": changes}))
@@ -312,9 +313,9 @@ def _rollout_of(key: Key, item: Object | None) -> list[Key]:
     return [key._replace(name=owner)] if owner else []
 
 
-def _numbers(service: Object) -> set[tuple[int, object]]:
+def _leads_to(service: Object) -> object:
     ports = service["spec"].get("ports", ())
-    return {(port["port"], port.get("targetPort", port["port"])) for port in ports}
+    return service["spec"].get("selector"), {(port["port"], port.get("targetPort", port["port"])) for port in ports}
 
 
 def _deletion(kind: Kind, item: Object) -> ApiCall:
