@@ -19,7 +19,11 @@ scrape_configs:
     selectors:
     - {role: pod, label: "app.kubernetes.io/managed-by=rampgate,rampgate.dev/rollout"}
   relabel_configs:
-  - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: metrics, action: keep}
+  - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: "metrics|router-metrics", action: keep}
+  # Where the model has a port named `metrics`, routers relay that one.
+  - source_labels: [__meta_kubernetes_pod_annotation_rampgate_dev_metrics_port, __meta_kubernetes_pod_container_port_name]
+    regex: router-metrics;metrics
+    action: drop
   # A tenant's pod must not be able to speak for the controller, and so silence its alerts.
   metric_relabel_configs:
   - {source_labels: [__name__], regex: "rampgate_router_.*", action: keep}

@@ -8,7 +8,9 @@ import pytest
 import yaml
 
 from rampgate.cluster import adoption
+from rampgate.cluster.endpoints import SERVICE_LABEL, SLICES
 from rampgate.cluster.labels import declared_selector, selector_of
+from rampgate.cluster.repointing import FORMER_PODS_ANNOTATION
 from rampgate.cluster.routers.manifests import LAST_STATUS_ANNOTATION, ROUTER_KINDS
 from rampgate.errors import UserError
 from rampgate.kube.calls import DEPLOYMENTS, PODS, ROLLOUT_LABEL, ROLLOUTS, SERVICES, ApiCall
@@ -32,7 +34,6 @@ from tests.support.tenant import LASTING, NAME, ControllerProcess
 pytestmark = pytest.mark.usefixtures("controller")
 
 IMPATIENT = """
-from rampgate.cluster import services
 from rampgate.cluster.revisions import template_watch
 from rampgate.cluster.routers import manager, manifests
 from rampgate.__main__ import main
@@ -107,11 +108,12 @@ def applier(tenant, tool, folder):
         (folder / "Chart.yaml").write_text("{apiVersion: v2, name: bot, version: 1.0.0}")
         (folder / "templates" / "service.yaml").write_text(yaml.safe_dump(body))
         place = ("-n", tenant.namespace, "--kubeconfig", tenant.cluster.kubeconfig)
-        command = (program("helm"), "upgrade", "--install", NAME, folder, *place)
+        mode = f"--server-side={str(tool == 'helm').lower()}"
+        command = (program("helm"), "upgrade", "--install", NAME, folder, mode, *place)
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
 
-    return helm if tool == "helm" else kubectl
+    return helm if "helm" in tool else kubectl
 
 
 def is_disowned(tenant):
@@ -204,6 +206,51 @@ def test_an_adopted_service_is_applied_again_and_then_committed(tenant, tool, po
     apply(in_git)
     tenant.until(saying="does not lead to the routers")
     assert route(tenant)[::2] == on_pods
+
+
+def test_helm_3_is_kept_from_merging_two_selectors_into_one_that_matches_nothing(tenant, tmp_path):
+    apply = applier(tenant, "helm, client-side", tmp_path)
+    in_git = manifest({"app": "v1"}, WEB)
+    apply(in_git)
+    tenant.apply(LASTING, stable=served(tenant, "v1"))
+    pods_come_up(tenant)
+    [commit] = to_commit(adopt(tenant))
+    adopted = version(tenant)
+    with pytest.raises(AssertionError, match="Commit the selector that `rampgate adopt` prints"):
+        apply(in_git)
+    apply(in_git | {"spec": commit})
+    assert all(state == (selector_of(tenant.key()), 8080) for state in history(tenant, adopted))
+
+
+def test_the_former_selector_is_refused_once_its_pods_are_gone(tenant):
+    def run_pod(name, labels):
+        container = {"name": "main", "image": "any"}
+        tenant.create(PODS, name, {"labels": labels}, spec={"containers": [container]})
+        ready = {"conditions": [{"type": "Ready", "status": "True"}]}
+        tenant.patch(PODS, name, {"status": ready}, "status")
+
+    def apply():
+        return tenant.cluster.run("apply", "-n", tenant.namespace, "-f-", stdin=json.dumps(in_git))
+
+    in_git = manifest({"app": "v1", "team": "search"}, WEB)
+    apply()
+    tenant.apply(LASTING, stable=served(tenant, "v1"))
+    run_pod("v1", in_git["spec"]["selector"])
+    run_pod("router", selector_of(tenant.key()))
+    pods_come_up(tenant)
+    adopt(tenant)
+    assert apply().returncode == 0
+    eventually(lambda: route(tenant)[0] == selector_of(tenant.key()) and is_disowned(tenant))
+
+    tenant.send(PODS.delete(tenant.key("v1")))
+    # The selector's pods are looked for whenever a backend's endpoints come or go.
+    endpoints = {"addressType": "IPv4", "endpoints": [{"addresses": ["10.1.0.1"]}]}
+    tenant.create(SLICES, "v1", {"labels": {SERVICE_LABEL: "v1"}}, **endpoints)
+    eventually(lambda: FORMER_PODS_ANNOTATION in tenant.get(SERVICES)["metadata"]["annotations"])
+    assert "no ready pod has this selector any more" in apply().stderr
+    assert route(tenant)[0] == selector_of(tenant.key())
+    eject(tenant)
+    assert route(tenant)[0] == {"app": "v1"}
 
 
 def test_a_service_that_the_first_release_adopted_keeps_working(tenant):

@@ -16,7 +16,7 @@ from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, PODS, ROLLOUTS, SERVIC
 from rampgate.spec.resources import Key
 from tests.support.cluster import NAMESPACES
 from tests.support.processes import eventually
-from tests.support.router_pods import ROUTERS, pods_come_up, route, served
+from tests.support.router_pods import ROUTERS, pods_come_up, route, router_pod, served
 from tests.support.tenant import LASTING, NAME
 
 RUNS_ROUTERS = True
@@ -168,6 +168,56 @@ def test_a_backend_that_leads_back_to_the_routers_is_refused(tenant):
 def test_a_header_from_the_environment_is_refused_since_pods_have_none(tenant):
     tenant.apply(LASTING, stable=served(tenant, "v1", headers={"x-api-key": {"env": "KEY"}}))
     tenant.until(reason="InvalidSpec", saying="spec.stable.headers.x-api-key")
+
+
+def test_a_pod_template_is_merged_and_a_run_waits_for_its_variable(tenant):
+    key = {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "v2"}}}
+    mount = {"name": "authority", "mountPath": "/etc/authority"}
+    pod = {
+        "tolerations": [{"key": "gpu", "operator": "Exists"}],
+        "nodeSelector": {"pool": "edge"},
+        "volumes": [{"name": "authority", "configMap": {"name": "authority"}}],
+        "containers": [{"name": "router", "env": [key], "volumeMounts": [mount]}],
+    }
+    metadata = {"labels": {"team": "search"}, "annotations": {"prometheus.io/scrape": "false"}}
+    stable = served(tenant, "v1")
+    tenant.apply(LASTING, stable=stable)
+    pods_come_up(tenant)
+    plain = router_pod(tenant)
+
+    candidate = served(tenant, "v2", headers={"x-api-key": {"env": "KEY"}})
+    router = {"podTemplate": {"metadata": metadata, "spec": pod}}
+    tenant.apply(LASTING, stable=stable, candidate=candidate, router=router)
+    waiting = tenant.until(run=1, saying="restarting to get the variable KEY")
+    assert "enteredAt" not in waiting["state"]["run"]
+    merged = eventually(lambda: router_pod(tenant) != plain and router_pod(tenant))
+    for field, added in metadata.items():
+        assert merged["metadata"][field] == plain["metadata"][field] | added
+    assert all(merged["spec"][field] == pod[field] for field in ("tolerations", "nodeSelector"))
+    assert [each["name"] for each in merged["spec"]["volumes"]] == ["tmp", "rampgate", "authority"]
+    [container], [before] = merged["spec"]["containers"], plain["spec"]["containers"]
+    added = {"env": [*before["env"], key], "volumeMounts": [*before["volumeMounts"], mount]}
+    assert container == before | added
+
+    tenant.apply(LASTING, stable=stable)
+    eventually(lambda: router_pod(tenant) == plain)
+
+
+@pytest.mark.parametrize(
+    ("template", "saying"),
+    [
+        ({"metadata": {"labels": {"app": "v1"}}}, "would select the routers too"),
+        ({"spec": {"tolerations": [{"operator": "Sometimes"}]}}, "Sometimes"),
+        ({"spec": {"tolerations": [{"keyy": "gpu"}]}}, "keyy"),
+    ],
+)
+def test_a_pod_template_that_cannot_work_changes_no_pod(tenant, template, saying):
+    tenant.apply(LASTING, stable=served(tenant, "v1"))
+    pods_come_up(tenant)
+    plain = router_pod(tenant)
+    tenant.apply(LASTING, stable=served(tenant, "v1"), router={"podTemplate": template})
+    tenant.until(saying=saying, timeout=20)
+    assert (tenant.condition("Ready"), router_pod(tenant)) == ("False", plain)
 
 
 def test_deleting_the_rollout_hands_its_clients_to_the_promoted_version(tenant):

@@ -20,6 +20,7 @@ from rampgate.cluster.labels import (
     router_labels,
     selector_of,
 )
+from rampgate.cluster.pods import selector_text
 from rampgate.cluster.routers.ports import RouterPorts, Target
 from rampgate.cluster.services import (
     ADOPTED_PORT_ANNOTATION,
@@ -31,10 +32,18 @@ from rampgate.cluster.services import (
 from rampgate.errors import UserError
 from rampgate.kube.calls import LAST_APPLIED, ROLLOUT_LABEL, Object, dig, label, version_guard
 from rampgate.routing import routing_of
+from rampgate.spec.base import GROUP
 from rampgate.spec.compatibility import router_work
 from rampgate.spec.resources import Key
 from rampgate.spec.status import Status
 
+FORMER_SELECTOR_ANNOTATION = f"{GROUP}/former-selector"
+"""On an adopted Service: the selector that Git has, in the form that a list of pods takes."""
+FORMER_PODS_ANNOTATION = f"{GROUP}/former-pods"
+"""`none` while that selects no ready pod. An admission policy then refuses to have it back."""
+_NO_NOTES = dict.fromkeys(
+    (ADOPTED_PORT_ANNOTATION, FORMER_SELECTOR_ANNOTATION, FORMER_PODS_ANNOTATION)
+)
 _RELAY = "relay-"
 """Begins the name of each port that the controller adds to a Service of its own."""
 
@@ -83,16 +92,26 @@ def adopted_to_routers(
     moved = steered and steered | {"targetPort": target_of(steered)}
     ports = [moved if moved and port is steered else port for port in present]
     if ports == present and selector_in(service) == declared_selector(key):
-        unmarked = {"labels": {ROLLOUT_LABEL: None}, "annotations": {ADOPTED_PORT_ANNOTATION: None}}
+        unmarked = {"labels": {ROLLOUT_LABEL: None}, "annotations": _NO_NOTES}
         return {"metadata": version_guard(service) | unmarked}
     labels = {ROLLOUT_LABEL: key.name, EJECTED_LABEL: None, BYPASSED_LABEL: None}
     changes = _repointed(service, selector_of(key), ports, labels, steered)
     notes = changes["metadata"]["annotations"]
     notes[ADOPTED_PORT_ANNOTATION] = str(steered["port"]) if steered else ""
+    if former := _former_selector(service, key):
+        notes[FORMER_SELECTOR_ANNOTATION] = selector_text({"matchLabels": former})
     is_noted = notes.items() <= dig(service, "metadata", "annotations", default={}).items()
     is_marked = is_noted and label(service, ROLLOUT_LABEL) == key.name
     is_pointed = ports == present and selector_in(service) == selector_of(key)
     return None if is_marked and is_pointed else changes
+
+
+def _former_selector(service: Object, key: Key) -> Object:
+    """Empty if the Service shows none now. Under release 0.1.0, kubectl's annotation kept it."""
+    for selector in (selector_in(service), selector_in(_last_applied(service))):
+        if ROLLOUT_LABEL not in selector:
+            return dict(sorted(selector.items() - selector_of(key).items()))
+    return {}
 
 
 def to_serving(
@@ -104,7 +123,7 @@ def to_serving(
     labels = dict.fromkeys(ours) | ({mark: key.name} if mark else {})
     ports = ports_to_serving(service, routers, theirs)
     changes = _repointed(service, selector_in(theirs[0]), ports, labels)
-    changes["metadata"]["annotations"][ADOPTED_PORT_ANNOTATION] = None
+    changes["metadata"]["annotations"] |= _NO_NOTES
     return changes
 
 
@@ -168,15 +187,24 @@ def _repointed(
 def _as_last_applied(service: Object, selector: Object, ports: list[Object]) -> Object:
     """A client-side apply removes only what its annotation says that it wrote the last time."""
     targets = {port["port"]: port["targetPort"] for port in ports}
-    try:
-        applied = json.loads(service["metadata"]["annotations"][LAST_APPLIED])
-        applied["spec"]["selector"] = selector
-        for port in applied["spec"]["ports"]:
-            if port["port"] in targets:
-                port["targetPort"] = targets[port["port"]]
-    except (LookupError, TypeError, ValueError, RecursionError):  # Anyone may write there.
+    if not (applied := _last_applied(service)):
         return {}
+    applied["spec"]["selector"] = selector
+    for port in applied["spec"]["ports"]:
+        if port["port"] in targets:
+            port["targetPort"] = targets[port["port"]]
     return {LAST_APPLIED: json.dumps(applied, sort_keys=True, separators=(",", ":")) + "\n"}
+
+
+def _last_applied(service: Object) -> Object | None:
+    """None unless it has a Service's form, since anyone may write there."""
+    try:
+        applied: Object = json.loads(service["metadata"]["annotations"][LAST_APPLIED])
+        has_form = all(type(port["port"]) is int for port in applied["spec"]["ports"])
+        has_form &= all(type(value) is str for value in selector_in(applied).values())
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+        return None
+    return applied if has_form else None
 
 
 def disowning(service: Object) -> Object | None:

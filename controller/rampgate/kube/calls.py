@@ -59,6 +59,8 @@ def failure(code: int, data: bytes) -> UserError:
         message = data[:300].decode(errors="replace").strip()
     if code == 401:
         return ApiRefused(code, f"the cluster does not accept your credentials ({message})")
+    if code == 500 and message.startswith("failed to create typed patch object"):
+        return ApiRefused(422, message)  # A server-side apply with a field that the kind lacks.
     if code == 429 or code >= 500:
         return Unreachable(f"the Kubernetes API answered {code}: {message}")
     return ApiRefused(code, message)

@@ -282,3 +282,59 @@ metadata:
 spec:
   policyName: rampgate-own-objects-only
   validationActions: [Deny]
+---
+# Until its team commits the routers' selector, Git has another for a Service that `rampgate adopt`
+# or `eject` has patched. This refuses the two applies of it that would leave clients with no pod.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rampgate-adopted-services
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [""]
+      apiVersions: [v1]
+      operations: [UPDATE]
+      resources: [services]
+  matchConditions:
+  - name: patched-by-rampgate
+    expression: >-
+      oldObject.metadata.?labels.orValue({}).exists(name,
+      name in ['rampgate.dev/rollout', 'rampgate.dev/ejected', 'rampgate.dev/bypassed'])
+  - name: selector-changes
+    expression: object.spec.?selector != oldObject.spec.?selector
+  variables:
+  - name: manager
+    expression: request.options.?fieldManager.orValue('')
+  - name: terms
+    expression: object.spec.?selector.orValue({}).map(name, name + '=' + object.spec.selector[name])
+  - name: ours
+    expression: >-
+      variables.terms.filter(term, term.startsWith('rampgate.dev/rollout=')
+      || term in ['app.kubernetes.io/name=rampgate', 'app.kubernetes.io/component=router'])
+  - name: notes
+    expression: oldObject.metadata.?annotations.orValue({})
+  validations:
+  - reason: Forbidden
+    message: >-
+      Helm would merge this selector with the one that rampgate set, and the Service would reach no
+      pod. Commit the selector that `rampgate adopt` prints, or the one that the Service has now
+    expression: >-
+      !variables.manager.startsWith('helm') || size(variables.ours) == size(variables.terms)
+      || variables.ours.all(term, term == 'app.kubernetes.io/component=router')
+  - reason: Forbidden
+    message: >-
+      no ready pod has this selector any more, and the Service's clients are served through
+      Rampgate's routers. Commit the selector that `rampgate adopt` prints
+    expression: >-
+      variables.manager == 'rampgate' || !('rampgate.dev/former-pods' in variables.notes)
+      || !sets.equivalent(variables.terms, variables.notes['rampgate.dev/former-selector'].split(','))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: rampgate-adopted-services
+spec:
+  policyName: rampgate-adopted-services
+  validationActions: [Deny]

@@ -52,12 +52,20 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/managed-by: rampgate, app.kubernetes.io/component: router}
   podMetricsEndpoints:
-  - port: metrics
-    interval: {{ .interval }}
+  {{- $interval := .interval }}
+  {{- range list "metrics" "router-metrics" }}
+  - port: {{ . }}
+    interval: {{ $interval }}
     honorLabels: true
+    # Where the model has a port named `metrics`, routers relay that one.
+    relabelings:
+    - sourceLabels: [__meta_kubernetes_pod_annotation_rampgate_dev_metrics_port, __meta_kubernetes_pod_container_port_name]
+      regex: router-metrics;metrics
+      action: drop
     # A tenant's pod must not be able to speak for the controller, and so silence its alerts.
     metricRelabelings:
     - {sourceLabels: [__name__], regex: "rampgate_router_.*", action: keep}
+  {{- end }}
 {{- end }}
 {{- end }}
 {{- with .Values.monitoring.prometheusRule }}

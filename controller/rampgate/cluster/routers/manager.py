@@ -56,6 +56,8 @@ class _Inputs:
     awaits_upgrade: bool
     has_route: bool
     service_versions: tuple[str, ...]
+    backends_with_pods: frozenset[Key]
+    """With a change in these, the pods that an adopted Service once selected may have gone."""
     deployment_generation: int | None
     rolled_out: bool
     any_pod_ready: bool
@@ -155,12 +157,15 @@ class RouterManager:
             yield sentence(messages.not_declared(key.name, declared_selector(key)))
             yield from map(sentence, problems.port_problems(theirs, ports_for(rollout), rollout))
 
-    def sync(self, key: Key, rollout: RolloutSpec, status: Status) -> None:
-        """Called after every look, so it is free when nothing has changed."""
+    def sync(
+        self, key: Key, rollout: RolloutSpec, status: Status, has_pods: Callable[[Key], bool]
+    ) -> None:
+        """Called after every look, so it is free when nothing has changed. `has_pods` says
+        whether a Service has a ready one."""
         if rollout.by_weights:
             return
         sync = self._syncs.setdefault(key, _SyncState())
-        inputs = self._inputs(key, rollout, status)
+        inputs = self._inputs(key, rollout, status, has_pods)
         due = time.monotonic() >= sync.due
         if sync.task or (inputs == sync.inputs and not due):
             return
@@ -186,9 +191,9 @@ class RouterManager:
                     return messages.routers_stay(key, str(error), _plurals())
         declared = filter(services.is_declared, self._services.of_routers(key))
         names = [key_of(each).name for each in declared]
-        if found and (names or self._services.is_bypassed(key)):
+        if found and names:
             await self._leave_running(key, status)
-            return messages.routers_stay_for(names or ["a Service in Git"])
+            return messages.routers_stay_for(names)
         await self._remove(key)
         return None
 
@@ -196,7 +201,7 @@ class RouterManager:
         """The routers of a deleted rollout go once no Service leads to them."""
         now = time.monotonic()
         for key, needed_at in list(self._left_running.items()):
-            if key in rollouts or self._services.of_routers(key) or self._services.is_bypassed(key):
+            if key in rollouts or self._services.of_routers(key):
                 self._left_running[key] = now
             elif now - needed_at >= _UNUSED_SECONDS:
                 self._left_running[key] = now
@@ -232,7 +237,11 @@ class RouterManager:
             if not rollout.workload_ref:  # A revision's Service has every port that its pods have.
                 yield from problems.relay_problems(service, ports, backends, self._services.get)
 
-    def _inputs(self, key: Key, rollout: RolloutSpec, status: Status) -> _Inputs:
+    def _inputs(
+        self, key: Key, rollout: RolloutSpec, status: Status, has_pods: Callable[[Key], bool]
+    ) -> _Inputs:
+        backends = services.backends_of(rollout, status.state)
+        called = {key._replace(name=each.service.name) for each in backends if each.service}
         deployment = self.deployments.get(routers_key(key))
         related = filter(None, (self._services.get(key), *self._services.of_routers(key)))
         running: RouterPorts | None = dig(deployment, "ports")
@@ -240,7 +249,7 @@ class RouterManager:
         in_use = (n for n in targets if running and isinstance(n, int) and running.proxies(n))
         return _Inputs(
             router=rollout.router,
-            secrets=manifests.secrets_of(services.backends_of(rollout, status.state)),
+            secrets=manifests.secrets_of(backends),
             stable_secrets=manifests.secrets_of((rollout.stable, rollout.passthrough)),
             ports=ports_for(rollout),
             pod_ports=ports_for(rollout, in_use),
@@ -249,6 +258,7 @@ class RouterManager:
             awaits_upgrade=self._upgrades.is_due(deployment) and not self._upgrades.has_turn(key),
             has_route=rollout.traffic is not None,
             service_versions=tuple(service["metadata"]["resourceVersion"] for service in related),
+            backends_with_pods=frozenset(filter(has_pods, called)),
             deployment_generation=dig(deployment, "metadata", "generation"),
             rolled_out=bool(dig(deployment, "rolled_out")),
             any_pod_ready=bool(dig(deployment, "ready")),

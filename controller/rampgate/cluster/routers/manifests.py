@@ -136,6 +136,7 @@ def deployment(
     """`secrets` says of each NAME/KEY whether no pod may start without it."""
     annotations = {LAST_STATUS_ANNOTATION: "", "prometheus.io/scrape": "true"}
     annotations["prometheus.io/port"] = str(ports.metrics)
+    annotations[f"{GROUP}/metrics-port"] = ports.name(ports.metrics) or ""
     template = {
         "metadata": _labels(key) | {"annotations": annotations},
         "spec": _pod(key, router, settings, secrets, ports),

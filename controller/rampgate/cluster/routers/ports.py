@@ -14,7 +14,7 @@ from rampgate.spec.rollout import DeclaredRollout
 ROUTER_PORT = 8080
 """Proxied for the Services whose target Rampgate sets, unless the model has another use for it."""
 _METRICS_PORT = 9090
-_METRICS_NAMES = ("metrics", "router-metrics", "rampgate-stats")
+_METRICS_NAMES = ("metrics", "router-metrics")
 
 Target = int | str
 """A Service's `targetPort`."""

@@ -1,7 +1,8 @@
 """The controller's writes to the Services that it created or that were adopted."""
 
 from rampgate.cluster import repointing
-from rampgate.cluster.labels import ROUTED_LABEL
+from rampgate.cluster.labels import ROUTED_LABEL, selector_of
+from rampgate.cluster.pods import selector_text, summary_of
 from rampgate.cluster.routers.ports import RouterPorts, Target, next_target
 from rampgate.cluster.services import (
     ServiceIndex,
@@ -11,7 +12,16 @@ from rampgate.cluster.services import (
     steered_port,
 )
 from rampgate.kube.async_client import AsyncKubeClient
-from rampgate.kube.calls import ROLLOUT_LABEL, SERVICES, Object, key_of, label, version_guard
+from rampgate.kube.calls import (
+    PODS,
+    ROLLOUT_LABEL,
+    SERVICES,
+    Object,
+    dig,
+    key_of,
+    label,
+    version_guard,
+)
 from rampgate.spec.resources import Key
 from rampgate.spec.status import Status
 
@@ -47,7 +57,8 @@ class ServiceWriter:
                 changes = repointing.adopted_to_routers(service, key, steered_port(service), target)
                 service = await self._patch(service, changes)
                 if label(service, ROLLOUT_LABEL):
-                    await self._patch(service, repointing.disowning(service))
+                    service = await self._patch(service, repointing.disowning(service))
+                    await self._patch(service, await self._former_pods_note(service, key))
             if label(cached, ROUTED_LABEL) and not has_route:
                 await self._patch(cached, {"metadata": {"labels": {ROUTED_LABEL: None}}})
 
@@ -70,6 +81,22 @@ class ServiceWriter:
             last = repointing.disowning(service) or {"metadata": version_guard(service)}
             last["metadata"]["labels"] = labels
             await self._patch(service, last)
+
+    async def _former_pods_note(self, service: Object, key: Key) -> Object | None:
+        """The patch that says whether an apply would take clients from ready pods to none."""
+        notes = dig(service, "metadata", "annotations", default={})
+        if not (former := notes.get(repointing.FORMER_SELECTOR_ANNOTATION)):
+            return None
+        routers = selector_text({"matchLabels": selector_of(key)})
+        is_harmful = not await self._any_ready(key, former) and await self._any_ready(key, routers)
+        note = "none" if is_harmful else None
+        if note == notes.get(repointing.FORMER_PODS_ANNOTATION):
+            return None
+        return {"metadata": {"annotations": {repointing.FORMER_PODS_ANNOTATION: note}}}
+
+    async def _any_ready(self, key: Key, selector: str) -> bool:
+        pods = await self._api.send(PODS.list(key.namespace, labelSelector=selector))
+        return summary_of(pods["items"]).ready > 0
 
     async def _whole(self, cached: Object, key: Key) -> Object | None:
         """With the records that the watch leaves out. None if it is no longer ours to write."""

@@ -21,7 +21,8 @@ class RouterUpgrades:
     def __init__(self, release: str, wake: Callable[[Key], None]) -> None:
         self._release = release
         self._wake = wake
-        self._batch: set[Key] = set()
+        self._places = BATCH
+        """Those that are left in the present batch."""
         self._unfinished: set[Key] = set()
         self._waiting: set[Key] = set()
 
@@ -40,19 +41,20 @@ class RouterUpgrades:
 
     def has_turn(self, rollout: Key) -> bool:
         """One that has not is woken when the next batch may begin."""
-        if rollout not in self._batch and len(self._batch) < BATCH:
+        if rollout not in self._unfinished and self._places:
             log.info("Upgrading the routers", extra={"rollout": str(rollout)})
-            self._batch.add(rollout)
+            self._places -= 1
             self._unfinished.add(rollout)
-        if rollout in self._batch:
+        if rollout in self._unfinished:
             self._waiting.discard(rollout)
         else:
             self._waiting.add(rollout)
-        return rollout in self._batch
+        return rollout in self._unfinished
 
     def deployment_changed(self, rollout: Key, deployment: Object | None) -> None:
         if self.is_under_way(deployment):
-            self._batch.add(rollout)
+            if rollout not in self._unfinished:  # Another controller began this batch.
+                self._places = 0
             self._unfinished.add(rollout)
         elif not self.is_due(deployment):
             self.withdraw(rollout)
@@ -61,7 +63,7 @@ class RouterUpgrades:
         """Its upgrade is over, or cannot begin."""
         self._waiting.discard(rollout)
         self._unfinished.discard(rollout)
-        if self._batch and not self._unfinished:
-            self._batch.clear()
+        if self._places < BATCH and not self._unfinished:
+            self._places = BATCH
             for waiting in sorted(self._waiting):
                 self._wake(waiting)
