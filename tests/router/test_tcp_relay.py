@@ -5,6 +5,7 @@ import hashlib
 import random
 import socket
 import ssl
+import subprocess
 import threading
 from contextlib import ExitStack, closing
 
@@ -20,7 +21,8 @@ from rampgate.router.supervisor import Supervisor
 from rampgate.router.worker import Worker
 from rampgate.spec.state import CANDIDATE, State
 from rampgate.spec.status import Status
-from tests.support.processes import eventually, free_port
+from tests.support.processes import Process, eventually, free_port
+from tests.support.programs import program
 from tests.support.router import KEY, RecordingController, status_of, units_in, version
 from tests.support.sockets import Server, connect, post, response
 
@@ -182,6 +184,29 @@ def test_an_http2_client_is_told_to_go_and_its_streams_finish(relaying, cause, p
     assert read(client, len(GOAWAY)) == GOAWAY
     server.sendall(frame(0, payload=b"late"))
     assert read(client, 13) == frame(0, payload=b"late")
+
+
+def test_a_real_grpc_client_is_served_on_both_ports_and_keeps_its_stream(relaying, tmp_path):
+    """etcd speaks gRPC, and its client is the reference one for Go."""
+    urls = ",".join(f"http://{HOSTS['v1']}:{port}" for _, port in (relaying.tested, relaying.other))
+    server = (f"--data-dir={tmp_path}", f"--listen-peer-urls=http://127.0.0.1:{free_port()}")
+    clients = (f"--listen-client-urls={urls}", f"--advertise-client-urls={urls}")
+
+    def etcdctl(address, *arguments):
+        return program("etcdctl"), "--endpoints={}:{}".format(*address), *arguments
+
+    def put(address, value):
+        command = etcdctl(address, "put", "key", value)
+        return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
+
+    relaying.serve("v1")
+    with Process(program("etcd"), *server, *clients, "--unsafe-no-fsync"):
+        eventually(lambda: put(relaying.tested, "first"))
+        with Process(*etcdctl(relaying.other, "watch", "--rev=1", "key")) as watch:
+            eventually(lambda: "first" in watch.output)
+            relaying.serve("v2")
+            assert put((HOSTS["v1"], relaying.other[1]), "second")
+            eventually(lambda: "second" in watch.output)
 
 
 def test_an_unknown_protocol_outlasts_a_promotion_but_not_a_rollback(relaying):

@@ -17,6 +17,7 @@ NEWEST_KUBERNETES = "1.34"
 
 PACKAGES = {
     "etcd": "etcd",
+    "etcdctl": "etcd",
     "helm": "kubernetes-helm 4.*",
     "kube-apiserver": f"kubernetes-server {NEWEST_KUBERNETES}.*",
     "kube-controller-manager": f"kubernetes-server {NEWEST_KUBERNETES}.*",

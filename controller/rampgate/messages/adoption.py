@@ -136,9 +136,13 @@ def restore_selector(service: str, fields: Fields) -> str:
 
 
 def delete_rollout(namespace: str, name: str, has_revisions: bool) -> str:
-    last = f"kubectl -n {namespace} delete deployments,services,configmaps -l "
-    left = f" Then remove the last revision: {last}rampgate.dev/rollout={name}"
-    return f"Delete the rollout {name}.{left if has_revisions else ''}"
+    if not has_revisions:
+        return f"Delete the rollout {name}."
+    return (
+        f"Delete the rollout {name}. Then remove the revision that it leaves:\n\n"
+        f"    kubectl -n {namespace} delete deployments,services,configmaps "
+        f"-l rampgate.dev/rollout={name},rampgate.dev/revision"
+    )
 
 
 def commits_to_leave(services: Sequence[str], commits: Sequence[str]) -> list[str]:

@@ -54,6 +54,7 @@ class _Inputs:
     ejected: bool
     name_is_free: bool
     awaits_upgrade: bool
+    is_upgrading: bool
     has_route: bool
     service_versions: tuple[str, ...]
     backends_with_pods: frozenset[Key]
@@ -256,6 +257,7 @@ class RouterManager:
             ejected=self._services.is_ejected(key) and not self._services.is_bypassed(key),
             name_is_free=self._services.is_free(key),
             awaits_upgrade=self._upgrades.is_due(deployment) and not self._upgrades.has_turn(key),
+            is_upgrading=self._upgrades.is_under_way(deployment),
             has_route=rollout.traffic is not None,
             service_versions=tuple(service["metadata"]["resourceVersion"] for service in related),
             backends_with_pods=frozenset(filter(has_pods, called)),
@@ -276,7 +278,8 @@ class RouterManager:
             # A conflict or an outage passes, and is nothing for the rollout's author to mend.
             if isinstance(error, calls.ApiRefused) and error.code != 409:
                 sync.problem = str(error)
-                self._upgrades.withdraw(key)
+                if self._upgrades.is_due(self.deployments.get(routers_key(key))):
+                    self._upgrades.withdraw(key)
             pause = _RETRY_SECONDS
             asyncio.get_running_loop().call_later(pause + 0.1, self._wake, key)
         finally:
