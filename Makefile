@@ -1,12 +1,15 @@
 PYTHON ?= python3
 IMAGE ?= rampgate:0.1.0
+RELEASED_IMAGE ?= rampgate:e8052ea
+# A program that starts a cluster of one node. With none, `test-cluster` uses kubectl's context.
+NODE_CLUSTER ?= $(if $(KUBECONFIG),,$(wildcard ../shared/bin/node-cluster))
 VENV := .venv
 BIN := $(VENV)/bin
 LOWEST := build/lowest
 UV := $(BIN)/python -m uv --quiet
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-lowest test-cluster lint bench simulations manifests crds reference image clean
+.PHONY: demo test test-slow test-lowest test-cluster lint bench simulations manifests crds reference image released-image clean
 
 demo: $(VENV)/.product  ## Three rollouts on this machine, in about a minute
 	$(BIN)/rampgate demo
@@ -44,8 +47,13 @@ reference: $(VENV)/.product  ## After a change to the reasons
 image:
 	docker build -t $(IMAGE) .
 
-test-cluster: $(VENV)/.tools  ## A rollout under load on the current kubectl context, which has the image
-	$(BIN)/python -m tests.e2e.on_cluster --image $(IMAGE)
+released-image:  ## The first release, from which `test-cluster` upgrades
+	git archive e8052ea | docker build -t $(RELEASED_IMAGE) -
+
+test-cluster: $(VENV)/.tools  ## Releases under load on a cluster that runs pods, or only STEPS
+	$(BIN)/python -m tests.support.programs helm
+	$(if $(NODE_CLUSTER),tests/e2e/on_cluster/on_own_cluster.sh $(NODE_CLUSTER) $(IMAGE) $(RELEASED_IMAGE)) \
+		$(BIN)/python -m tests.e2e.on_cluster --image $(IMAGE) --released-image $(RELEASED_IMAGE) $(STEPS)
 
 clean:
 	rm -rf $(VENV) build dist

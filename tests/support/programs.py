@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -55,7 +56,7 @@ async def _install(package, prefix):
 
 
 if __name__ == "__main__":
-    for name in PACKAGES:
+    for name in sys.argv[1:] or PACKAGES:
         program(name)
-    for name in ("kube-apiserver", "kubectl"):
-        program(name, OLDEST_KUBERNETES)
+        if name in ("kube-apiserver", "kubectl"):
+            program(name, OLDEST_KUBERNETES)
