@@ -39,7 +39,7 @@ rules:
 
 # Workloads. For another kind, bind a role like these rules to the same account.
 - apiGroups: [apps]
-  resources: [deployments, statefulsets, replicasets]
+  resources: [deployments, statefulsets]
   verbs: [list, watch]
 - apiGroups: [apps]
   resources: [deployments/scale, statefulsets/scale]
@@ -51,11 +51,11 @@ rules:
   resources: [horizontalpodautoscalers]
   verbs: [list, watch]
 - apiGroups: [""]
-  resources: [services, pods]
+  resources: [services]
   verbs: [list, watch]
-- apiGroups: [""]
-  resources: [configmaps]
-  verbs: [get, list, watch]
+- apiGroups: [""] # For those that are stopping, and the reason why one does not start.
+  resources: [pods]
+  verbs: [list]
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, watch]
@@ -72,8 +72,11 @@ metadata:
   name: rampgate-controller-routers
 rules:
 - apiGroups: [""]
-  resources: [services, serviceaccounts, configmaps]
+  resources: [services, serviceaccounts]
   verbs: [get, create, patch, delete]
+- apiGroups: [""] # A revision has its own copies, which never change.
+  resources: [configmaps]
+  verbs: [get, list, watch, create, delete]
 - apiGroups: [apps]
   resources: [deployments]
   verbs: [get, create, patch, delete]

@@ -123,7 +123,7 @@ def test_every_shipped_policy_applies(tenant):
 def test_a_rollout_that_no_controller_has_seen_does_not_look_healthy(tenant):
     tenant.apply(QUICK, stable=STABLE)
     assert tenant.status() == {"observedGeneration": -1}
-    assert tenant.kubectl("get", "mr").split()[:3] == ["NAME", "PHASE", "SERVING"]
+    assert tenant.kubectl("get", "mr").split()[:3] == ["NAME", "READY", "PHASE"]
 
 
 def test_on_call_may_write_commands_and_nothing_else_in_status(tenant):

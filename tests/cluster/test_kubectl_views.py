@@ -29,13 +29,13 @@ def test_get_and_describe_are_true_and_short_through_a_run(tenant, controller):
 
     tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=tenant.backend("v2"))
     tenant.until(run=1, candidate="v2")
-    assert row()[2:6] == ["v1", "v2", "canary", "50%"]
+    assert row()[3:7] == ["v1", "v2", "canary", "50%"]
     for verb in ("pause", "resume", "pause", "resume"):
         tenant.command(**{verb: {}})
         tenant.until(commands=None)
     tenant.command(promote={"run": 1, "reason": "a drill"})
     promoted = tenant.until(phase="Promoted")
-    assert row()[:4] == ["bot", "Promoted", "v2", tenant.condition("Ready")]
+    assert row()[:-1] == ["bot", tenant.condition("Ready"), "Promoted", "v2"]
 
     described = tenant.kubectl("describe", "mr/bot").partition("\nEvents:")[0]
     public, _, state = described.partition("\n  State:\n")

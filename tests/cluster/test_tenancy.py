@@ -102,14 +102,15 @@ def test_only_someone_who_may_deploy_has_pods_made_from_a_template(tenant, field
 def test_the_controller_writes_its_own_objects_and_none_of_a_teams(tenant, as_controller, kind):
     labelled = {"labels": {ROLLOUT_LABEL: "bot"}}
     tenant.create(kind, "theirs", **BODIES[kind])
+    with pytest.raises(ApiRefused, match="forbidden"):
+        as_controller.send(kind.patch(tenant.key("theirs"), {"metadata": labelled}))
     for call in (
         kind.create(kind.new(tenant.key("new"), **BODIES[kind])),
-        kind.patch(tenant.key("theirs"), {"metadata": labelled}),
         kind.delete(tenant.key("theirs")),
     ):
         with pytest.raises(ApiRefused, match="may write only what has the label"):
             as_controller.send(call)
-    assert as_controller.send(kind.apply(kind.new(tenant.key("own"), labelled, **BODIES[kind])))
+    assert as_controller.send(kind.create(kind.new(tenant.key("own"), labelled, **BODIES[kind])))
     assert as_controller.send(kind.delete(tenant.key("own")))
 
 

@@ -28,6 +28,7 @@ _DURATIONS = {
     "duration", "warmup", "window", "wait", "burnIn", "interval", "deadline", "retention",
     "timeout", "scaleDownAfter", "bake", "progressDeadline",
 }  # fmt: skip
+_READY = '.status.conditions[?(@.type=="Ready")]'
 _SCALE = {
     "specReplicasPath": ".spec.replicas",
     "statusReplicasPath": ".status.replicas",
@@ -151,14 +152,14 @@ def definitions() -> list[Schema]:
         "One served model: its stable version, and the candidate that may replace it.",
         {"spec": _Structural(DeclaredRollout).schema(), "status": _status_schema()},
         [
+            _column("Ready", f"{_READY}.status"),
             _column("Phase", ".status.phase"),
             _column("Serving", ".status.serving"),
             _column("Candidate", ".status.state.run.candidate.backend.name"),
             _column("Stage", f".status.{CURRENT_STAGE}"),
-            _column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
-            _column("Reason", ".status.reason"),
+            _column("Reason", f"{_READY}.reason"),
             _column("Run", ".status.run", "integer", wide=True),
-            _column("Message", ".status.message", wide=True),
+            _column("Message", f"{_READY}.message", wide=True),
         ],
     )
     plan = {"description": "The stages of a run, and the metrics by which it is judged."}

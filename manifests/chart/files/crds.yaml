@@ -22,6 +22,9 @@ spec:
     served: true
     storage: true
     additionalPrinterColumns:
+    - name: Ready
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      type: string
     - name: Phase
       jsonPath: .status.phase
       type: string
@@ -34,18 +37,15 @@ spec:
     - name: Stage
       jsonPath: .status.currentStage
       type: string
-    - name: Ready
-      jsonPath: .status.conditions[?(@.type=="Ready")].status
-      type: string
     - name: Reason
-      jsonPath: .status.reason
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
       type: string
     - name: Run
       jsonPath: .status.run
       type: integer
       priority: 1
     - name: Message
-      jsonPath: .status.message
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
       type: string
       priority: 1
     - name: Age
