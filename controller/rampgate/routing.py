@@ -110,11 +110,15 @@ def routing_of(status: Status) -> Routing | None:
     state = status.state
     if state is None:
         return None
-    if rollback := rollback_in_force(status):
+    stand_in = state.standing_in
+    if (rollback := rollback_in_force(status)) and not unable_target(status, rollback):
         target = rollback_target(status, rollback.to)
-        for version in (target, state.serving):
+        kept = stand_in if stand_in in state.earlier else state.serving
+        for version in (target, kept):
             if version and state.capacity_of(version) == 1:
                 return Routing(state, version)
+    if stand_in:
+        return Routing(state, stand_in)
     if state.leaving and not (state.bake and _is_previous(state, state.leaving.version)):
         return _leaving(state, state.leaving)
     if state.returning and state.returning.share and (target := state.returning_to):
@@ -183,6 +187,29 @@ def rollback_target(status: Status, to: str | None) -> Version | None:
         return None
     allowed = (version for version in state.earlier if version.identity not in state.rejected)
     return next((version for version in allowed if to in (None, version.name)), None)
+
+
+def unable_target(status: Status, rollback: Rollback) -> Version | None:
+    """The version that this rollback would give everyone to, if that cannot serve. To take a
+    candidate out is always allowed, unless it is all that answers."""
+    state = status.state
+    if state is None or rollback.force:
+        return None
+    target = rollback_target(status, rollback.to)
+    if target is None and state.run and state.standing_in == state.run.candidate:
+        return state.serving if state.why_unavailable(state.serving) else None
+    is_new = target is not None and target != state.returning_to
+    return target if target and is_new and state.why_unavailable(target) else None
+
+
+def fallback_of(routing: Routing) -> Version | None:
+    """The earlier version that gets a request when stable cannot be connected to."""
+    state, stable = routing.state, routing.stable.backend
+    for version in state.earlier:
+        is_elsewhere = version.backend.address("") != stable.address("")
+        if is_elsewhere and version.identity not in state.rejected and state.capacity_of(version):
+            return version
+    return None
 
 
 def holders_of(routing: Routing) -> list[Version]:

@@ -11,7 +11,9 @@ data:
       holds[condition.type] = condition.status == "True"
     end
     local health = "Progressing"
-    if holds.Stalled then
+    if status.outage then
+      return {status = "Degraded", message = status.outage.message}
+    elseif holds.Stalled then
       health = "Degraded"
     elseif status.reason == "Paused" or status.reason == "Vetoed"
         or status.reason == "AwaitingApproval" then

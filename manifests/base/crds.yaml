@@ -1026,6 +1026,24 @@ spec:
           status:
             type: object
             properties:
+              outage:
+                type: object
+                required:
+                - reason
+                - message
+                - since
+                properties:
+                  reason:
+                    type: string
+                    description: Unavailable, ClientsFailing, FailedOver or Recovering.
+                  message:
+                    type: string
+                    description: What is wrong, and who serves meanwhile.
+                  since:
+                    type: number
+                    description: When it began, in seconds since the epoch.
+                description: Set while clients are not being answered, or another version stands in to
+                  answer them.
               phase:
                 type: string
                 enum:
@@ -1060,6 +1078,23 @@ spec:
               previous:
                 type: string
                 description: The name of the version that served before it.
+              rollbackTarget:
+                type: object
+                required:
+                - name
+                - canServe
+                properties:
+                  name:
+                    type: string
+                    description: Stable's during a run, and otherwise the previous version's.
+                  canServe:
+                    type: boolean
+                    description: False if it is known that it could not.
+                  note:
+                    type: string
+                    description: Why it could not, or what must happen first.
+                description: The version that a rollback would give everyone to, and whether it could
+                  serve them.
               candidate:
                 type: string
                 description: The name of that run's candidate.
@@ -1364,6 +1399,10 @@ spec:
                         type: string
                         maxLength: 63
                         description: The name of an earlier version to return to.
+                      force:
+                        type: boolean
+                        description: Go ahead though the status says that the version to return to cannot
+                          serve.
                     description: Take the candidate out, or return to an earlier version.
                   resume:
                     type: object
@@ -1619,6 +1658,10 @@ spec:
                               type: string
                               maxLength: 63
                               description: The name of an earlier version to return to.
+                            force:
+                              type: boolean
+                              description: Go ahead though the status says that the version to return
+                                to cannot serve.
                           description: Take the candidate out, or return to an earlier version.
                         resume:
                           type: object

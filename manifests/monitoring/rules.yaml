@@ -24,6 +24,13 @@ groups:
     annotations:
       summary: No router of {{ $labels.namespace }}/{{ $labels.rollout }} has reported for {{ $value | humanizeDuration }}.
       description: No guardrail sees anything, and a run holds. Look at its router pods, or roll back.
+  - alert: RampgateOutage
+    expr: max by (namespace, rollout, reason) (rampgate_rollout_outage) == 1
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.namespace }}/{{ $labels.rollout }} has an outage: {{ $labels.reason }}."
+      description: "`kubectl rampgate status {{ $labels.rollout }} -n {{ $labels.namespace }}` says what is wrong, and who serves."
   - alert: RampgateRolledBack
     expr: time() - max by (namespace, rollout) (rampgate_rollout_rollback_timestamp_seconds) < 900
     labels: {severity: warning}

@@ -68,12 +68,13 @@ def test_no_stage_begins_while_the_arms_reach_the_same_pods(tenant, controller, 
     list_pods(tenant, "v1", ["v1-a"])
     eventually(lambda: has_begun(tenant))
     list_pods(tenant, "v1", ["v1-a", "v2-b"])
-    tenant.until(saying="The arms are not two versions: v1 and v2 both reach the pod v2-b")
+    tenant.until(run=2, phase="Holding", saying="v1 and v2 both reach the pod v2-b")
+    assert not has_begun(tenant)
 
 
-def test_a_selector_holds_the_run_before_any_pod_is_listed(tenant, controller):
-    stable = service(tenant, "v1", APP)
-    candidate = service(tenant, "v2", {"version": "v2"}, workload=deploy(tenant, "v2", V2))
+def test_a_selector_holds_the_run_before_the_shared_pods_are_listed(tenant, controller):
+    stable = service(tenant, "v1", APP, ["v1-a"])
+    candidate = service(tenant, "v2", {"version": "v2"}, ["new"], workload=deploy(tenant, "v2", V2))
     tenant.apply(LASTING, stable=stable, candidate=candidate)
     tenant.until(phase="Holding", saying="both reach the pods of Deployment v2")
     select(tenant, "v1", V1)

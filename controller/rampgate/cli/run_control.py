@@ -58,6 +58,9 @@ def rollback(
     to: Annotated[
         str | None, typer.Option(metavar="NAME", help="An earlier version to return to.")
     ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if the version to return to cannot serve.")
+    ] = False,
     options: CommandOptions,
 ) -> None:
     """End the run, or after a promotion return to the previous version. Safe to repeat."""
@@ -68,7 +71,9 @@ def rollback(
         meant.get("version") or options.run
     ):
         meant = {}  # It may be meant for a candidate that the controller has yet to see.
-    sent = send_command(client, name, "rollback", reason=reason, to=to, **meant)
+    sent = send_command(
+        client, name, "rollback", reason=reason, to=to, force=force or None, **meant
+    )
     answer = wait_for_result(client, name, sent, 0)
     moved = None
     if not answer.refused:

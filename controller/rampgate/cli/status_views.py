@@ -12,7 +12,7 @@ from rich.text import Text
 
 from rampgate.cli.client import ObservedRollout
 from rampgate.cli.terminal import plain
-from rampgate.messages import bake_status, numbers, tables
+from rampgate.messages import availability, bake_status, numbers, tables
 from rampgate.spec.quantities import roughly
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import ArmStatus, HistoryEntry
@@ -45,10 +45,14 @@ def list_view(rollouts: Sequence[ObservedRollout], namespaces: bool) -> Renderab
             left = bake_status.time_left(status.bake, time.time())
             stage = f"bake, {left} left" if left else "bake"
             reason = status.bake.alert or reason
+        phase = _styled(status.phase or tables.NOTHING)
+        if status.outage:
+            phase = plain(availability.label(status.outage), "bold red")
+            reason = status.outage.reason
         rest = (stage, status.serving, status.candidate, status.run, reason)
         table.add_row(
             plain(rollout.key if namespaces else rollout.key.name),
-            _styled(status.phase or tables.NOTHING),
+            phase,
             *(plain(cell or tables.NOTHING) for cell in rest),
         )
     return table
@@ -67,6 +71,8 @@ def history_view(entries: Sequence[HistoryEntry]) -> RenderableType:
 
 @group()
 def status_view(name: str, status: Status) -> Iterator[RenderableType]:
+    if status.outage:
+        yield plain(status.outage.message, "bold red")
     facts = [f"serving {status.serving}"] if status.serving else []
     if status.run:
         facts += [f"run {status.run} of {status.candidate}", f"plan {(status.plan_hash or '')[:8]}"]
@@ -74,11 +80,13 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
     yield Text("  ").join([plain(name, "bold"), phase, plain(", ".join(facts), "dim")])
     if status.bake and status.bake.alert:
         yield plain(f"{bake_status.headline(status, status.bake)}.", "bold red")
-    yield plain(status.message or "")
+    yield plain(availability.message_besides(status) or "")
     if status.bake:
         yield plain(bake_status.outlook(status, status.bake, time.time()), "cyan")
-    for warning in status.warnings:
+    for warning in availability.warnings_besides(status):
         yield plain(f"Warning: {warning}", "yellow")
+    if outlook := availability.rollback_note(status):
+        yield plain(outlook, "dim")
     if waiting := status.pending.names:
         yield plain(f"Waiting for the controller: {', '.join(waiting)}.", "yellow")
     if status.stage:

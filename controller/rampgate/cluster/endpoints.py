@@ -19,11 +19,12 @@ _PROPAGATION = 1.0
 
 class EndpointWatch:
     def __init__(self, api: AsyncKubeClient, changed: Callable[[Key], None]) -> None:
-        """`changed` is given each Service that gains its first ready pod or loses its last."""
+        """`changed`, and each of `listeners`, is given each Service that gains its first ready
+        pod or loses its last."""
         self.informer = Informer(
             api, SLICES, self._slice_changed, labels=SERVICE_LABEL, trim=_trim, index=_service_of
         )
-        self._changed = changed
+        self.listeners = [changed]
         self._ready_at: dict[Key, float] = {}
 
     async def start(self) -> None:
@@ -36,18 +37,25 @@ class EndpointWatch:
         return time.monotonic() >= self._ready_at.get(service, math.inf)
 
     def service_port(self, service: Object, number: int) -> ServicePort | None:
-        """None if the Service has no such port."""
+        """None if the Service has no such port, is an alias, or its endpoints cannot be read."""
         ports = dig(service, "spec", "ports", default=())
-        if not (port := next((each for each in ports if each["port"] == number), None)):
+        port = next((each for each in ports if each["port"] == number), None)
+        if not (port and self.informer.listed) or dig(service, "spec", "externalName"):
             return None
         name = port.get("name", "")
-        slices = (item for item in self._slices(key_of(service)) if name in item["ports"])
+        listed = self._slices(key_of(service))
+        slices = [item for item in listed if name in item["ports"]]
         return ServicePort(
             service=key_of(service).name,
             selector=dig(service, "spec", "selector", default={}),
             target_port=port.get("targetPort", number),
             endpoints=frozenset((pod, s["ports"][name]) for s in slices for pod in s["pods"]),
+            ready=any(item["ready"] for item in slices) if listed else None,
         )
+
+    def _changed(self, service: Key) -> None:
+        for listener in self.listeners:
+            listener(service)
 
     def _slices(self, service: Key) -> list[Object]:
         return [self.informer.items[key] for key in self.informer.keys_with(service)]
@@ -69,10 +77,15 @@ def _trim(item: Object) -> Object:
     endpoints = item.get("endpoints") or ()
     namespace = key_of(item).namespace
     return {
-        "ready": any(dig(each, "conditions", "ready", default=True) for each in endpoints),
+        "ready": any(map(_is_ready, endpoints)),
         "ports": {port.get("name", ""): port.get("port") for port in item.get("ports") or ()},
         "pods": [each["targetRef"]["name"] for each in endpoints if _is_own_pod(each, namespace)],
     }
+
+
+def _is_ready(endpoint: Object) -> bool:
+    """With `publishNotReadyAddresses` every endpoint is ready, and only `serving` tells."""
+    return all(dig(endpoint, "conditions", name, default=True) for name in ("ready", "serving"))
 
 
 def _is_own_pod(endpoint: Object, namespace: str) -> bool:

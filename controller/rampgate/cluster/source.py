@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from rampgate.cluster.backend_services import BackendServices
 from rampgate.cluster.revisions.manager import RevisionManager
 from rampgate.cluster.routers.manager import RouterManager
 from rampgate.cluster.routers.manifests import RouterPodSettings
@@ -45,7 +46,6 @@ from rampgate.lifecycle.snapshot import Revisions, Snapshot
 from rampgate.messages.lifecycle import status_refused
 from rampgate.spec.backend import Backend, Workload
 from rampgate.spec.base import GROUP, Model
-from rampgate.spec.compatibility import port_of
 from rampgate.spec.load import parse
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.reasons import Reason
@@ -109,7 +109,7 @@ class ClusterSource:
         self._on_change: Callable[[Key], None] = lambda key: None
         self._on_delete: Callable[[Key], None] = lambda key: None
         self._resources = ResourceCache(api, self._wake, self._deleted)
-        self._services = ServiceIndex(api, self._wake)
+        self._services = ServiceIndex(api, self._service_changed)
         self._workloads = WorkloadWatch(api, self._workload_changed)
         self._workloads_of: dict[Key, set[WorkloadKey]] = {}
         self._events = EventRecorder(api)
@@ -117,6 +117,8 @@ class ClusterSource:
         self._routers = RouterManager(api, self._services, pods, self._wake) if pods else None
         self._revisions = RevisionManager(api, self._services, lambda: self.leading, self._wake)
         self._routes = RouteManager(api, self._services, self._routers, self._wake)
+        self._backend_services = BackendServices(self._services, self._routes.endpoints)
+        self._routes.endpoints.listeners.append(self._service_changed)
 
     @property
     def leading(self) -> bool:
@@ -165,16 +167,13 @@ class ClusterSource:
         named = {backend.workload for backend in backends if backend.workload}
         self._workloads_of[key] = {(each.kind, Key(key.namespace, each.name)) for each in named}
         workloads = {each: await self._workloads.pods(key.namespace, each) for each in named}
-        called = self._called_services(key, backends)
-        if called or (isinstance(spec, RolloutSpec) and spec.traffic):
+        has_route = isinstance(spec, RolloutSpec) and spec.traffic
+        if has_route:
             await self._routes.endpoints.start()
-        ports = {
-            address: self._routes.endpoints.service_port(*to) for address, to in called.items()
-        }
         spec = self._admitted(key, spec)
         policy = self._resources.policy(rollout.policy_key)
         problems = [spec, policy, revisions and revisions.problem]
-        return Snapshot(
+        snapshot = Snapshot(
             key,
             rollout.status,
             rollout.item["metadata"]["generation"],
@@ -185,10 +184,11 @@ class ClusterSource:
             workloads,
             None if isinstance(spec, str) else self._routes.unready(key, spec, rollout.status),
             self._routes.carried(key),
-            {address: port for address, port in ports.items() if port},
             warnings=() if isinstance(spec, str) else self._routes.warnings(key, spec),
             revisions=revisions and as_watched(revisions, workloads),
+            routers_down=bool(self._routers and not has_route and self._routers.are_down(key)),
         )
+        return await self._backend_services.added_to(snapshot, backends)
 
     async def write(self, snapshot: Snapshot, status: Status) -> None:
         try:
@@ -283,15 +283,6 @@ class ClusterSource:
         found = await self._revisions.read(key, spec, status, make=not rollout.deleting)
         return self._revisions.resolved(spec, found, status) or found.problem or "", found
 
-    def _called_services(self, key: Key, backends: list[Backend]) -> dict[str, tuple[Object, int]]:
-        """With their ports, by address. Another namespace's pods are not this tenant's to see."""
-        called = {}
-        for backend in backends:
-            name = destination(backend, key.namespace, self._services.get)
-            if name and name.namespace == key.namespace and (service := self._services.get(name)):
-                called[backend.address(key.namespace)] = service, port_of(backend)
-        return called
-
     def _admitted(self, key: Key, spec: RolloutSpec | str) -> RolloutSpec | str:
         """The spec, or why this cluster cannot serve it."""
         if isinstance(spec, str):
@@ -339,12 +330,17 @@ class ClusterSource:
         if key in self._resources.rollouts:
             self._on_change(key)
 
+    def _service_changed(self, key: Key) -> None:
+        for rollout in {key, *self._backend_services.callers(key)}:
+            self._wake(rollout)
+
     def _wake_all(self) -> None:
         for key in self.keys():
             self._on_change(key)
 
     def _deleted(self, key: Key) -> None:
         self._workloads_of.pop(key, None)
+        self._backend_services.forget(key)
         self._failed_writes.pop(key, None)
         self._revisions.forget(key)
         self._on_delete(key)

@@ -69,7 +69,7 @@ class WorkloadWatch:
             return Pods(problem=f"cannot list {informer.kind.plural}: {informer.problem}")
         key = Key(namespace, workload.name)
         if not (item := informer.get(key)):
-            return Pods(problem=f"{workload.kind} {workload.name} does not exist")
+            return Pods(problem=f"{workload.kind} {workload.name} does not exist", missing=True)
         current = self._rolled_out.get((workload.kind, key)) == item["template"]
         ready = item["ready"] if current else 0
         scaled = self._unobserved_scale((workload.kind, key), item)
@@ -92,6 +92,7 @@ class WorkloadWatch:
             surplus=None if listed.problem else surplus,
             trouble=trouble or listed.problem,
             former_template=item["former_template"],
+            rolling=item["ready"] - ready,
         )
 
     async def scale(self, namespace: str, workload: Workload, replicas: int) -> None:

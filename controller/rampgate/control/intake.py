@@ -33,6 +33,8 @@ async def receive_batch(
     elif batch.run:
         rolled_back = await in_urgent_thread(loop.store.runs.was_rolled_back, key, batch.run)
         receipt.rolled_back = batch.run if rolled_back else ""
+    if _shows_outage(batch, state):
+        loop.request_look(key)
     receipt.time = loop.clock()
     return receipt
 
@@ -40,6 +42,11 @@ async def receive_batch(
 def _shows_harm(batch: Batch) -> bool:
     events = (event for part in batch.cohorts for event in (*part.bad_events, *part.abandoned))
     return any(event.arm > CONTROL for event in events)
+
+
+def _shows_outage(batch: Batch, state: State) -> bool:
+    is_news = any(identity not in (state.unavailable or ()) for identity in batch.unreachable)
+    return is_news or any(counts.shows_trouble for counts in batch.clients.values())
 
 
 class OutcomeQueue:

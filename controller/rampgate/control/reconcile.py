@@ -10,10 +10,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from rampgate.control.client_watch import ClientWatch
 from rampgate.control.extension import Extension
 from rampgate.control.history import HistoryWriter
+from rampgate.evidence.batch import HEARTBEAT
 from rampgate.lifecycle import steps
 from rampgate.lifecycle.admission import refusals
 from rampgate.lifecycle.phases import StatusUpdate
@@ -109,6 +112,7 @@ class _LookCache:
     written_at: float = 0.0
     checked_specs: tuple[RolloutSpec, PolicySpec] | None = None
     refusal: str | None = None
+    clients: ClientWatch = field(default_factory=ClientWatch)
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,8 @@ class Reconciler:
             snapshot = await self._restored(snapshot, cache)
         except StoreUnavailable as error:
             outage = error
+        routers = partial(in_urgent_thread, self.store.evidence.routers, key)
+        snapshot = await cache.clients.added_to(snapshot, routers, self.clock)
         now = self.clock()  # Only now, since the database's first answer sets the clock.
         if outage and not snapshot.status.state:
             # Starting afresh could put a rolled-back version, or an old one, back in service.
@@ -150,6 +156,7 @@ class Reconciler:
         else:
             status = await self._decide(snapshot, cache, now, outage)
         current = await self._publish(found, status, cache, now)
+        cache.clients.forget_mended(found.status, current)
         for extension in self.extensions:
             extension.observe(snapshot, status)
         if current.state:
@@ -157,6 +164,8 @@ class Reconciler:
             await self.source.sync_traffic(snapshot, current)
             await self._scale(snapshot, current)
         interval = _next_look(status, held_back=current is not status and current != status)
+        if snapshot.unreachable:  # No batch says that this has ended.
+            interval = min(interval, HEARTBEAT)
         if is_resizing(snapshot, current):
             interval = min(interval, RESIZING_INTERVAL)
         return min(interval, CATCHING_UP_INTERVAL) if cache.catching_up else interval
@@ -282,6 +291,9 @@ def _next_look(status: Status, held_back: bool) -> float:
     state = status.state
     if state is None or state.returning or state.dismissed:
         return 1.0
-    if run := state.measured_run:
+    run = state.measured_run
+    if state.outage:
+        return min(run.plan.interval, 1.0) if run else 1.0
+    if run:
         return run.plan.interval
     return NUMBERS_EVERY if held_back else 10.0

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rampgate.evidence.client_counts import CountsByVersion
+
 SHIP_INTERVAL = 0.25
 """Seconds between batches while there is traffic."""
 HEARTBEAT = 2.0
@@ -255,6 +257,10 @@ class Batch(Struct, rename=_WIRE_NAMES):
     """Mirrored calls that were not made, because too many were in flight or the body too large."""
     problems: list[str] = []
     """What keeps the router from doing its job, such as a header that it cannot read."""
+    clients: CountsByVersion = {}
+    """How clients' requests have ended since the last batch, whether or not they were evidence."""
+    unreachable: list[str] = []
+    """The identity of the previous version, if the router cannot connect to it."""
     cohorts: list[CohortBatch] = []
     predictions: list[Prediction] = []
     impressions: list[Impression] = []

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from rampgate.evidence.batch import SHIP_INTERVAL, Batch
+from rampgate.evidence.client_counts import CountsByVersion, with_batch
 from rampgate.spec.state import Run
 
 SILENCE_SECONDS = 15.0
@@ -38,6 +39,9 @@ class Heartbeat(Struct):
     in_flight: dict[int, int] = {}
     """The calls that it had open, by arm."""
     cut_off: bool = False
+    clients: CountsByVersion = {}
+    """Those of all its batches together."""
+    unreachable: list[str] = []
 
     @property
     def held(self) -> float:
@@ -80,6 +84,8 @@ def after_batch(
         batch.sequence, batch.time, batch.revision, batch.draining, problems,
         requests=float(batch.matched), seconds=SHIP_INTERVAL, batches=1.0, behind=behind,
         scoring_delay=batch.scoring_delay, in_flight=batch.in_flight, cut_off=batch.cut_off,
+        clients=with_batch(before.heartbeat.clients if before else {}, batch.clients),
+        unreachable=batch.unreachable[:10],
     )  # fmt: skip
     if before and before.serving == batch.run:
         last = before.heartbeat
@@ -115,6 +121,12 @@ def calls_in_flight(routers: Sequence[RouterRecord], run: Run, now: float) -> di
         if router.serving == run.id and router.is_live(now):
             calls.update(router.heartbeat.in_flight)
     return dict(calls)
+
+
+def unreachable_from_all(routers: Sequence[RouterRecord], now: float) -> frozenset[str]:
+    """The versions that no live router can connect to."""
+    live = [set(router.heartbeat.unreachable) for router in routers if router.is_live(now)]
+    return frozenset(set.intersection(*live) if live else ())
 
 
 def was_held_up(before: RouterRecord | None, batch: Batch, delay: float) -> bool:

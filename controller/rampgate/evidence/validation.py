@@ -32,6 +32,8 @@ def check_envelope(batch: Batch, correction: float) -> None:
     _need(math.isfinite(batch.time + correction), "has a time that is no number")
     _check_counts((batch.sequence, batch.draining, batch.matched, batch.anonymous))
     _check_counts((batch.lost, batch.shed, *batch.in_flight.values()))
+    _check_ids((*batch.clients, *batch.unreachable))
+    _check_counts(count for counts in batch.clients.values() for count in counts)
     _need(0 <= batch.scoring_delay < math.inf, "has a scoring delay that is out of range")
 
 
@@ -93,7 +95,7 @@ def _check_arms(run: Run, arms: Iterable[int]) -> None:
     _need(set(arms) <= set(range(UNENROLLED, most)), "names an arm that the run lacks")
 
 
-def _check_counts(counts: Iterable[int], largest: int = _LARGEST_COUNT) -> None:
+def _check_counts(counts: Iterable[float], largest: int = _LARGEST_COUNT) -> None:
     _need(all(0 <= count <= largest for count in counts), "has a count that is out of range")
 
 

@@ -8,6 +8,7 @@ a checkpoint, from which a run goes on with its salt, its stage and its evidence
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rampgate.lifecycle.availability import why_unavailable
 from rampgate.lifecycle.phases import RUN_FIELDS, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.rejections import is_rejected
 from rampgate.lifecycle.scaling import capacity, contenders
@@ -115,7 +116,7 @@ def interrupted_run(status: Status, state: State) -> Run | None:
 def _lacking_pods(update: StatusUpdate, checkpoint: Checkpoint) -> str | None:
     """The name of a version that could not yet take its users back."""
     pods = update.snapshot.pods(checkpoint.serving.backend)
-    if pods and not pods.ready:
+    if (pods and not pods.ready) or why_unavailable(update.snapshot, checkpoint.serving):
         return checkpoint.serving.name
     run = checkpoint.run
     if run and run.entered_at is not None:

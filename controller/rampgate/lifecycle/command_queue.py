@@ -10,7 +10,7 @@ import secrets
 
 from rampgate.errors import UserError
 from rampgate.messages import commands as messages
-from rampgate.routing import rollback_as_meant, rollback_in_force, rollback_target
+from rampgate.routing import rollback_as_meant, rollback_in_force, rollback_target, unable_target
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Run
 from rampgate.spec.status import (
@@ -79,6 +79,8 @@ def why_not(name: str, command: Command, status: Status) -> str | None:
     run = run_under_way(status)
     if name == "promote" and status.state:
         run = status.state.run  # In a holdback too, which it ends.
+        if run is None and status.state.accepted_template:  # It accepts an edit of the pods.
+            return None if (command.reason or "").strip() else messages.NEEDS_REASON
     if run is None:
         return messages.no_run(status)
     # An override stands for any stage of the run, but not for the holdback that follows it.
@@ -155,8 +157,18 @@ def _why_not_roll_back(rollback: Rollback, status: Status) -> str | None:
         return messages.rollback_is_stale(rollback, status)
     choices = _versions_to_return_to(status)
     if meant.to is None or meant.to in choices:
-        return None
+        return why_target_cannot_serve(meant, status)
     return messages.no_such_version(meant.to, choices)
+
+
+def why_target_cannot_serve(rollback: Rollback, status: Status) -> str | None:
+    """With what can be done instead."""
+    state, target = status.state, unable_target(status, rollback)
+    if not (state and target):
+        return None
+    allowed = (v for v in state.earlier if v.identity not in state.rejected)
+    others = [version.name for version in allowed if not state.why_unavailable(version)]
+    return messages.target_cannot_serve(target, state.why_unavailable(target), others)
 
 
 def _versions_to_return_to(status: Status) -> list[str]:

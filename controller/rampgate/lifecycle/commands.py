@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from rampgate.lifecycle.checkpoints import interrupted_run
-from rampgate.lifecycle.command_queue import run_under_way, why_not
+from rampgate.lifecycle.command_queue import run_under_way, why_not, why_target_cannot_serve
 from rampgate.lifecycle.edits import start_run
 from rampgate.lifecycle.phases import Cause, StatusUpdate
 from rampgate.lifecycle.rejections import with_retried
 from rampgate.lifecycle.scaling import capacity, unrouted
+from rampgate.lifecycle.serving_version import accept_edit
 from rampgate.lifecycle.snapshot import entrants_of, same_backend, version_of
 from rampgate.messages import commands as messages
 from rampgate.messages.blockers import routing_delay
 from rampgate.messages.lifecycle import no_ready_pod
-from rampgate.routing import rollback_as_meant, rollback_target
+from rampgate.routing import rollback_as_meant, rollback_target, unable_target
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Preview, Run, Version
 from rampgate.spec.status import (
@@ -53,7 +54,8 @@ def available(status: Status) -> list[str]:
     }
     command = Veto(run=status.run, reason="to be given", lift=holds.veto is not None)
     names = [name for name in changes if changes[name] and not why_not(name, command, status)]
-    return ["rollback", *names] if has_effect(status, Rollback()) else names
+    rolls_back = has_effect(status, Rollback()) and not unable_target(status, Rollback())
+    return ["rollback", *names] if rolls_back else names
 
 
 def waiting(update: StatusUpdate) -> list[tuple[str, Command]]:
@@ -106,6 +108,9 @@ def roll_back(update: StatusUpdate, given: Rollback) -> bool:
     if (rollback := rollback_as_meant(seen, given)) is None:
         refuse(update, "rollback", given, messages.rollback_is_stale(given, seen))
         return False
+    if refusal := why_target_cannot_serve(rollback, update.current()):
+        refuse(update, "rollback", rollback, refusal)
+        return True
     if rollback.run not in (None, seen.run) and has_effect(update.current(), rollback):
         # It takes out an earlier run's candidate. That is no verdict on this run's.
         update.give_way()
@@ -184,7 +189,9 @@ def _preview(update: StatusUpdate, command: PreviewCommand) -> None:
 
 
 def _promote(update: StatusUpdate, command: Command) -> None:
-    run = _run(update)
+    if (run := update.state.run) is None:
+        accept_edit(update, command)
+        return
     if update.status.phase == "Promoted":
         message = messages.holdback_ended_on_command(run, command)
         update.end("Promoted", Cause(Reason.HOLDBACK_ENDED, message, command.by, override=True))

@@ -6,21 +6,24 @@ from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, StatusUpdate
 from rampgate.lifecycle.snapshot import Snapshot, entrants_of, same_backend, version_of
 from rampgate.messages import lifecycle as messages
 from rampgate.spec.reasons import Reason, Urgency
-from rampgate.spec.status import Condition
+from rampgate.spec.status import Condition, OutageStatus
 
 
 def conditions(update: StatusUpdate) -> tuple[Condition, ...]:
     """They speak of the spec's present generation: an earlier run's promotion is not this
     candidate's, and a failure ends when the spec stops asking for what failed."""
     status, snapshot = update.status, update.snapshot
+    if status.outage:
+        return _conditions_of_outage(update, status.outage)
     if update.obstacle:
         return conditions_of_obstacle(snapshot, update.now, update.obstacle.cause)
     under_way = status.phase in ("Progressing", "Holding")
     stalled = not under_way and _asks_for_loser(update)
     cause = Cause(status.reason or Reason.NO_CANDIDATE, status.message or "")
-    if snapshot.unready and not (under_way or stalled):
-        cause = Cause(Reason.NOT_READY, messages.sentence(snapshot.unready))
-    reconciling = not stalled and bool(under_way or snapshot.unready)
+    unready = snapshot.unready or update.state.why_unavailable(update.state.serving)
+    if unready and not (under_way or stalled):
+        cause = Cause(Reason.NOT_READY, messages.sentence(unready))
+    reconciling = not stalled and bool(under_way or unready)
     promoted = status.phase == "Promoted" and not stalled
     return _conditions(snapshot, update.now, cause, reconciling, stalled, promoted)
 
@@ -29,6 +32,16 @@ def conditions_of_obstacle(snapshot: Snapshot, now: float, cause: Cause) -> tupl
     """For a spec that cannot be carried out."""
     stalled = cause.reason.urgency == Urgency.ALERT
     return _conditions(snapshot, now, cause, not stalled, stalled, promoted=False)
+
+
+def _conditions_of_outage(update: StatusUpdate, outage: OutageStatus) -> tuple[Condition, ...]:
+    """A deploy tool takes Stalled for a failed release, which a moment's trouble is not. Nor is
+    a run that has yet to end."""
+    state = update.state
+    has_lasted = state.outage is not None and outage.reason in state.outage.announced
+    stalled = has_lasted and update.status.phase not in ("Progressing", "Holding")
+    cause = Cause(outage.reason, outage.message)
+    return _conditions(update.snapshot, update.now, cause, not stalled, stalled, promoted=False)
 
 
 def _asks_for_loser(update: StatusUpdate) -> bool:

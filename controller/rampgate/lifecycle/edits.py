@@ -1,6 +1,7 @@
 """What an edit of the spec, or of a workload, does to the status."""
 
 from rampgate.lifecycle import checkpoints, revisions
+from rampgate.lifecycle.availability import why_unavailable
 from rampgate.lifecycle.phases import Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.reverts import follow_revert
 from rampgate.lifecycle.scaling import contenders
@@ -102,7 +103,7 @@ def _unready(snapshot: Snapshot, version: Version) -> str | None:
     pods = snapshot.pods(version.backend)
     if pods and not pods.ready:
         return pods.problem or messages.no_ready_pod()
-    return snapshot.unready
+    return why_unavailable(snapshot, version) or snapshot.unready
 
 
 def _follow_serving_pods(update: StatusUpdate) -> None:

@@ -91,7 +91,8 @@ def note_partial(update: StatusUpdate) -> None:
     if state.sizing is None:
         return
     full, planned = state.sizing.replicas, planned_replicas(snapshot, update.current())
-    serves_some = state.leaving or _is_split(state) or (state.bake and state.bake.breach)
+    has_none = state.standing_in or (state.bake and state.bake.breach)
+    serves_some = state.leaving or _is_split(state) or has_none
     partial = {}
     for version in (state.serving, *state.earlier):
         pods, workload = revision_pods(snapshot, version), version.backend.workload

@@ -148,10 +148,10 @@ class StatusUpdate:
         self.state = self.state.replace(run=None, previews=(), rest=ending, bake=None)
         self._enter(phase, cause)
 
-    def give_way(self) -> None:
+    def give_way(self, cause: Cause | None = None) -> None:
         """End any run with no verdict, so that its candidate may run again."""
         if self.state.run:
-            cause = Cause(Reason.SUPERSEDED, messages.gave_way(self.status.run))
+            cause = cause or Cause(Reason.SUPERSEDED, messages.gave_way(self.status.run))
             self.end("Promoted" if self.status.phase == "Promoted" else "Idle", cause)
             self.state = self.state.replace(
                 rest=LastEnding(reason=cause.reason, message=cause.message)

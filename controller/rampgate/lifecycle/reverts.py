@@ -1,5 +1,6 @@
 """Git says what should serve: a spec that returns to an earlier good version is a rollback."""
 
+from rampgate.lifecycle.availability import why_unavailable
 from rampgate.lifecycle.phases import Cause, StatusUpdate
 from rampgate.lifecycle.snapshot import same_backend
 from rampgate.messages import revisions as messages
@@ -39,8 +40,9 @@ def _go_back(update: StatusUpdate, target: Version) -> None:
     """With no run. Its pods may be gone, or still starting, and then users follow them."""
     state = update.state
     pods = update.snapshot.pods(target.backend)
-    if target.parked_replicas is None and pods and not pods.ready:
-        awaited = target.replace(parked_replicas=pods.desired or 1)
+    cannot_serve = (pods and not pods.ready) or why_unavailable(update.snapshot, target)
+    if target.parked_replicas is None and cannot_serve:
+        awaited = target.replace(parked_replicas=max(pods.desired if pods else 0, 1))
         earlier = tuple(awaited if each == target else each for each in state.earlier)
         update.state = state.replace(earlier=earlier)
         target = awaited

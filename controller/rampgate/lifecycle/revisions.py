@@ -188,7 +188,8 @@ def in_use(state: State) -> set[str]:
     """The names of the versions that have users, or may be given some with no warning."""
     arms = state.measured_run.arms if state.measured_run else ()
     awake = (version for version in state.earlier if version.parked_replicas is None)
-    moving = (state.returning_to, state.leaving.version if state.leaving else None)
+    leaving = state.leaving.version if state.leaving else None
+    moving = (state.returning_to, leaving, state.standing_in)
     versions = (state.serving, state.passthrough, *moving, *arms, *awake, *state.set_aside)
     return {version.name for version in versions if version}
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rampgate.evidence.look_context import Evidence, RoutingDelay
 from rampgate.lifecycle import sizing
+from rampgate.lifecycle.availability import why_no_endpoint
 from rampgate.lifecycle.handover import follow_handover, note_partial
 from rampgate.lifecycle.phases import Cause, StatusUpdate
 from rampgate.lifecycle.revisions import exposure
@@ -11,7 +12,7 @@ from rampgate.lifecycle.shared_pods import follow_rejected_pods, why_one_version
 from rampgate.lifecycle.snapshot import Pods, Snapshot
 from rampgate.messages import lifecycle as messages
 from rampgate.messages.capacity import ready_pods, sample_is_limited
-from rampgate.messages.shared_pods import arms_are_one
+from rampgate.messages.shared_pods import arms_mixed
 from rampgate.spec.backend import Workload
 from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Run, State, Version
@@ -59,10 +60,12 @@ def why_unready(snapshot: Snapshot, version: Version) -> str | None:
     """Why it lacks pods that it was asked for, as a clause. None if it lacks none."""
     pods = snapshot.pods(version.backend)
     if pods is None:
-        return None
+        return why_no_endpoint(snapshot, version)
     is_unasked = sizing.revision_pods(snapshot, version) and not pods.desired
-    if is_unasked or (not pods.problem and pods.ready >= max(pods.desired, 1)):
+    if is_unasked:
         return None
+    if not pods.problem and pods.ready >= max(pods.desired, 1):
+        return why_no_endpoint(snapshot, version)
     return pods.problem or pods.trouble or ready_pods(pods.ready, pods.desired)
 
 
@@ -81,6 +84,15 @@ def unrouted(snapshot: Snapshot, run: Run) -> RoutingDelay | None:
     return None
 
 
+def end_mixed_run(update: StatusUpdate) -> None:
+    """End a run whose arms have come to share pods, since nothing tells which of its evidence is
+    whose. The next run has none of that, and waits until the arms are apart."""
+    run = update.state.run
+    cause = run and run.entered_at is not None and _why_incomparable(update.snapshot, run)
+    if cause:
+        update.give_way(Cause(Reason.ARMS_MIXED, arms_mixed(update.status.run, cause)))
+
+
 def _why_incomparable(snapshot: Snapshot, run: Run) -> str | None:
     causes = (why_one_version(snapshot, run.control, arm) for arm in contenders(run))
     return next(filter(None, causes), None)
@@ -94,10 +106,7 @@ def follow_workloads(update: StatusUpdate) -> None:
     _park(update)
     _follow_revisions(update)
     follow_rejected_pods(update)
-    snapshot, run = update.snapshot, update.state.run
-    # A run says what it waits for only once its stage has passed.
-    if run and run.entered_at is not None and (cause := _why_incomparable(snapshot, run)):
-        update.warnings.append(arms_are_one(cause))
+    snapshot = update.snapshot
     busy = _in_use(update.state)
     dismissed = {
         _place(version): version
@@ -171,6 +180,8 @@ def _full(version: Version) -> int:
 
 
 def _capacity(snapshot: Snapshot, run: Run, version: Version) -> float:
+    if why_no_endpoint(snapshot, version):
+        return 0.0
     pods = snapshot.pods(version.backend)
     if pods is None:
         return 1.0
@@ -198,7 +209,8 @@ def _place(version: Version) -> tuple[str, str] | None:
 
 def _in_use(state: State) -> set[tuple[str, str] | None]:
     arms = (state.run.control, *contenders(state.run)) if state.run else ()
-    moving = (state.returning_to, state.leaving.version if state.leaving else None)
+    leaving = state.leaving.version if state.leaving else None
+    moving = (state.returning_to, leaving, state.standing_in)
     versions = (state.serving, state.passthrough, *moving, *arms, *state.set_aside)
     return {_place(version) for version in versions if version}
 
@@ -224,7 +236,8 @@ def _is_due(update: StatusUpdate, version: Version) -> bool:
         # Its room is needed now, even if an edit that is undone would want it back.
         return _place(version) not in _in_use(state.replace(checkpoints=()))
     serving = snapshot.pods(state.serving.backend)
-    is_needed = state.returning or state.bake or (serving and not serving.ready)
+    in_doubt = state.outage or state.why_unavailable(state.serving) or state.accepted_template
+    is_needed = state.returning or state.bake or in_doubt or (serving and not serving.ready)
     if rollout is None or is_needed or _place(version) in _in_use(state):
         return False
     delay = rollout.scale_down_after
@@ -244,12 +257,17 @@ def _follow_return(update: StatusUpdate) -> None:
         needed, ready = update.state.sizing.replicas, min(ready, pods.desired)
     elif pods and pods.autoscaled:
         needed = min(needed, pods.desired or needed)
-    if pods is None or ready >= needed:
+    if cause := why_no_endpoint(update.snapshot, target):
+        ready = 0
+    if ready >= needed and not cause:
         message = messages.scaled_up(update.state.serving, target)
         update.go_back(target)
         update.end("RolledBack", Cause(Reason.SCALED_UP, message))
         return
-    share = max(returning.share, ready / needed)
+    share = max(returning.share, ready / max(needed, 1))
     update.state = update.state.replace(returning=returning.replace(share=share))
-    message = messages.scaling_up(target, ready, needed, pods.problem or pods.trouble)
+    if pods and not pods.ready:
+        cause = None  # The count of pods says more.
+    trouble = (pods.problem or pods.trouble) if pods else None
+    message = messages.scaling_up(target, ready, needed, trouble or cause)
     update.status = update.status.replace(message=message)

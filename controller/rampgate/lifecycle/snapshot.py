@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from rampgate.evidence.client_counts import RecentCounts
 from rampgate.lifecycle.rejections import is_rejected
 from rampgate.lifecycle.revision_names import is_revision_name
-from rampgate.spec.backend import Backend, Workload
+from rampgate.spec.backend import Backend, Service, Workload
 from rampgate.spec.policy import PolicySpec
 from rampgate.spec.resources import Key
 from rampgate.spec.rollout import RolloutSpec
@@ -36,6 +37,14 @@ class Pods:
     """Why a pod is not ready, in the cluster's own words, as a clause."""
     former_template: str | None = None
     """The hash that release 0.1.0 gave it, where that differs."""
+    rolling: int = 0
+    """The ready pods, of either template, while a change of template is rolling out."""
+    missing: bool = False
+    """The workload does not exist. `problem` says so."""
+
+    @property
+    def answering(self) -> int:
+        return self.ready + self.rolling
 
     @property
     def existing(self) -> int | None:
@@ -52,6 +61,8 @@ class ServicePort:
     target_port: int | str
     endpoints: frozenset[tuple[str, int]]
     """Each pod's name and port, whether it is ready or not."""
+    ready: bool | None = None
+    """Whether any endpoint is ready. None if the Service has no EndpointSlice."""
 
 
 class Standing(StrEnum):
@@ -121,6 +132,15 @@ class Snapshot:
     """What the source has found wrong with itself, as sentences."""
     settling: bool = False
     """A later edit has been seen, and does not count yet."""
+    missing_services: frozenset[str] = frozenset()
+    missing_ports: frozenset[Service] = frozenset()
+    """The Services, and the ports of Services, that backends name and that do not exist."""
+    routers_down: bool = False
+    """A Service leads clients to the routers, and none of those is ready."""
+    clients: Mapping[str, RecentCounts] = field(default_factory=dict)
+    """How the latest requests ended, by the keys of `CountsByVersion`."""
+    unreachable: frozenset[str] = frozenset()
+    """The identities of earlier versions to which no router can connect."""
     revisions: Revisions | None = None
     """With `workloadRef`. `rollout` then has two of them as its backends."""
     unstored_lines: int = 0

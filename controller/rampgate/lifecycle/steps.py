@@ -6,16 +6,18 @@ The pass is in steps because only the middle one needs the database, and a rollb
 from rampgate.decision import bake
 from rampgate.decision.look import look
 from rampgate.evidence.look_context import Evidence
-from rampgate.lifecycle import checkpoints, commands, revisions
+from rampgate.lifecycle import checkpoints, commands, revisions, serving_version
 from rampgate.lifecycle.conditions import conditions, conditions_of_obstacle
 from rampgate.lifecycle.edits import follow_spec
+from rampgate.lifecycle.outages import follow_outage, note_unavailable, with_outage
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.progress import awaited, follow_progress
-from rampgate.lifecycle.scaling import contenders, follow_workloads, with_capacity
+from rampgate.lifecycle.scaling import contenders, end_mixed_run, follow_workloads, with_capacity
 from rampgate.lifecycle.size import make_room
 from rampgate.lifecycle.snapshot import Snapshot, version_of
 from rampgate.lifecycle.suspension import follow_suspension, is_suspended
 from rampgate.messages import lifecycle as messages
+from rampgate.messages.availability import breach_unattended, not_up_yet
 from rampgate.messages.commands import NEW_RUN_BEGUN, ROLLBACK_OUTRANKS, standing_holds
 from rampgate.messages.explain import explain
 from rampgate.routing import rollback_target
@@ -38,6 +40,7 @@ def prepare(snapshot: Snapshot, now: float, entropy: str) -> StatusUpdate:
     if snapshot.problem:
         update.obstacle = Obstacle(Cause(Reason.INVALID_SPEC, snapshot.problem), snapshot.problem)
     checkpoints.drop_void(update)
+    note_unavailable(update)
     waiting = commands.waiting(update)
     for name, command in waiting:
         if name in commands.HOLDS:
@@ -47,7 +50,9 @@ def prepare(snapshot: Snapshot, now: float, entropy: str) -> StatusUpdate:
     rollbacks = [command for _, command in waiting if isinstance(command, Rollback)]
     late = [r for r in rollbacks if r.run is None and not commands.has_effect(snapshot.status, r)]
     outranks = [commands.roll_back(update, each) for each in rollbacks if each not in late]
+    end_mixed_run(update)
     follow_spec(update)
+    serving_version.follow_edits(update)
     follow_suspension(update)
     _show_new_run(update)
     outranks += [commands.roll_back(update, each) for each in late]
@@ -71,7 +76,7 @@ def take_look(update: StatusUpdate, run: Run, evidence: Evidence) -> None:
         return
     snapshot = update.snapshot
     run, evidence = with_capacity(snapshot, run, evidence, update.now)
-    seen = look(run, evidence, update.now)
+    seen = look(run, with_outage(update, evidence), update.now)
     decision, told = seen.decision, explain(seen)
     troubles = []
     if decision.reason == Reason.AWAITING_CAPACITY:
@@ -89,7 +94,7 @@ def take_look(update: StatusUpdate, run: Run, evidence: Evidence) -> None:
         update.promote(seen.run, cause, run_goes_on=seen.entered)
         update.state = update.state.replace(promotion_warnings=told.warnings or None)
     elif decision.kind == "rollback":
-        update.roll_back(rollback_target(update.current(), None), cause)
+        _roll_back(update, cause)
     elif decision.kind in ("stop", "finish"):
         update.end("Promoted" if update.status.phase == "Promoted" else "Stopped", cause)
     else:
@@ -101,9 +106,19 @@ def take_look(update: StatusUpdate, run: Run, evidence: Evidence) -> None:
         follow_progress(update, seen)
 
 
+def _roll_back(update: StatusUpdate, cause: Cause) -> None:
+    """A breach in a holdback is no reason to give everyone to a version that cannot serve."""
+    target = rollback_target(update.current(), None)
+    if target and (why_not := update.state.why_unavailable(target)):
+        hold(update, Reason.GUARDRAIL_HELD, breach_unattended(target, why_not))
+    else:
+        update.roll_back(target, cause)
+
+
 def _watch_bake(update: StatusUpdate, watched: Bake, run: Run, evidence: Evidence) -> None:
     pods = update.snapshot.pods(run.control.backend)
-    can_serve = update.state.capacity_of(run.control) > 0 and (pods is None or pods.ready > 0)
+    has_pods = update.state.capacity_of(run.control) > 0 and (pods is None or pods.ready > 0)
+    can_serve = has_pods and not update.state.why_unavailable(run.control)
     watched, outcome, breach = bake.watch(watched, evidence, update.now, can_serve)
     update.state = update.state.replace(bake=watched)
     if outcome and breach:
@@ -154,6 +169,10 @@ def finish(update: StatusUpdate) -> Status:
     make_room(update)
     follow_workloads(update)
     revisions.follow_serving(update)
+    outage = follow_outage(update)
+    update.status = update.status.replace(outage=outage)
+    serving_version.show_edit(update)
+    target = serving_version.show_rollback_target(update)
     state = update.state
     if not (state.run or state.returning):
         _show_why_idle(update)
@@ -165,15 +184,17 @@ def finish(update: StatusUpdate) -> Status:
     stage = update.status.stage
     if stage and not state.run:
         stage = stage.replace(progress=None, seconds_left=None)
-    warnings = [*standing_holds(state), *update.warnings, *_troubles(update)]
+    warnings = [*_show_outage(update), *standing_holds(state), *update.warnings, *_troubles(update)]
     barred = state.run or state.returning or (update.obstacle and update.obstacle.refuses_retry)
     retryable = [] if barred or is_suspended(update) else commands.retry_entrants(update)
+    serving = state.earlier[0] if baking and baking.returned else state.serving
     return update.status.replace(
         message=update.status.message and update.status.message[: 3 * MESSAGE_LENGTH],
         retryable=retryable[0].name if retryable else None,
         stage=stage,
         bake=baking,
-        serving=(state.earlier[0] if baking and baking.returned else state.serving).name,
+        serving=(state.standing_in or serving).name,
+        rollback_target=target,
         previous=state.earlier[0].name if state.earlier else None,
         warnings=tuple(dict.fromkeys(text[:MESSAGE_LENGTH] for text in warnings))[:MOST_WARNINGS],
         observed_generation=update.snapshot.generation,
@@ -200,6 +221,7 @@ def _first_state(snapshot: Snapshot, entropy: str) -> State:
         key=digest([entropy, "key"]) + digest(["key", entropy]),
         declared=stable.identity(),
         serving=version_of(stable, snapshot.rollout, snapshot),
+        starting=True,
     )
 
 
@@ -244,7 +266,25 @@ def _show_why_idle(update: StatusUpdate) -> None:
     elif last:
         update.set_reason(Cause(last.reason, last.message))
     else:
-        update.set_reason(Cause(Reason.NO_CANDIDATE, messages.serves(update.state.serving)))
+        serving = update.state.serving
+        cause_of_wait = update.state.starting and update.state.why_unavailable(serving)
+        message = not_up_yet(serving, cause_of_wait) if cause_of_wait else messages.serves(serving)
+        update.set_reason(Cause(Reason.NO_CANDIDATE, message))
+
+
+def _show_outage(update: StatusUpdate) -> list[str]:
+    """One that has been announced is the status's reason, unless that is needed for a run or an
+    obstacle. Otherwise it is the first warning, which this returns."""
+    state, outage = update.state, update.status.outage
+    if outage is None:
+        return []
+    is_busy = state.measured_run or state.returning or update.obstacle
+    if is_busy or not (state.outage and outage.reason in state.outage.announced):
+        return [outage.message]
+    last = state.rest if state.tried else None
+    message = messages.with_last_run(outage.message, last) if last else outage.message
+    update.set_reason(Cause(outage.reason, message))
+    return []
 
 
 def _show_new_run(update: StatusUpdate) -> None:

@@ -69,6 +69,14 @@ def no_such_version(name: str, choices: list[str]) -> str:
     )
 
 
+def target_cannot_serve(target: Version, cause: str | None, others: list[str]) -> str:
+    to_another = f"return to {' or '.join(others)} with --to, " if others else ""
+    return (
+        f"{target.name} cannot serve, as {cause}. You can {to_another}bring {target.name} back "
+        "first, or roll back all the same with --force"
+    )
+
+
 def nothing_to_roll_back(rollback: Rollback, state: State) -> str:
     if state.returning_to and rollback.to in (None, state.returning_to.name):
         return f"the return to {state.returning_to.name} is already under way"

@@ -21,8 +21,8 @@ def arms_share(arm: Version, control: Version, services: Sequence[str], pods: st
     )
 
 
-def arms_are_one(cause: str) -> str:
-    return f"The arms are not two versions: {cause}."
+def arms_mixed(number: int, cause: str) -> str:
+    return f"Run {number} ended with no verdict, since its arms became one version: {cause}."
 
 
 def rejected_still_selected(serving: Version, service: str, rejected: Version, pods: str) -> str:

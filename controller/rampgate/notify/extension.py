@@ -94,12 +94,13 @@ class NotifyExtension(Extension):
 
     def notices(self, snapshot: Snapshot, status: Status, entry: HistoryEntry) -> Sequence[Notice]:
         awaited = entry.kind == "hold" and entry.reason.urgency == Urgency.PERSON
-        if not (entry.kind == "transition" or entry.alert or awaited):
+        is_urgent = entry.alert or entry.reason == Reason.RECOVERED
+        if not (entry.kind == "transition" or is_urgent or awaited):
             return ()
         return [
             self._notice(name, snapshot.key, status, entry)
             for name, config in self._chosen(snapshot).items()
-            if entry.alert or config.send == "all"
+            if is_urgent or config.send == "all"
         ]
 
     def observe(self, snapshot: Snapshot, status: Status) -> None:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from rampgate.messages import bake_status, tables
 from rampgate.spec.base import digest
 from rampgate.spec.config import KeySource
-from rampgate.spec.reasons import Reason
+from rampgate.spec.reasons import OUTAGE_REASONS, Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.state import HistoryEntry, Record
 from rampgate.spec.status import BakeStatus, MetricStatus, Status
@@ -20,7 +20,7 @@ class Notification(Record):
     rollout: str
     entry: HistoryEntry
     incident: str
-    """The same for all notifications of one run, and for no other's."""
+    """The same for all notifications of one run, or of outages, and for no others."""
     serving: str | None = None
     candidate: str | None = None
     plan_hash: str | None = None
@@ -57,8 +57,10 @@ class Notification(Record):
     @property
     def remedy(self) -> str | None:
         """How to stop it, where there is still something to stop."""
-        holding = self.entry.phase == "Holding" and self.entry.reason != Reason.SCALING_UP
-        if holding or self.entry.reason == Reason.BAKE_BREACHED:
+        reason = self.entry.reason
+        is_of_run = reason != Reason.SCALING_UP and reason not in OUTAGE_REASONS
+        holding = self.entry.phase == "Holding" and is_of_run
+        if holding or reason == Reason.BAKE_BREACHED:
             return f"kubectl rampgate rollback {self.rollout} -n {self.namespace}"
         return None
 
@@ -92,16 +94,18 @@ def notification_of(
     same_run = entry.run == status.run
     # They were measured before the promotion, and would deny what has happened since.
     stale_metrics = moved_on or _follows_bake(entry, journal)
+    of_outage = entry.reason in OUTAGE_REASONS
+    rollout_id = digest([status.state and status.state.key, str(key)])
     return Notification(
         namespace=key.namespace,
         rollout=key.name,
         entry=entry,
-        incident=f"rampgate-{digest([status.state and status.state.key, str(key)])}-{entry.run}",
+        incident=f"rampgate-{rollout_id}-{'outage' if of_outage else entry.run}",
         serving=None if moved_on else status.serving,
         candidate=status.candidate if same_run else None,
         plan_hash=status.plan_hash if same_run else None,
-        metrics=() if stale_metrics else status.metrics,
-        bake=None if moved_on else status.bake,
+        metrics=() if stale_metrics or of_outage else status.metrics,
+        bake=None if moved_on or of_outage else status.bake,
         link=dashboard and f"{dashboard}/rollouts/{key}",
     )
 

@@ -1,4 +1,7 @@
-"""PagerDuty's Events API v2. A run is one incident: an alert opens it, and progress closes it."""
+"""PagerDuty's Events API v2. A run is one incident: an alert opens it, and progress closes it.
+
+An outage is another, which only its own end closes.
+"""
 
 import json
 from typing import Any
@@ -8,7 +11,15 @@ from rampgate.spec.config import PagerDutyConfig
 from rampgate.spec.reasons import Reason
 
 SUMMARY_LENGTH = 1024
-_KNOWN_TO_SOMEONE = (Reason.LONG_HOLD, Reason.MANUAL_ROLLBACK)
+_SEVERITIES = {
+    Reason.UNAVAILABLE: "critical",
+    Reason.CLIENTS_FAILING: "critical",
+    Reason.LONG_HOLD: "warning",
+    Reason.MANUAL_ROLLBACK: "warning",
+    Reason.SERVING_DELETED: "warning",
+    Reason.SERVING_EDITED: "warning",
+}
+"""Any other is an error. A warning is of something that a person has done, or knows of."""
 
 
 def post(settings: PagerDutyConfig, notification: Notification, now: float) -> Post | None:
@@ -17,7 +28,7 @@ def post(settings: PagerDutyConfig, notification: Notification, now: float) -> P
     moves_on = entry.kind == "transition" and entry.reason != Reason.RUN_STARTED
     if entry.alert:
         event = _trigger(notification)
-    elif moves_on and entry.phase != "RolledBack":
+    elif entry.reason == Reason.RECOVERED or (moves_on and entry.phase != "RolledBack"):
         event = {"event_action": "resolve"}
     else:
         return None
@@ -43,7 +54,7 @@ def _trigger(notification: Notification) -> dict[str, Any]:
         "payload": {
             "summary": summary.encode()[:SUMMARY_LENGTH].decode(errors="ignore"),
             "source": notification.subject,
-            "severity": "warning" if entry.reason in _KNOWN_TO_SOMEONE else "error",
+            "severity": _SEVERITIES.get(entry.reason, "error"),
             "timestamp": notification.time,
             "component": notification.rollout,
             "group": notification.namespace,

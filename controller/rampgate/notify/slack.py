@@ -23,6 +23,11 @@ _TITLES_BY_REASON = {
     Reason.LONG_HOLD: "🟠 Still holding",
     Reason.BAKE_BREACHED: "🔴 Failing after its promotion",
     Reason.SHARED_OUTAGE: "🔴 Both versions are failing",
+    Reason.UNAVAILABLE: "🔴 Clients are not being answered",
+    Reason.CLIENTS_FAILING: "🔴 Clients' requests are failing",
+    Reason.FAILED_OVER: "🟠 Failed over",
+    Reason.RECOVERED: "🟢 The outage is over",
+    Reason.SERVING_EDITED: "🟠 Untested pods are serving",
 }
 
 

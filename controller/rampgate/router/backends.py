@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from rampgate.evidence.client_counts import ClientCounts, unmatched_key
 from rampgate.responses.rewrite import rewrites
 from rampgate.router.counters import Role, WorkerCounters
 from rampgate.router.exchange import Request, without_headers
@@ -47,6 +48,11 @@ class BackendTarget:
         backend = self.backend = version.backend
         self.origin = origin
         self.counters = context.counters.calls[role]
+        self.identity = version.identity
+        key = unmatched_key(version.identity) if role == "unmatched" else version.identity
+        counted = {} if role == "preview" else context.counters.clients
+        self.clients = counted.setdefault(key, ClientCounts())
+        """How its live calls end, a tester's aside."""
         self.context = context
         self.name = backend.name
         self.timeout = backend.timeout
@@ -54,6 +60,9 @@ class BackendTarget:
         self.rewrites = self.is_shadow or (role != "unmatched" and rewrites(backend))
         """A shadow call may have to be told to store nothing."""
         self.fallback: BackendTarget | None = None
+        """For a candidate: stable."""
+        self.previous: BackendTarget | None = None
+        """For stable: the earlier version that steps in when it cannot be connected to."""
         self.problem: str | None = None
         """Why it cannot be called."""
         self.host = self.request_headers = b""

@@ -6,6 +6,7 @@ each request with a `Client` that takes the response.
 
 import asyncio
 from collections.abc import Callable
+from http import HTTPStatus
 from time import monotonic
 from typing import ClassVar, Protocol
 
@@ -89,6 +90,8 @@ class LiveCall(BackendCall):
 
     client: Client = None  # type: ignore[assignment]  # A default, since it follows others.
     usage_filter: UsageFilter | None = None
+    replaces: "LiveCall | None" = None
+    """The call for the same request that came to nothing."""
 
     def forward_upload(self, upload: Upload, content: bytes) -> None:
         """Pass on more of the request's body."""
@@ -137,37 +140,72 @@ class LiveCall(BackendCall):
         return self.connection is None or self.client.congested or self.awaits_client()
 
     def conclude(self) -> None:
+        if self.failure and not self.status and (fallback := self._fallback()):
+            self.call_instead(fallback)
+            return
+        if self.failure or self.abandoned or self.status >= 400 or self.replaces:
+            self._count_eventful()
+        else:
+            self.target.clients.answered += 1
         if self.failure:
-            self._handle_failure()
+            self._tell_failure()
         elif not self.abandoned:
             if self.usage_filter:
                 rest = self.usage_filter.flush()
                 self.client.send(self, None, rest, rest)
             self.client.end_response()
 
-    def _handle_failure(self) -> None:
-        client, request = self.client, self.request
-        if self.status:
-            client.break_off()
-        elif fallback := self._fallback():
-            self.call_instead(fallback)
+    def _count_eventful(self) -> None:
+        """A client that leaves in mid-answer may have had all that it wanted."""
+        counts = self.target.clients
+        status = self.failure_status if self.failure else self.status
+        if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED:
+            counts.failed += 1
+        elif status >= 400 or (self.abandoned and not self.pieces):
+            counts.turned_away += 1
         else:
-            message = f"{self.target.name} did not answer: {self.failure}"
-            headers = self.target.response_headers + request.id
-            client.send_error(self.failure_status, message, headers)
+            counts.answered += 1
+        replaced = self.replaces
+        while replaced:
+            replaced.target.clients.diverted += self.sent
+            replaced.target.clients.failed += not self.sent
+            replaced = replaced.replaces
+
+    def _tell_failure(self) -> None:
+        if self.status:
+            self.client.break_off()
+            return
+        # A client has no use for the news that an earlier version is gone too.
+        call = self
+        if self.replaces and self.replaces.target.previous is self.target and not self.sent:
+            call = self.replaces
+        message = f"{call.target.name} did not answer: {call.failure}"
+        headers = call.target.response_headers + self.request.id
+        self.client.send_error(call.failure_status, message, headers)
 
     def call_instead(self, target: BackendTarget) -> None:
+        call = self.next_call(target)
+        call.replaces = self
+        call.start()
+
+    def next_call(self, target: BackendTarget) -> "LiveCall":
         client = self.client
         client.call = LiveCall(self.in_flight, self.pool, target, self.request, client=client)
-        client.call.start()
+        return client.call
 
     def _fallback(self) -> BackendTarget | None:
         """Only for a request that cannot have been received, and that can still be sent whole."""
-        fallback = self.target.fallback
+        fallback = self.target.fallback or self._previous()
         upload = self.request.upload
         if self.sent or fallback is None:
             return None
         return None if upload and (fallback.rewrites or upload.kept is None) else fallback
+
+    def _previous(self) -> BackendTarget | None:
+        """Not for the router's own trouble, which says nothing of stable."""
+        previous = self.target.previous
+        is_unreachable = self.failure_status == HTTPStatus.BAD_GATEWAY and not self.excused
+        return previous if previous and is_unreachable and not previous.problem else None
 
 
 def _is_uncompressed_stream(response: Response) -> bool:

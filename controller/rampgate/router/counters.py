@@ -1,9 +1,12 @@
 """What a worker counts, and tells its supervisor."""
 
+from copy import copy
 from operator import add
 from typing import Literal, get_args
 
 from msgspec import Struct, field
+
+from rampgate.evidence.client_counts import CountsByVersion
 
 Role = Literal["stable", "candidate", "shadow", "stable-shadow", "preview", "unmatched"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -38,6 +41,16 @@ class WorkerCounters(Struct):
     trips: int = 0
     diverted: int = 0
     dropped_log_lines: int = 0
+    clients: CountsByVersion = {}
+    """Since the last batch, which takes them. The supervisor has no use for them."""
+
+    def take_clients(self) -> CountsByVersion:
+        """Targets hold on to their counts, so each is set back where it is."""
+        taken = {key: copy(counts) for key, counts in self.clients.items() if counts.total}
+        for counts in self.clients.values():
+            counts.answered = counts.failed = counts.turned_away = counts.diverted = 0
+        return taken
+
     relayed: int = 0
     failed_relays: int = 0
 

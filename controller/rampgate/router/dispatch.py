@@ -346,8 +346,9 @@ def _count_diverted(recorder: RunRecorder, key: ExchangeKey, arm: int) -> None:
 
 
 def _refusal(request: Request, target: BackendTarget) -> HttpError | None:
-    """Why a request cannot be sent as its backend must get it."""
+    """Why a request cannot be sent as its backend must get it. If none can, it is counted."""
     if target.problem:
+        target.clients.failed += 1
         return HttpError(503, f"the router cannot read a setting that {target.name} needs")
     if not (request.upload and target.rewrites):
         return None

@@ -49,6 +49,9 @@ BACKEND_IDLE_TLS = 4.0
 BACKEND_AGE = 30.0
 """How long it is reused. A Service balances connections, so new pods need new ones."""
 DNS_AGE = 5.0
+PROBE_INTERVAL = 2.0
+PROBE_INTERVAL_TLS = 10.0
+"""Between checks that the previous version can be connected to."""
 
 SCORING_JOBS = 10_000
 SCORING_BYTES = 128 * 2**20

@@ -12,7 +12,7 @@ from rampgate.router.counters import Role, WorkerCounters
 from rampgate.router.exchange import Request, header_pattern
 from rampgate.router.origins import Origin
 from rampgate.router.settings import RouterSettings
-from rampgate.routing import Routing, bucket, holders_of, unit_key
+from rampgate.routing import Routing, bucket, fallback_of, holders_of, unit_key
 from rampgate.spec.backend import Tls
 from rampgate.spec.base import Empty, digest
 from rampgate.spec.policy import Unit
@@ -123,6 +123,11 @@ class RoutingTable:
             if version.identity != routing.stable.identity:
                 self.serving[arm].fallback = self.stable
                 self.unpatched[arm].fallback = self.unmatched
+        self._previous: list[BackendTarget] = []
+        """Apart from the others, so that an old version's missing Secret troubles no run."""
+        if previous := fallback_of(routing):
+            self._previous = [new_target(previous, "stable"), new_target(previous, "unmatched")]
+            self._fall_back_to(*self._previous)
         self.mirrored = [self.shadows[CANDIDATE], self.shadows[CONTROL]] if run else []
         """Who gets a copy of a shadowed request: the candidate, then stable for a noise floor."""
         self.mirrored_patches = [each.backend.body for each in self.mirrored if each.backend.body]
@@ -145,8 +150,14 @@ class RoutingTable:
         """Whether it can be sent on only once it is whole."""
         self.refresh()
 
+    def _fall_back_to(self, matched: BackendTarget, unmatched: BackendTarget) -> None:
+        for targets, previous in ((self.serving, matched), (self.unpatched, unmatched)):
+            for target in targets.values():
+                if target.identity == self.routing.stable.identity:
+                    target.previous = previous
+
     def refresh(self) -> None:
-        for target in self._targets:
+        for target in (*self._targets, *self._previous):
             target.refresh()
         self.problems = sorted({target.problem for target in self._targets if target.problem})
         self.impaired = any(target.problem for target in self.serving.values())

@@ -45,6 +45,7 @@ class WorkerState(msgspec.Struct):
     scoring_delay: float = 0.0
     in_flight: dict[int, int] = {}
     cut_off: bool = False
+    unreachable: list[str] = []
 
 
 class OpenBatch:
@@ -129,6 +130,8 @@ class BatchQueue:
             revision=state.revision,
             draining=state.draining,
             problems=state.problems,
+            clients=self.counters.take_clients(),
+            unreachable=state.unreachable,
             counts_endings=True,
             cut_off=state.cut_off,
             in_flight=state.in_flight if run == state.run else {},

@@ -146,9 +146,6 @@ class SeekingCall(LiveCall):
             self.release()
         LiveCall.conclude(self)
 
-    def call_instead(self, target: BackendTarget) -> None:
-        self.next_call(target).start()
-
     def next_call(self, target: BackendTarget) -> "SeekingCall":
         call = SeekingCall(self.in_flight, self.pool, target, self.request, holders=self.holders)
         call.client = self.client

@@ -25,6 +25,7 @@ from msgspec.structs import replace
 from rampgate import logs
 from rampgate.evidence.batch import Receipt
 from rampgate.listeners import ACCEPT_QUEUE
+from rampgate.router.backends import BackendTarget
 from rampgate.router.clients import Frontend
 from rampgate.router.counters import WorkerCounters, WorkerStats
 from rampgate.router.dispatch import Dispatcher
@@ -33,6 +34,7 @@ from rampgate.router.http1.parse import json_post
 from rampgate.router.http1.pool import UpstreamPool
 from rampgate.router.ipc import WorkerCommand, frame, read_frame
 from rampgate.router.preflight import PreflightCaller
+from rampgate.router.reachability import PreviousVersionProbe
 from rampgate.router.scoring_process import ScoringProcess
 from rampgate.router.settings import RouterSettings
 from rampgate.router.ship import BatchQueue, Shipper, WorkerState
@@ -74,6 +76,7 @@ class Worker:
         self._rolled_back = ""
         """The id of a run that the controller says was rolled back."""
         self.cut_off = False
+        self._probe = PreviousVersionProbe(self._pool, self._previous, self._queue.urgent.set)
         self._was_draining = False
         self._stop = asyncio.Event()
         self._deadline = math.inf
@@ -120,7 +123,9 @@ class Worker:
         async with asyncio.TaskGroup() as tasks:
             upkeep = tasks.create_task(self._keep_sweeping())
             shipping = tasks.create_task(self._shipper.run())
+            probing = tasks.create_task(self._probe.run())
             await self._stop.wait()
+            probing.cancel()
             for server in servers:
                 server.close()
             await self._drain()
@@ -201,9 +206,14 @@ class Worker:
         run_id = run.id if run else ""
         delay = self._scoring.delay
         unfinished = self._dispatcher.unfinished()
+        unreachable = self._probe.unreachable
         return WorkerState(
-            table.revision, run_id, draining, problems, delay, unfinished, self.cut_off
+            table.revision, run_id, draining, problems, delay, unfinished, self.cut_off, unreachable
         )
+
+    def _previous(self) -> BackendTarget | None:
+        table = self._dispatcher.table
+        return table.stable.previous if table else None
 
 
 async def _until(condition: Callable[[], bool], timeout: float = math.inf) -> None:

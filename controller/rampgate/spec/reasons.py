@@ -171,6 +171,23 @@ class Reason(StrEnum):
     CANDIDATE_REMOVED = "CandidateRemoved", NONE, "The candidate was taken out of the spec."
     STABLE_CHANGED = "StableChanged", NONE, "`spec.stable`, or its pod template, changed."
 
+    ARMS_MIXED = ("ArmsMixed", NONE, "The arms came to share pods, so the run starts again.",
+        "Give each version a Service that selects only its own pods.")
+
+    # Clients are not served as they should be.
+    UNAVAILABLE = ("Unavailable", ALERT, "The serving version, or every router, has no ready pod, "
+        "and nothing can stand in.", "Bring back what the message names.")
+    CLIENTS_FAILING = ("ClientsFailing", ALERT, "Routers see many requests fail.",
+        "Mend the version that the message names, or roll back if another would do better.")
+    FAILED_OVER = ("FailedOver", ALERT, "A good version stands in for one that cannot serve.",
+        "Bring back what the message names, or roll back to stay with the good version.")
+    RECOVERING = "Recovering", TIME, "An outage has passed, and ends if it does not come back."
+    RECOVERED = "Recovered", NONE, "An outage is over."
+    SERVING_DELETED = ("ServingDeleted", NONE, "The serving version was deleted and taken out of "
+        "the spec, so an earlier one serves.")
+    SERVING_EDITED = ("ServingEdited", ALERT, "The serving version's pod template was edited, with "
+        "no run.", "Undo the edit, or accept it with `rampgate promote --force`.")
+
     # No run can start.
     NO_CANDIDATE = "NoCandidate", NONE, "The spec names no candidate."
     NOT_READY = "NotReady", FAULT, "The rollout cannot take traffic yet.", "See the message."
@@ -202,6 +219,9 @@ class Reason(StrEnum):
     COMMAND_IGNORED = "CommandIgnored", NONE, "A command did not apply.", "See the message."
     # fmt: on
 
+
+OUTAGE_REASONS = (Reason.UNAVAILABLE, Reason.CLIENTS_FAILING, Reason.FAILED_OVER, Reason.RECOVERED)
+"""Those of the lines of history that an outage leaves. They are about no run."""
 
 ReasonField = Annotated[Reason, WithJsonSchema({"type": "string"})]
 """The CRD lists no reasons, so that a release can add one."""

@@ -364,6 +364,21 @@ class Sizing(Record):
         return math.inf if self.max_surge is None else self.replicas + self.max_surge
 
 
+class Outage(Record):
+    """Clients are not answered, or are answered by another version than the one that should."""
+
+    reason: ReasonField
+    since: float
+    announced: tuple[ReasonField, ...] = ()
+    """Those that the history has, and of which notifiers were told."""
+    passed_at: float | None = None
+    """Since when nothing has been wrong."""
+    stand_in: str | None = None
+    """The identity of the version that serves everyone meanwhile."""
+    stands_in_for: str | None = None
+    """The identity, less its pod template, of the version that cannot."""
+
+
 class HistoryEntry(Record):
     """One line of the history."""
 
@@ -408,6 +423,13 @@ class State(SpecRecord):
     returning: GradualRollback | None = None
     leaving: Handover | None = None
     sizing: Sizing | None = None
+    starting: bool | None = None
+    """Set until the rollout has first been able to answer a client."""
+    outage: Outage | None = None
+    unavailable: dict[str, str] | None = None
+    """By identity, the serving and earlier versions that could not serve: why not."""
+    accepted_template: str | None = None
+    """The serving version's pod template, if someone has since edited that."""
     run: Run | None = None
     rest: LastEnding | None = None
     bake: Bake | None = None
@@ -494,6 +516,17 @@ class State(SpecRecord):
         if version.parked_replicas is not None:
             return 0.0
         return self.sizing.partial.get(version.identity, 1.0) if self.sizing else 1.0
+
+    def why_unavailable(self, version: Version) -> str | None:
+        return (self.unavailable or {}).get(version.identity)
+
+    @property
+    def standing_in(self) -> Version | None:
+        """The version that serves everyone for the length of an outage."""
+        if not (self.outage and self.outage.stand_in) or self.outage.stand_in in self.rejected:
+            return None
+        versions = (self.serving, *self.earlier, *((self.run.candidate,) if self.run else ()))
+        return next((each for each in versions if each.identity == self.outage.stand_in), None)
 
     @property
     def returning_to(self) -> Version | None:

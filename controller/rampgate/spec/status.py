@@ -38,6 +38,8 @@ class Command(Record):
 class Rollback(Command):
     to: VersionName | None = None
     """The name of an earlier version to return to."""
+    force: bool | None = None
+    """Go ahead though the status says that the version to return to cannot serve."""
 
 
 class Veto(Command):
@@ -143,6 +145,24 @@ class TemplateStatus(Record):
     """The revision that it and its ConfigMaps make."""
 
 
+class OutageStatus(Record):
+    reason: ReasonField
+    """Unavailable, ClientsFailing, FailedOver or Recovering."""
+    message: Message
+    """What is wrong, and who serves meanwhile."""
+    since: float
+    """When it began, in seconds since the epoch."""
+
+
+class RollbackTarget(Record):
+    name: str
+    """Stable's during a run, and otherwise the previous version's."""
+    can_serve: bool
+    """False if it is known that it could not."""
+    note: str | None = None
+    """Why it could not, or what must happen first."""
+
+
 class Agreement(Record):
     """How a judge's verdicts compare with people's labels."""
 
@@ -210,6 +230,8 @@ class Condition(Record):
 
 
 class Status(Record):
+    outage: OutageStatus | None = None
+    """Set while clients are not being answered, or another version stands in to answer them."""
     phase: Phase | None = None
     """Whether a run is under way, or how the last one ended."""
     reason: ReasonField | None = None
@@ -226,6 +248,8 @@ class Status(Record):
     """The name of the version that serves outside the experiment."""
     previous: str | None = None
     """The name of the version that served before it."""
+    rollback_target: RollbackTarget | None = None
+    """The version that a rollback would give everyone to, and whether it could serve them."""
     candidate: str | None = None
     """The name of that run's candidate."""
     stage: StageStatus | None = None

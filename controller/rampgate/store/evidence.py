@@ -108,10 +108,13 @@ class EvidenceStore:
 
     def confirmed(self, key: Key, revision: str, now: float) -> bool:
         """Whether traffic has moved. Silence from every router confirms nothing."""
+        live = [router.heartbeat for router in self.routers(key) if router.is_live(now)]
+        return bool(live) and all(beat.revision == revision and not beat.draining for beat in live)
+
+    def routers(self, key: Key) -> list[RouterRecord]:
         query = _ALL_ROUTERS.where(_routers.c.rollout == rollout_id_query(key))
         with self._database.read() as connection:
-            live = [r.heartbeat for r in _read_routers(connection, query) if r.is_live(now)]
-        return bool(live) and all(beat.revision == revision and not beat.draining for beat in live)
+            return _read_routers(connection, query)
 
 
 class OutcomeStore:

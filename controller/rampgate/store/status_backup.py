@@ -11,7 +11,9 @@ from rampgate.spec.status import Rollback, Status
 from rampgate.store.database import Database, StoreUnavailable, Transaction
 from rampgate.store.tables import RolloutRow, rollout_id_query
 
-_FOUND_IN_A_COPY = Rollback(reason="Another copy of the status has this version rolled back")
+_FOUND_IN_A_COPY = Rollback(
+    reason="Another copy of the status has this version rolled back", force=True
+)
 
 
 def merged(own: Status, other: Status | None) -> Status:

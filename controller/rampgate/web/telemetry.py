@@ -1,6 +1,6 @@
 """The controller's Prometheus metrics.
 
-No label holds a run, a backend, a unit or a reason, so a rollout has a fixed number of series.
+No label holds a run, a backend or a unit, so a rollout has a fixed number of series.
 """
 
 import time
@@ -17,15 +17,18 @@ from rampgate.evidence.batch import Batch, PreflightCall
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.notify.extension import NotifyExtension, hold_entry
 from rampgate.routing import routing_of, shares_by_arm
+from rampgate.spec.reasons import Reason
 from rampgate.spec.resources import Key
 from rampgate.spec.state import CONTROL, Run
 from rampgate.spec.status import MetricStatus, Phase, Status
 
 PHASES = get_args(Phase)
 LATE_AFTER = 1.0
+_OUTAGES = (Reason.UNAVAILABLE, Reason.CLIENTS_FAILING, Reason.FAILED_OVER)
 
 _OF_A_ROLLOUT = {
     "rollout_phase": (["phase"], "1 for the phase that the rollout is in, 0 for the others."),
+    "rollout_outage": (["reason"], "1 while an outage has this reason, and otherwise 0."),
     "rollout_run": ([], "The number of the current or the last run."),
     "rollout_stage": ([], "The stage of the run under way, counted from 1."),
     "rollout_candidate_share": ([], "The share of units that the run's candidates serve."),
@@ -113,6 +116,8 @@ class Telemetry(Extension):
         routing = routing_of(status)
         shares = shares_by_arm(routing) if routing else {}
         yield from (("rollout_phase", [phase], status.phase == phase) for phase in PHASES)
+        outage = status.outage and status.outage.reason
+        yield from (("rollout_outage", [str(each)], outage == each) for each in _OUTAGES)
         yield "rollout_run", [], status.run
         yield "rollout_candidate_share", [], sum(shares[arm] for arm in shares if arm > CONTROL)
         yield "rollout_hold_timestamp_seconds", [], hold.time if hold else None

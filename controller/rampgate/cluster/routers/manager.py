@@ -158,6 +158,11 @@ class RouterManager:
             yield sentence(messages.not_declared(key.name, declared_selector(key)))
             yield from map(sentence, problems.port_problems(theirs, ports_for(rollout), rollout))
 
+    def are_down(self, key: Key) -> bool:
+        """See `Snapshot.routers_down`."""
+        ready = dig(self.deployments.get(routers_key(key)), "ready")
+        return bool(self._services.of_routers(key)) and not ready
+
     def sync(
         self, key: Key, rollout: RolloutSpec, status: Status, has_pods: Callable[[Key], bool]
     ) -> None:

@@ -36,7 +36,8 @@ def needs_routers(state: State, rollout: RolloutSpec | None) -> bool:
     if (run := state.measured_run) and not run.by_weights:
         return True
     weighted = rollout is not None and rollout.by_weights
-    versions = (state.serving, state.returning_to, *(() if weighted else state.earlier[:1]))
+    previous = () if weighted else state.earlier[:1]
+    versions = (state.serving, state.returning_to, state.standing_in, *previous)
     backends = [version.backend for version in versions if version]
     if rollout and rollout.stable.identity() != state.declared:
         backends.append(rollout.stable)

@@ -52,6 +52,7 @@ REPORT_LINES = 10_000
 EARLIER_RUNS = 50
 
 _GROUPS = {
+    "Outages": (ListPriority.OUTAGE,),
     "Needs attention": (ListPriority.ALARM, ListPriority.ROLLED_BACK, ListPriority.WAITING),
     "Under way": (ListPriority.RUNNING,),
     "Settled": (ListPriority.SETTLED,),

@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from rampgate.messages import bake_status, numbers, tables
+from rampgate.messages import availability, bake_status, numbers, tables
 from rampgate.responses.json_documents import embedded
 from rampgate.spec.quantities import format_duration, roughly
 from rampgate.web.dashboard import stage_views, summary
@@ -56,6 +56,7 @@ def _environment(markdown: bool) -> Environment:
     )
     environment.globals.update(numbers=numbers, tables=tables, summary=summary)
     environment.globals.update(bake_status=bake_status, stage_views=stage_views)
+    environment.globals.update(availability=availability)
     environment.globals.update(turns=_turns, turn=_turn)
     environment.filters.update(
         utc=_utc,

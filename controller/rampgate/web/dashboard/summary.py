@@ -7,7 +7,7 @@ from typing import Any
 from rampgate.decision.stages.kinds import stage_kind
 from rampgate.lifecycle import commands
 from rampgate.lifecycle.command_queue import meaning
-from rampgate.messages import bake_status, numbers
+from rampgate.messages import availability, bake_status, numbers
 from rampgate.messages.lifecycle import bake_message
 from rampgate.routing import rollback_in_force, rollback_target, routing_of, shares_by_arm
 from rampgate.spec.reasons import Reason, Urgency
@@ -39,6 +39,7 @@ _BUTTONS = {
 
 
 class ListPriority(IntEnum):
+    OUTAGE = -1
     ALARM = 0
     """Something is wrong, and users may still meet it."""
     ROLLED_BACK = 1
@@ -75,6 +76,8 @@ def badge(status: Status) -> StatusBadge:
 def _classify(status: Status, alerting: bool) -> tuple[str, str, ListPriority]:
     label, tone = PHASES.get(status.phase or "", ("Not started", "warn"))
     running = bool(status.state and status.state.run)
+    if status.outage:
+        return availability.label(status.outage), "bad", ListPriority.OUTAGE
     if rollback_in_force(status) or status.reason == Reason.SCALING_UP:
         return "Rolling back", "bad", ListPriority.ALARM
     if status.bake and status.bake.alert:
@@ -111,8 +114,10 @@ def _is_blocked(status: Status) -> bool:
 
 
 def latest_word(status: Status) -> str | None:
-    """The message, unless a bake's alert has overtaken it. That is then among the warnings."""
+    """The message, unless an outage or a bake's alert has overtaken it."""
     state = status.state
+    if status.outage:
+        return status.outage.message
     if state and state.bake and state.bake.breach:
         names = state.serving.name, state.earlier[0].name
         return bake_message("suspected", state.bake.breach, *names)
@@ -129,6 +134,8 @@ def is_override(entry: HistoryEntry) -> bool:
 def headline(status: Status, present: bool = True) -> str:
     """Who serves users. Of an earlier run, only how it ended."""
     state = status.state
+    if status.outage and present:
+        return availability.headline(status.outage)
     if rollback_in_force(status) and (routing := routing_of(status)):
         return f"Routers are sending everyone to {routing.stable.name}"
     if state and state.returning_to:
@@ -195,4 +202,8 @@ def _rollback_button(status: Status) -> CommandButton:
     if status.bake and status.bake.returned:
         effect = f"Everyone stays on {target.name}. {rejected} stays out until a retry."
     style = "risky" if earlier else "danger"
+    shown = status.rollback_target
+    if shown and not shown.can_serve:
+        effect = f"{availability.rollback_outlook(shown)} {rejected} stays out until a retry."
+        style = "risky"
     return CommandButton("rollback", "Roll back", effect, style, meaning("rollback", status))
