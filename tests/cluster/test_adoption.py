@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from rampgate.cluster import adoption
-from rampgate.cluster.endpoints import SERVICE_LABEL, SLICES
+from rampgate.cluster.endpoints import SLICES
 from rampgate.cluster.labels import declared_selector, selector_of
 from rampgate.cluster.repointing import FORMER_PODS_ANNOTATION
 from rampgate.cluster.routers.manifests import LAST_STATUS_ANNOTATION, ROUTER_KINDS
@@ -244,8 +244,7 @@ def test_the_former_selector_is_refused_once_its_pods_are_gone(tenant):
 
     tenant.send(PODS.delete(tenant.key("v1")))
     # The selector's pods are looked for whenever a backend's endpoints come or go.
-    endpoints = {"addressType": "IPv4", "endpoints": [{"addresses": ["10.1.0.1"]}]}
-    tenant.create(SLICES, "v1", {"labels": {SERVICE_LABEL: "v1"}}, **endpoints)
+    tenant.send(SLICES.delete(tenant.key("v1")))
     eventually(lambda: FORMER_PODS_ANNOTATION in tenant.get(SERVICES)["metadata"]["annotations"])
     assert "no ready pod has this selector any more" in apply().stderr
     assert route(tenant)[0] == selector_of(tenant.key())

@@ -2,6 +2,7 @@
 
 from rampgate.kube.calls import DEPLOYMENTS, SERVICES
 from tests.support.processes import eventually
+from tests.support.routes import set_endpoint
 from tests.support.tenant import NAME
 
 ROUTERS = f"{NAME}-rampgate"
@@ -11,6 +12,7 @@ def served(tenant, name, create=True, **fields):
     """A backend whose Service selects `app: NAME`."""
     if create and not tenant.get(SERVICES, name):
         service(tenant, name, name)
+        set_endpoint(tenant, name, port_name="web")
     return {"name": name, "service": {"name": name, "port": 8000}} | fields
 
 

@@ -31,13 +31,13 @@ def add_service(tenant, name, port=80):
     set_endpoint(tenant, name, port)
 
 
-def set_endpoint(tenant, name, port=80, ready=True):
+def set_endpoint(tenant, name, port=80, ready=True, port_name="http"):
     """What the EndpointSlice controller would write."""
     body = SLICES.new(
         tenant.key(name),
         {"labels": {SERVICE_LABEL: name}},
         addressType="IPv4",
-        ports=[{"name": "http", "port": port}],
+        ports=[{"name": port_name, "port": port}],
         endpoints=[{"addresses": [ADDRESS], "conditions": {"ready": ready}}],
     )
     tenant.send(SLICES.apply(body))

@@ -315,7 +315,9 @@ def _rollout_of(key: Key, item: Object | None) -> list[Key]:
 
 def _leads_to(service: Object) -> object:
     ports = service["spec"].get("ports", ())
-    return service["spec"].get("selector"), {(port["port"], port.get("targetPort", port["port"])) for port in ports}
+    return service["spec"].get("selector"), {
+        (port["port"], port.get("targetPort", port["port"])) for port in ports
+    }
 
 
 def _deletion(kind: Kind, item: Object) -> ApiCall:
