@@ -103,6 +103,9 @@ def _unready(snapshot: Snapshot, version: Version) -> str | None:
     pods = snapshot.pods(version.backend)
     if pods and not pods.ready:
         return pods.problem or messages.no_ready_pod()
+    state = snapshot.status.state
+    if state and state.starting and state.why_unavailable(state.serving):
+        return snapshot.unready  # Nothing is lost, and `adopt` may have yet to make its Service.
     return why_unavailable(snapshot, version) or snapshot.unready
 
 
