@@ -133,6 +133,7 @@ def test_a_service_is_taken_only_by_adopt_and_given_back_by_eject(tenant):
     assert tenant.cli("adopt", NAME).returncode == 0
     assert route(tenant) == (selector_of(tenant.key()), 443, 8080)
     assert route(tenant, "v1") == ({"app": "v1"}, 8000, "model")
+    set_endpoint(tenant, "v1", port_name="web")
     eventually(lambda: tenant.condition("Ready") == "True")
 
     # GitOps puts the old selector back.
