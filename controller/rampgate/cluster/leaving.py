@@ -6,7 +6,7 @@ from rampgate.cluster import repointing
 from rampgate.cluster.revisions.manifests import ORIGINALS_ANNOTATION, template_of
 from rampgate.cluster.revisions.template import CONTENT_FIELDS
 from rampgate.cluster.routers.ports import RouterPorts
-from rampgate.cluster.services import selector_in
+from rampgate.cluster.services import listed_ports, selector_in
 from rampgate.errors import UserError
 from rampgate.kube.calls import CONFIG_MAPS, DEPLOYMENTS, Object, dig, key_of
 from rampgate.kube.rollouts import KubeRollouts
@@ -37,7 +37,7 @@ def commits(
         model_targets = _targets_in(revision)
     moves = []
     for service in declared:
-        present = service["spec"]["ports"]
+        present = listed_ports(service)
         moved = repointing.ports_to_serving(service, ports, theirs)
         pairs = zip(present, moved, strict=True)
         moved = [old if old["targetPort"] in model_targets else new for old, new in pairs]

@@ -26,6 +26,8 @@ from rampgate.cluster.services import (
     ADOPTED_PORT_ANNOTATION,
     Lookup,
     is_managed,
+    listed_ports,
+    ports_of,
     selector_in,
     steered_port,
 )
@@ -65,7 +67,7 @@ def own_to_routers(
     service: Object, key: Key, number: int, target: Target, routers: RouterPorts
 ) -> Object | None:
     """For a Service that the controller created. Ports that others have added stay as they are."""
-    present = service["spec"]["ports"]
+    present = listed_ports(service)
     steered = steered_port(service) or present[0]
     added = [
         port
@@ -88,7 +90,7 @@ def adopted_to_routers(
 
     Once the team has committed the declared selector, the patch takes Rampgate's marks off instead.
     """
-    present = service["spec"]["ports"]
+    present = listed_ports(service)
     moved = steered and steered | {"targetPort": target_of(steered)}
     ports = [moved if moved and port is steered else port for port in present]
     if ports == present and selector_in(service) == declared_selector(key):
@@ -140,7 +142,7 @@ def ports_to_serving(
         differs = routers.relays(port["targetPort"]) and targets.get(number, number) != number
         return port | {"targetPort": targets[number]} if differs else port
 
-    return [moved(port) for port in service["spec"]["ports"]]
+    return [moved(port) for port in listed_ports(service)]
 
 
 def serves_without_router(status: Status) -> bool:
@@ -162,7 +164,7 @@ def serving_service(namespace: str, status: Status, lookup: Lookup) -> tuple[Obj
     name, port = backend.service.name, backend.service.port
     if not (found := lookup(Key(namespace, name))):
         raise NothingServes(f"the Service {name} of {backend.name} does not exist")
-    if not (selector_in(found) and any(each["port"] == port for each in found["spec"]["ports"])):
+    if not (selector_in(found) and port in ports_of(found)):
         raise UserError(f"the Service {name} of {backend.name} selects no pods on port {port}")
     return found, port
 
@@ -174,7 +176,7 @@ def _repointed(
     labels: Object,
     steered: Object | None = None,
 ) -> Object:
-    changed = [port for port in ports if port not in service["spec"]["ports"]]
+    changed = [port for port in ports if port not in listed_ports(service)]
     if steered:
         changed += [port for port in ports if port["port"] == steered["port"]]
     notes = _as_last_applied(service, selector, changed)

@@ -155,7 +155,7 @@ def is_declared(service: Object) -> bool:
 
 def steered_port(service: Object) -> Object | None:
     """The port whose target Rampgate sets. Release 0.1.0 adopted only one, and made no note."""
-    ports: list[Object] = dig(service, "spec", "ports", default=[])
+    ports = listed_ports(service)
     noted = dig(service, "metadata", "annotations", ADOPTED_PORT_ANNOTATION)
     if is_declared(service) or noted == "" or not ports:
         return None
@@ -168,8 +168,14 @@ def steered_port(service: Object) -> Object | None:
     return (matching or ports)[0]
 
 
+def listed_ports(service: Object) -> list[Object]:
+    """A headless Service or an alias may have none."""
+    ports: list[Object] = dig(service, "spec", "ports", default=[])
+    return ports
+
+
 def ports_of(service: Object) -> list[int]:
-    return [port["port"] for port in dig(service, "spec", "ports", default=())]
+    return [port["port"] for port in listed_ports(service)]
 
 
 def lacks_port(service: Object, port: int) -> bool:

@@ -1,7 +1,7 @@
 """`router.podTemplate`: what a team may add to its routers' pod.
 
-Routers carry the controller's trust: their account may ship evidence. So the template can place the
-pod and add to it, and cannot change what runs, as whom, or with what reach into the node.
+The template can place the pod and add to it. It cannot choose the image or the account, or reach
+into the node. An admission policy keeps it to those who may create such a pod themselves.
 """
 
 import json

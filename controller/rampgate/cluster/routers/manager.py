@@ -9,7 +9,6 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from rampgate.cluster import services
-from rampgate.cluster.labels import declared_selector
 from rampgate.cluster.routers import manifests, problems
 from rampgate.cluster.routers.deployment import PROVISIONS_ANNOTATION, awaiting, provisions, trim
 from rampgate.cluster.routers.manifests import routers_key
@@ -130,7 +129,7 @@ class RouterManager:
             return None
         # A mistake in spec.stable must be open to correction, whatever is wrong with a Service.
         edited = status.state and status.state.declared != rollout.stable.identity()
-        if unadopted := self._unadopted(key, rollout):
+        if unadopted := problems.unadopted(self._services, key, rollout):
             return None if edited and not rollout.workload_ref else unadopted
         found = self.deployments.get(routers_key(key))
         sync = self._syncs.get(key, _SyncState())
@@ -147,16 +146,16 @@ class RouterManager:
             return awaiting(min(missing))
         if not (self._services.get(key) or self._services.of_routers(key)):
             return f"the Service {key.name} is being created"
-        return None if edited else next(self._service_problems(key, rollout, status), None)
+        unserved = problems.of_services(self._services, key, rollout, status)
+        return None if edited else next(unserved, None)
 
     def warnings(self, key: Key, rollout: RolloutSpec) -> Iterator[str]:
         """What a person should know, and keeps nothing from being Ready."""
+        if rollout.by_weights:
+            return
         if self._upgrades.is_waiting(key):
             yield messages.WAITS_FOR_UPGRADE
-        theirs = self._services.get(key)
-        if theirs and self._awaits_commit(key, rollout) and not self._unadopted(key, rollout):
-            yield sentence(messages.not_declared(key.name, declared_selector(key)))
-            yield from map(sentence, problems.port_problems(theirs, ports_for(rollout), rollout))
+        yield from map(sentence, problems.before_commit(self._services, key, rollout))
 
     def are_down(self, key: Key) -> bool:
         """See `Snapshot.routers_down`."""
@@ -218,30 +217,6 @@ class RouterManager:
 
     async def close(self) -> None:
         await cancel(*(sync.task for sync in self._syncs.values()))
-
-    def _awaits_commit(self, key: Key, rollout: RolloutSpec) -> bool:
-        """Whether the team's Service has yet to get the routers' selector, as is planned."""
-        plans = rollout.workload_ref or (rollout.router.ports and not rollout.candidate)
-        return bool(plans and not rollout.traffic and not self._services.of_routers(key))
-
-    def _unadopted(self, key: Key, rollout: RolloutSpec) -> str | None:
-        if self._services.is_ejected(key) or self._services.is_bypassed(key):
-            return messages.ejected(key.name)
-        is_theirs = self._services.get(key) and not self._services.of_routers(key)
-        if is_theirs and not self._awaits_commit(key, rollout):
-            return messages.not_adopted(key.name, declared_selector(key))
-        return None
-
-    def _service_problems(self, key: Key, rollout: RolloutSpec, status: Status) -> Iterator[str]:
-        ports = ports_for(rollout)
-        serving = status.state.serving.backend if status.state else rollout.stable
-        backends = list(filter(None, (serving, rollout.candidate, *rollout.challengers)))
-        for service in self._services.of_routers(key):
-            if services.is_declared(service):
-                yield from problems.selector_problems(service, key, rollout)
-            yield from problems.port_problems(service, ports, rollout)
-            if not rollout.workload_ref:  # A revision's Service has every port that its pods have.
-                yield from problems.relay_problems(service, ports, backends, self._services.get)
 
     def _inputs(
         self, key: Key, rollout: RolloutSpec, status: Status, has_pods: Callable[[Key], bool]

@@ -2,14 +2,60 @@
 
 from collections.abc import Iterable, Iterator
 
-from rampgate.cluster.labels import router_labels
-from rampgate.cluster.routers.ports import RouterPorts
-from rampgate.cluster.services import Lookup, lacks_port, selector_in, steered_port
+from rampgate.cluster.labels import declared_selector, router_labels
+from rampgate.cluster.routers.ports import RouterPorts, ports_for
+from rampgate.cluster.services import (
+    Lookup,
+    ServiceIndex,
+    is_declared,
+    lacks_port,
+    listed_ports,
+    selector_in,
+    steered_port,
+)
 from rampgate.kube.calls import Object, dig, key_of
 from rampgate.messages import adoption as messages
 from rampgate.spec.backend import Backend
 from rampgate.spec.resources import Key
-from rampgate.spec.rollout import DeclaredRollout
+from rampgate.spec.rollout import DeclaredRollout, RolloutSpec
+from rampgate.spec.status import Status
+
+
+def unadopted(index: ServiceIndex, key: Key, rollout: RolloutSpec) -> str | None:
+    if index.is_ejected(key) or index.is_bypassed(key):
+        return messages.ejected(key.name)
+    if index.get(key) and not (index.of_routers(key) or _plans_a_commit(rollout)):
+        return messages.not_adopted(key.name, declared_selector(key))
+    return None
+
+
+def before_commit(index: ServiceIndex, key: Key, rollout: RolloutSpec) -> Iterator[str]:
+    """For a team's Service that is to get the routers' selector once the rollout is Ready."""
+    theirs = index.get(key)
+    is_waiting = not (index.of_routers(key) or unadopted(index, key, rollout))
+    if theirs and is_waiting:
+        yield messages.not_declared(key.name, declared_selector(key))
+        yield from port_problems(theirs, ports_for(rollout), rollout)
+
+
+def _plans_a_commit(rollout: RolloutSpec) -> bool:
+    declares_ports = rollout.workload_ref or (rollout.router.ports and not rollout.candidate)
+    return bool(declares_ports and not rollout.traffic)
+
+
+def of_services(
+    index: ServiceIndex, key: Key, rollout: RolloutSpec, status: Status
+) -> Iterator[str]:
+    """Of all those that lead to the routers."""
+    ports = ports_for(rollout)
+    serving = status.state.serving.backend if status.state else rollout.stable
+    backends = list(filter(None, (serving, rollout.candidate, *rollout.challengers)))
+    for service in index.of_routers(key):
+        if is_declared(service):
+            yield from selector_problems(service, key, rollout)
+        yield from port_problems(service, ports, rollout)
+        if not rollout.workload_ref:  # A revision's Service has every port that its pods have.
+            yield from relay_problems(service, ports, backends, index.get)
 
 
 def pod_labels(key: Key, rollout: DeclaredRollout) -> dict[str, str]:
@@ -26,7 +72,7 @@ def selector_problems(service: Object, key: Key, rollout: DeclaredRollout) -> It
 def port_problems(service: Object, ports: RouterPorts, rollout: DeclaredRollout) -> Iterator[str]:
     name = key_of(service).name
     steered = steered_port(service)
-    for port in dig(service, "spec", "ports", default=()):
+    for port in listed_ports(service):
         number = ports.number(port["targetPort"])
         if port["protocol"] != "TCP":
             yield messages.not_tcp(name, port)
@@ -39,7 +85,7 @@ def relay_problems(
 ) -> Iterator[str]:
     """For the backends that serve or may come to."""
     steered = steered_port(service)
-    others = (port for port in dig(service, "spec", "ports", default=()) if port is not steered)
+    others = (port for port in listed_ports(service) if port is not steered)
     numbers = {ports.number(port["targetPort"]) for port in others}
     for backend in backends:
         theirs = backend.service and lookup(key_of(service)._replace(name=backend.service.name))
