@@ -28,8 +28,8 @@ from tests.support.router_pods import (
     served,
     service,
 )
-from tests.support.templates import team  # noqa: F401
 from tests.support.routes import set_endpoint
+from tests.support.templates import team  # noqa: F401
 from tests.support.tenant import LASTING, NAME, ControllerProcess
 
 pytestmark = pytest.mark.usefixtures("controller")

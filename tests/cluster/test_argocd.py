@@ -21,6 +21,8 @@ def test_health_follows_the_run(tenant, controller):
     idle = tenant.get(ROLLOUTS)
     assert health(idle) == "Healthy"
     assert health(idle | {"metadata": {"generation": 2}}) == "Progressing"
+    outage = {"outage": {"message": "Clients' requests are failing."}}
+    assert health(idle | {"status": idle["status"] | outage}) == "Degraded"
 
     tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=tenant.backend("v2"))
     for command, status, expected in [

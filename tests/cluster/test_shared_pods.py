@@ -107,7 +107,8 @@ def test_rejected_pods_that_still_serve_are_a_warning_until_they_stop(
     warning = "v2 was rolled back, but the Service v1 still selects the pod v2-a"
     tenant.until(phase="RolledBack", saying=warning)
     tenant.apply(LASTING, stable=stable)
-    tenant.until(saying=warning)
+    tenant.until(saying=warning, reason="RejectedPodsServe")
+    assert tenant.condition("Ready") == "False"
     select(tenant, "v1", V1)
     list_pods(tenant, "v1", ["v1-a"])
     eventually(lambda: not tenant.status().get("warnings"))

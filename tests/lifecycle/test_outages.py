@@ -43,8 +43,10 @@ def test_a_deleted_version_that_the_spec_has_dropped_gives_way_for_good():
     assert watched.edit(candidate=deployed("v2")).run == 2
 
 
-def test_it_goes_to_the_version_that_the_spec_names():
+def test_the_latest_version_stands_in_and_a_revert_goes_to_the_one_that_it_names():
     watched = promoted("v2", "v3")
+    watched.crash("v3")
+    assert watched.look().serving == "v2"
     watched.delete("v3")
     watched.edit(candidate=None)
     assert watched.wait(20).state.serving.name == "v1"
@@ -152,7 +154,7 @@ def test_stable_at_zero_is_not_ready_and_a_moment_of_it_pages_nobody():
     [
         ({}, "the Service v1 has no ready endpoint"),
         ({"missing_services": {"v1"}}, "the Service v1 does not exist"),
-        ({"routers_down": True}, "no router pod is ready"),
+        ({"no_router": "no router pod is ready"}, "no router pod is ready"),
     ],
 )
 def test_a_service_that_leads_nowhere_is_an_outage(seen, cause):
@@ -187,6 +189,19 @@ def test_a_revision_that_gave_its_pods_to_a_stand_in_gets_its_users_back_with_th
     assert sized.most_pods == 5
 
 
+def test_replicas_of_zero_page_nobody_unless_clients_fail():
+    sized = SizedRollout()
+    for replicas in (0, 4):
+        sized.edit(replicas=replicas)
+        for _ in range(5):
+            sized.step()
+        assert (sized.status.outage, sized.true_conditions()) == (None, {"Reconciling"})
+    sized.settle()
+    assert sized.true_conditions() == {"Ready"}
+    sized.revisions["v1"].ready = 0
+    assert sized.step().outage.reason == "Unavailable"
+
+
 # In a run.
 
 
@@ -197,6 +212,9 @@ def test_a_candidate_that_users_have_met_stands_in_and_is_not_promoted():
     status = watched.wait(60)
     assert (watched.servers, status.phase, status.stage.index) == ({"v2"}, "Holding", 0)
     assert watched.command(rollback={}).results[-1].outcome == "refused"
+    watched.command(pause={})
+    assert watched.servers == {"v2"}
+    watched.command(resume={})
     watched.up("v1").run_until(phase="Promoted")
 
 

@@ -12,7 +12,7 @@ from rampgate.cli.terminal import print_json, say, warn
 from rampgate.errors import UserError
 from rampgate.lifecycle.command_queue import meaning, new_id, result_of
 from rampgate.messages.commands import command_waits
-from rampgate.routing import awaiting_pods, rollback_in_force, rollback_target
+from rampgate.routing import awaiting_pods, rollback_in_force, rollback_target, routing_of
 from rampgate.spec.load import parse
 from rampgate.spec.status import CommandResult, Commands, Status
 
@@ -179,7 +179,9 @@ def _what_routers_do(status: Status) -> str:
             f"the rollback is in status, but {left.name} serves until the "
             f"controller has scaled {target.name} up, and the controller does not answer"
         )
-    return f"Routers obey it there, with no controller: everyone goes to {target.name}."
+    routing = routing_of(status)
+    name = (routing.stable if routing else target).name
+    return f"Routers obey it there, with no controller: everyone goes to {name}."
 
 
 def _send_and_show(

@@ -186,7 +186,7 @@ class ClusterSource:
             self._routes.carried(key),
             warnings=() if isinstance(spec, str) else self._routes.warnings(key, spec),
             revisions=revisions and as_watched(revisions, workloads),
-            routers_down=bool(self._routers and not has_route and self._routers.are_down(key)),
+            no_router=None if has_route else self._why_no_router(key, spec),
         )
         return await self._backend_services.added_to(snapshot, backends)
 
@@ -282,6 +282,12 @@ class ClusterSource:
             return spec.with_backends(spec.stable, spec.candidate), None
         found = await self._revisions.read(key, spec, status, make=not rollout.deleting)
         return self._revisions.resolved(spec, found, status) or found.problem or "", found
+
+    def _why_no_router(self, key: Key, spec: RolloutSpec | str) -> str | None:
+        """A route that the rollout owns may lead past the routers, whatever the spec says."""
+        if self._routers is None or self._routes.carried(key) is not None:
+            return None
+        return self._routers.why_unreached(key, None if isinstance(spec, str) else spec)
 
     def _admitted(self, key: Key, spec: RolloutSpec | str) -> RolloutSpec | str:
         """The spec, or why this cluster cannot serve it."""

@@ -36,11 +36,12 @@ class ClientWatch:
         return replace(snapshot, clients=clients, unreachable=self._unreachable)
 
     def forget_mended(self, before: Status, after: Status) -> None:
-        """A version that has its pods again is not judged by the time in which it had none."""
-        if before.state and after.state:
-            still = after.state.unavailable or {}
-            for identity in (before.state.unavailable or {}).keys() - still.keys():
-                self._history.forget(identity)
+        """A version is not judged by the time before it had its pods again, or a new run."""
+        if not (before.state and after.state):
+            return
+        mended = {*(before.state.unavailable or ())} - {*(after.state.unavailable or ())}
+        for identity in (*mended, *(after.state.tried if after.run != before.run else ())):
+            self._history.forget(identity)
 
     async def _take(
         self, read: Callable[[], Awaitable[list[RouterRecord]]], clock: Callable[[], float]

@@ -1,10 +1,12 @@
-"""Whether a version could serve, as far as its Service and its workload show.
+"""Whether a version could serve, as far as its Service, its workload and its requests show.
 
 What cannot be seen counts for nothing here: a version is unavailable only where that is known.
 """
 
+from rampgate.evidence.client_counts import RecentCounts, unmatched_key
 from rampgate.lifecycle.snapshot import Snapshot
 from rampgate.messages import availability as messages
+from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Version
 
 
@@ -40,6 +42,15 @@ def why_no_endpoint(snapshot: Snapshot, version: Version) -> str | None:
     if port is None or port.ready or (port.ready is None and backend.workload):
         return None
     return messages.no_endpoint(port.service)
+
+
+def failing_counts(snapshot: Snapshot, version: Version) -> RecentCounts | None:
+    """Its latest requests, if too many of them fail."""
+    state = snapshot.status.state
+    was_failing = state is not None and state.has_announced(Reason.CLIENTS_FAILING)
+    keys = (version.identity, unmatched_key(version.identity))
+    counted = filter(None, map(snapshot.clients.get, keys))
+    return next((counts for counts in counted if counts.is_failing(was_failing)), None)
 
 
 def is_starting(snapshot: Snapshot, version: Version) -> bool:

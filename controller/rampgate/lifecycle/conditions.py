@@ -37,8 +37,7 @@ def conditions_of_obstacle(snapshot: Snapshot, now: float, cause: Cause) -> tupl
 def _conditions_of_outage(update: StatusUpdate, outage: OutageStatus) -> tuple[Condition, ...]:
     """A deploy tool takes Stalled for a failed release, which a moment's trouble is not. Nor is
     a run that has yet to end."""
-    state = update.state
-    has_lasted = state.outage is not None and outage.reason in state.outage.announced
+    has_lasted = update.state.has_announced(outage.reason)
     stalled = has_lasted and update.status.phase not in ("Progressing", "Holding")
     cause = Cause(outage.reason, outage.message)
     return _conditions(update.snapshot, update.now, cause, not stalled, stalled, promoted=False)

@@ -1,10 +1,10 @@
 """What the status says of the serving version's pods, and of the version behind it."""
 
+from rampgate.lifecycle.availability import failing_counts
 from rampgate.lifecycle.phases import Cause, Obstacle, StatusUpdate
 from rampgate.messages import availability as messages
 from rampgate.routing import rollback_target
 from rampgate.spec.reasons import Reason
-from rampgate.spec.state import Version
 from rampgate.spec.status import Command, RollbackTarget
 
 
@@ -51,15 +51,11 @@ def show_rollback_target(update: StatusUpdate) -> RollbackTarget | None:
     previous = rollback_target(update.current().replace(phase="Promoted"), None)
     if (version := state.serving if in_run else previous) is None:
         return None
-    if cause := state.why_unavailable(version) or _why_failing(update, version):
+    failing = messages.FAILING if failing_counts(update.snapshot, version) else None
+    if cause := state.why_unavailable(version) or failing:
         target = RollbackTarget(name=version.name, can_serve=False, note=cause)
         if update.status.phase == "Promoted":
             update.warnings.append(messages.rollback_outlook(target))
         return target
     note = messages.SCALED_DOWN if state.capacity_of(version) < 1 else None
     return RollbackTarget(name=version.name, can_serve=True, note=note)
-
-
-def _why_failing(update: StatusUpdate, version: Version) -> str | None:
-    counts = update.snapshot.clients.get(version.identity)
-    return messages.FAILING if counts and counts.is_failing() else None

@@ -6,10 +6,11 @@ pod exists, and endpoints show it where the pods' labels are not known.
 
 from collections.abc import Mapping
 
-from rampgate.lifecycle.phases import StatusUpdate
+from rampgate.lifecycle.phases import Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.snapshot import ServicePort, Snapshot, entrants_of, version_of
 from rampgate.messages import shared_pods as messages
 from rampgate.spec.compatibility import called_alike, same_request
+from rampgate.spec.reasons import Reason
 from rampgate.spec.state import Version
 
 
@@ -31,7 +32,7 @@ def why_one_version(snapshot: Snapshot, control: Version, arm: Version) -> str |
 
 
 def follow_rejected_pods(update: StatusUpdate) -> None:
-    """Warn of those that still serve. Their version is remembered, as the spec may drop it."""
+    """Alert to those that still serve. Their version is remembered, as the spec may drop it."""
     snapshot, serving = update.snapshot, update.state.serving
     ours = snapshot.service_port(serving.backend)
     selected = []
@@ -40,6 +41,9 @@ def follow_rejected_pods(update: StatusUpdate) -> None:
             selected.append(version)
             warning = messages.rejected_still_selected(serving, ours.service, version, pods)
             update.warnings.append(warning)
+    if selected and not (update.obstacle or update.state.run or update.state.returning):
+        cause = Cause(Reason.REJECTED_PODS_SERVE, messages.still_serves(selected[0]), alert=True)
+        update.obstacle = Obstacle(cause)
     update.state = update.state.replace(still_selected=tuple(selected) or None)
 
 

@@ -135,8 +135,8 @@ class Snapshot:
     missing_services: frozenset[str] = frozenset()
     missing_ports: frozenset[Service] = frozenset()
     """The Services, and the ports of Services, that backends name and that do not exist."""
-    routers_down: bool = False
-    """A Service leads clients to the routers, and none of those is ready."""
+    no_router: str | None = None
+    """Why the clients of a Service that should lead to the routers reach none, as a clause."""
     clients: Mapping[str, RecentCounts] = field(default_factory=dict)
     """How the latest requests ended, by the keys of `CountsByVersion`."""
     unreachable: frozenset[str] = frozenset()

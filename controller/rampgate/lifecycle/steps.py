@@ -9,7 +9,8 @@ from rampgate.evidence.look_context import Evidence
 from rampgate.lifecycle import checkpoints, commands, revisions, serving_version
 from rampgate.lifecycle.conditions import conditions, conditions_of_obstacle
 from rampgate.lifecycle.edits import follow_spec
-from rampgate.lifecycle.outages import follow_outage, note_unavailable, with_outage
+from rampgate.lifecycle.failover import note_unavailable, with_outage
+from rampgate.lifecycle.outages import follow_outage
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.progress import awaited, follow_progress
 from rampgate.lifecycle.scaling import contenders, end_mixed_run, follow_workloads, with_capacity
@@ -279,7 +280,7 @@ def _show_outage(update: StatusUpdate) -> list[str]:
     if outage is None:
         return []
     is_busy = state.measured_run or state.returning or update.obstacle
-    if is_busy or not (state.outage and outage.reason in state.outage.announced):
+    if is_busy or not state.has_announced(outage.reason):
         return [outage.message]
     last = state.rest if state.tried else None
     message = messages.with_last_run(outage.message, last) if last else outage.message

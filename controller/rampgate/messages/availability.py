@@ -46,7 +46,7 @@ def stands_in(stand_in: Version, serving: Version) -> str:
 
 
 # An outage.
-NO_ROUTERS = "Clients are not being answered: no router pod is ready."
+NO_READY_ROUTER = "no router pod is ready"
 
 LABELS = {
     Reason.UNAVAILABLE: "Unavailable",
@@ -81,8 +81,16 @@ def warnings_besides(status: Status) -> list[str]:
     return [warning for warning in status.warnings if warning != said]
 
 
-def unavailable(version: Version, cause: str, scaled_down: Version | None) -> str:
+def no_router(cause: str) -> str:
+    return f"Clients are not being answered: {cause}."
+
+
+def unavailable(
+    version: Version, cause: str, scaled_down: Version | None, may_be_stale: bool
+) -> str:
     way_out = "No other good version is running."
+    if may_be_stale:
+        way_out = "If another version served before the status was lost, spec.stable is stale."
     if scaled_down:
         name = scaled_down.name
         way_out = f"`rampgate rollback --to {name}` would scale {name} up and return to it."

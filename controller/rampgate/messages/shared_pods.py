@@ -25,6 +25,10 @@ def arms_mixed(number: int, cause: str) -> str:
     return f"Run {number} ended with no verdict, since its arms became one version: {cause}."
 
 
+def still_serves(rejected: Version) -> str:
+    return f"{rejected.name} was rolled back, and its pods still answer users. See the warning."
+
+
 def rejected_still_selected(serving: Version, service: str, rejected: Version, pods: str) -> str:
     return (
         f"{rejected.name} was rolled back, but the Service {service} still selects {pods}, so it "

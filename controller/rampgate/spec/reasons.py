@@ -175,8 +175,8 @@ class Reason(StrEnum):
         "Give each version a Service that selects only its own pods.")
 
     # Clients are not served as they should be.
-    UNAVAILABLE = ("Unavailable", ALERT, "The serving version, or every router, has no ready pod, "
-        "and nothing can stand in.", "Bring back what the message names.")
+    UNAVAILABLE = ("Unavailable", ALERT, "The serving version cannot serve and nothing can stand "
+        "in, or clients cannot reach a router.", "Bring back what the message names.")
     CLIENTS_FAILING = ("ClientsFailing", ALERT, "Routers see many requests fail.",
         "Mend the version that the message names, or roll back if another would do better.")
     FAILED_OVER = ("FailedOver", ALERT, "A good version stands in for one that cannot serve.",
@@ -187,6 +187,8 @@ class Reason(StrEnum):
         "the spec, so an earlier one serves.")
     SERVING_EDITED = ("ServingEdited", ALERT, "The serving version's pod template was edited, with "
         "no run.", "Undo the edit, or accept it with `rampgate promote --force`.")
+    REJECTED_PODS_SERVE = ("RejectedPodsServe", ALERT, "The serving version's Service selects pods "
+        "that were rolled back.", "Narrow its selector, or remove those pods.")
 
     # No run can start.
     NO_CANDIDATE = "NoCandidate", NONE, "The spec names no candidate."

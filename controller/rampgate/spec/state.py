@@ -22,7 +22,7 @@ from rampgate.spec.base import Model
 from rampgate.spec.first_release import additions_apart, additions_restored, with_typed_notes
 from rampgate.spec.packing import packed, unpacked
 from rampgate.spec.policy import Match, PolicySpec, ProtocolName, Unit
-from rampgate.spec.reasons import ReasonField
+from rampgate.spec.reasons import Reason, ReasonField
 from rampgate.spec.stages import Stage
 
 CONTROL = 0
@@ -425,6 +425,8 @@ class State(SpecRecord):
     sizing: Sizing | None = None
     starting: bool | None = None
     """Set until the rollout has first been able to answer a client."""
+    scaled_to_zero: bool | None = None
+    """Set from when `replicas` is 0 until the serving version has a ready pod again."""
     outage: Outage | None = None
     unavailable: dict[str, str] | None = None
     """By identity, the serving and earlier versions that could not serve: why not."""
@@ -516,6 +518,10 @@ class State(SpecRecord):
         if version.parked_replicas is not None:
             return 0.0
         return self.sizing.partial.get(version.identity, 1.0) if self.sizing else 1.0
+
+    def has_announced(self, reason: Reason) -> bool:
+        """In the outage that stands."""
+        return self.outage is not None and reason in self.outage.announced
 
     def why_unavailable(self, version: Version) -> str | None:
         return (self.unavailable or {}).get(version.identity)

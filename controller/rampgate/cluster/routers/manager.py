@@ -23,6 +23,7 @@ from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import DEPLOYMENTS, ROLLOUT_LABEL, SERVICES, Object, dig, key_of, label
 from rampgate.kube.informer import Informer, cancel
 from rampgate.messages import adoption as messages
+from rampgate.messages.availability import NO_READY_ROUTER
 from rampgate.messages.lifecycle import sentence
 from rampgate.spec.base import REVISION_LABEL
 from rampgate.spec.pod_template import variables_of
@@ -157,10 +158,15 @@ class RouterManager:
             yield messages.WAITS_FOR_UPGRADE
         yield from map(sentence, problems.before_commit(self._services, key, rollout))
 
-    def are_down(self, key: Key) -> bool:
-        """See `Snapshot.routers_down`."""
-        ready = dig(self.deployments.get(routers_key(key)), "ready")
-        return bool(self._services.of_routers(key)) and not ready
+    def why_unreached(self, key: Key, rollout: RolloutSpec | None) -> str | None:
+        """See `Snapshot.no_router`."""
+        leading_here = self._services.of_routers(key)
+        if leading_here and not dig(self.deployments.get(routers_key(key)), "ready"):
+            return NO_READY_ROUTER
+        for service in filter(services.is_declared, leading_here):
+            if rollout and (cause := next(problems.selector_problems(service, key, rollout), None)):
+                return cause
+        return None
 
     def sync(
         self, key: Key, rollout: RolloutSpec, status: Status, has_pods: Callable[[Key], bool]
