@@ -8,18 +8,12 @@ from hypothesis import strategies as st
 
 from rampgate.lifecycle import revisions
 from rampgate.lifecycle.checkpoints import UNDO_SECONDS
-from rampgate.lifecycle.snapshot import Revision, Revisions, Snapshot
 from rampgate.routing import routing_of
-from rampgate.spec.backend import Backend
-from rampgate.spec.load import parse
-from rampgate.spec.policy import PolicySpec
-from rampgate.spec.resources import Key
-from rampgate.spec.rollout import DeclaredRollout
 from rampgate.spec.status import Status, TemplateStatus
 from tests.released.release import assert_released_router_accepts
 from tests.support.commands import outcome
-from tests.support.lifecycle import POLICY, deployed
-from tests.support.sizing import SizedRollout
+from tests.support.lifecycle import POLICY
+from tests.support.sizing import ReplicaSet, SizedRollout
 
 BRIEF = POLICY | {"bake": "0s"}
 
@@ -34,26 +28,17 @@ class TemplatedRollout(SizedRollout):
         super().__init__(policy, **spec)
 
     def snapshot(self):
-        existing = {
-            name: Revision(
-                parse(Backend, deployed(name)),
-                revision.desired,
-                *self.marks.get(name, (None, 0)),
-                self.exposed_by,
-                self.pinned.get(name),
-            )
-            for name, revision in self.revisions.items()
-        }
-        spec = parse(DeclaredRollout, self.rollout)
-        key = Key("default", "bot")
-        found = Revisions(key, spec.replicas, existing, waiting=self.waiting)
-        if not self.waiting:
-            seen = TemplateStatus(name="bot", revision=self.template)
-            found = replace(found, template=seen, wanted=existing[self.template].backend)
-        rollout = revisions.with_revisions(spec, found, self.status.state)
-        workloads = {each.backend.workload: self._pods(name) for name, each in existing.items()}
-        fields = (rollout, parse(PolicySpec, self.policy), None, workloads)
-        return Snapshot(key, self.status, self.generation, "", *fields, revisions=found)
+        snapshot = super().snapshot()
+        found = snapshot.revisions
+        for name, revision in found.existing.items():
+            standing, since = self.marks.get(name, (None, 0))
+            services = {"exposed_by": self.exposed_by, "pinned_by": self.pinned.get(name)}
+            found.existing[name] = replace(revision, standing=standing, since=since, **services)
+        found = replace(found, template=TemplateStatus(name="bot", revision=self.template))
+        if self.waiting:
+            found = replace(found, template=None, wanted=None, waiting=self.waiting)
+        rollout = revisions.with_revisions(snapshot.rollout, found, self.status.state)
+        return replace(snapshot, rollout=rollout, revisions=found)
 
     def step(self, seconds=1, drained=True):
         status = super().step(seconds, drained)
@@ -177,6 +162,24 @@ def test_a_revision_keeps_its_pods_while_a_service_is_pinned_to_it():
     bot.pinned = {}
     bot.settle()
     assert set(bot.revisions) == {"v2"}
+
+
+def test_a_first_revision_that_never_came_up_is_replaced_outright(bot):
+    bot.status, bot.marks = Status(), {}
+    bot.revisions = {"v1": ReplicaSet(trouble="it crashes")}
+    bot.settle()
+    bot.push("v2")
+    status = bot.settle()
+    assert (status.run, status.serving, status.previous, bot.sizes) == (0, "v2", None, {"v2": 4})
+    assert bot.true_conditions() == {"Ready"}
+
+
+def test_a_restored_revision_that_is_slow_to_start_is_not_replaced_untested(bot):
+    bot.push("v2")
+    bot.status = Status()
+    bot.revisions["v1"] = ReplicaSet(desired=4, starting=4, trouble="it is loading")
+    status = bot.settle()
+    assert (status.run, status.candidate, bot.shares) == (1, "v2", {"v1": 1})
 
 
 def test_failed_candidates_do_not_cost_the_way_back():

@@ -7,7 +7,7 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rampgate.cluster.backend_services import BackendServices
@@ -42,7 +42,7 @@ from rampgate.kube.rollouts import (
 from rampgate.lifecycle.conditions import conditions_of_obstacle
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause
 from rampgate.lifecycle.revisions import as_watched
-from rampgate.lifecycle.snapshot import Revisions, Snapshot
+from rampgate.lifecycle.snapshot import Pods, Revisions, Snapshot
 from rampgate.messages.lifecycle import status_refused
 from rampgate.spec.backend import Backend, Workload
 from rampgate.spec.base import GROUP, Model
@@ -164,9 +164,7 @@ class ClusterSource:
         spec, revisions = await self._resolved(key, rollout)
         backends = backends_of(None if isinstance(spec, str) else spec, rollout.status.state)
         backends += [each.backend for each in revisions.existing.values()] if revisions else []
-        named = {backend.workload for backend in backends if backend.workload}
-        self._workloads_of[key] = {(each.kind, Key(key.namespace, each.name)) for each in named}
-        workloads = {each: await self._workloads.pods(key.namespace, each) for each in named}
+        workloads = await self._pods(key, rollout, backends)
         has_route = isinstance(spec, RolloutSpec) and spec.traffic
         if has_route:
             await self._routes.endpoints.start()
@@ -270,6 +268,20 @@ class ClusterSource:
         reason = Reason.UNREADABLE_STATUS
         self._events.add(rollout.item, rollout.version, reason, message, warning=True)
         return False
+
+    async def _pods(
+        self, key: Key, rollout: CachedRollout, backends: list[Backend]
+    ) -> dict[Workload, Pods]:
+        """The template is never scaled, though a `stable` that served before it may name it."""
+        named = {backend.workload for backend in backends if backend.workload}
+        self._workloads_of[key] = {(each.kind, Key(key.namespace, each.name)) for each in named}
+        template = "Deployment", dig(rollout.item, "spec", "workloadRef", "name")
+        found = {}
+        for workload in named:
+            pods = await self._workloads.pods(key.namespace, workload)
+            is_template = (workload.kind, workload.name) == template
+            found[workload] = replace(pods, scalable=False) if is_template else pods
+        return found
 
     async def _resolved(
         self, key: Key, rollout: CachedRollout

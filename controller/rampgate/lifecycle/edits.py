@@ -15,7 +15,7 @@ from rampgate.lifecycle.snapshot import (
 )
 from rampgate.lifecycle.suspension import is_suspended, keeps_from_starting
 from rampgate.messages import lifecycle as messages
-from rampgate.messages.revisions import template_returned
+from rampgate.messages.revisions import serves_untested, template_returned
 from rampgate.spec.base import digest
 from rampgate.spec.compatibility import plan_for
 from rampgate.spec.reasons import Reason
@@ -95,8 +95,13 @@ def _follow_stable(update: StatusUpdate, stable: Version) -> None:
     else:
         update.state = update.state.replace(declared=declared)
         tested = stable.identity in update.state.tried
+        found = update.snapshot.revisions
+        is_first = found and revisions.never_served(found, update.state)
         update.serve(stable.replace(promoted_in=update.status.run if tested else None))
-        _abandon(update, Reason.STABLE_CHANGED, messages.stable_changed(stable))
+        if is_first:  # What it replaces is nothing to roll back to.
+            update.state = update.state.replace(earlier=())
+        message = serves_untested(stable) if found else messages.stable_changed(stable)
+        _abandon(update, Reason.STABLE_CHANGED, message)
 
 
 def _unready(snapshot: Snapshot, version: Version) -> str | None:
@@ -154,12 +159,16 @@ def _follow_run(
             update.set_run(
                 run.replace(candidate=arrived, entrants=(arrived.identity,), capacity_wait=None)
             )
-    elif gone and update.snapshot.revisions and not entrants:
+    elif gone and update.snapshot.revisions and _names_only_serving(update, rollout):
         message = template_returned(update.status.run, update.state.serving)
         _abandon(update, Reason.CANDIDATE_REMOVED, message)
     elif gone:
         message = messages.candidate_gone(update.status.run, gone[0], replaced=bool(entrants))
         _abandon(update, Reason.SUPERSEDED if entrants else Reason.CANDIDATE_REMOVED, message)
+
+
+def _names_only_serving(update: StatusUpdate, rollout: RolloutSpec) -> bool:
+    return rollout.candidate is None and rollout.stable.name == update.state.serving.name
 
 
 def _abandon(update: StatusUpdate, reason: Reason, message: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from rampgate.evidence.look_context import RoutingDelay
+from rampgate.lifecycle.availability import why_unavailable
 from rampgate.lifecycle.phases import EARLIER_VERSIONS, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.rejections import is_rejected
 from rampgate.lifecycle.revision_names import is_revision_name
@@ -25,7 +26,7 @@ from rampgate.spec.status import Status
 
 
 def with_revisions(
-    spec: DeclaredRollout, found: Revisions, state: State | None
+    spec: DeclaredRollout, found: Revisions, state: State | None, serving_pods: int = 0
 ) -> RolloutSpec | None:
     """None until there is a version to serve."""
     if not (stable := _stable(found, state)):
@@ -34,13 +35,15 @@ def with_revisions(
     if candidate is None and state and state.run:
         candidate = state.run.candidate.backend
     rollout = spec.with_backends(stable, None if _same(candidate, stable) else candidate)
-    return rollout.replace(replicas=_replicas(found, state, stable))
+    return rollout.replace(replicas=_replicas(found, state, stable, serving_pods))
 
 
-def _replicas(found: Revisions, state: State | None, stable: Backend) -> int:
+def _replicas(found: Revisions, state: State | None, stable: Backend, serving_pods: int) -> int:
     """A spec that names no size keeps the one that serves."""
     if found.declared_replicas is not None:
         return found.declared_replicas
+    if state and not found.owns(state.serving.backend):
+        return max(serving_pods, found.template_replicas, 1)
     if state and state.sizing:
         return state.sizing.replicas
     revision = found.existing.get(stable.name)
@@ -52,14 +55,24 @@ def _same(one: Backend | None, other: Backend) -> bool:
 
 
 def _stable(found: Revisions, state: State | None) -> Backend | None:
-    """The first revision serves untested, also where it follows a `spec.stable`."""
+    """The first revision serves untested: also where it follows a `spec.stable`, or a revision
+    that never came up."""
     if state is None:
         served = _last_to_serve(found)
         return served.backend if served else found.wanted
     serving = state.serving.backend
+    if found.wanted and never_served(found, state):
+        return found.wanted
     if revision := found.existing.get(serving.name):
         return revision.backend
     return serving if found.owns(serving) else found.wanted or serving
+
+
+def never_served(found: Revisions, state: State) -> bool:
+    """Whether the first revision was asked for pods, and none has been ready. One that a restore
+    has brought back is starting too, but its Deployment says that it has served."""
+    revision = found.existing.get(state.serving.name)
+    return bool(state.starting and revision and revision.replicas and not revision.standing)
 
 
 def _last_to_serve(found: Revisions) -> Revision | None:
@@ -88,11 +101,14 @@ def as_watched(found: Revisions, workloads: Mapping[Workload, Pods]) -> Revision
     )
 
 
-def against_status(snapshot: Snapshot, state: State | None) -> Snapshot:
+def against_status(snapshot: Snapshot, state: State) -> Snapshot:
     """With the backends that follow from this state, which may be later than the source's."""
     if not (snapshot.revisions and snapshot.rollout):
         return snapshot
-    return replace(snapshot, rollout=with_revisions(snapshot.rollout, snapshot.revisions, state))
+    pods = snapshot.pods(state.serving.backend)
+    size = pods.desired if pods else 0
+    rollout = with_revisions(snapshot.rollout, snapshot.revisions, state, size)
+    return replace(snapshot, rollout=rollout)
 
 
 def follow_serving(update: StatusUpdate) -> RolloutSpec | None:
@@ -169,7 +185,10 @@ def changed_standings(snapshot: Snapshot, status: Status) -> list[tuple[str, Sta
     found, state = snapshot.revisions, status.state
     if not (found and state):
         return []
-    serving = (state.returning_to or state.serving).name
+    serving: str | None = (state.returning_to or state.serving).name
+    own = found.existing.get(state.serving.name)
+    if state.starting and own and not own.standing and why_unavailable(snapshot, state.serving):
+        serving = None
     retired = {version.name for version in state.earlier}
     changed = []
     for name, revision in found.existing.items():

@@ -89,8 +89,9 @@ def _wishes(
         yield state.serving.backend.workload, full
     if state.returning_to:
         yield state.returning_to.backend.workload, full
-    if rollout and not revision_pods(snapshot, state.serving):
-        yield rollout.stable.workload, full  # The first revision, which is to follow `spec.stable`.
+    if rollout and (state.starting or not revision_pods(snapshot, state.serving)):
+        # A first revision, which follows a `spec.stable` or one that never came up.
+        yield rollout.stable.workload, full
     if run and (run.entered_at is not None or not exposure(snapshot, run)):
         # One pod at the least, for testers, and to show early whether it starts.
         asked = max(pods_for(run.wanted, full), min(full, 1))

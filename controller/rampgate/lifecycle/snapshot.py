@@ -103,7 +103,7 @@ class Revisions:
     """Why the template does not count yet, as a clause."""
 
     def owns(self, backend: Backend) -> bool:
-        return is_revision_name(self.rollout, backend.name)
+        return backend.name in self.existing or is_revision_name(self.rollout, backend.name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -94,6 +94,10 @@ def pinned(revision: str, service: str) -> str:
     )
 
 
+def serves_untested(revision: Version) -> str:
+    return f"{revision.name} serves, with no run."
+
+
 def template_returned(number: int, serving: Version) -> str:
     return f"Run {number} ended: the template is that of {serving.name} again."
 

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from rampgate.cluster.revisions.manifests import STANDING_LABEL
+from rampgate.cluster.revisions.template import read_template_status
 from rampgate.kube.calls import CONFIG_MAPS, DEPLOYMENTS, ROLLOUTS, SERVICES
 from rampgate.kube.rollouts import status_of
 from rampgate.spec.base import REVISION_LABEL
@@ -201,3 +202,25 @@ def test_a_revision_that_a_service_is_pinned_to_outlasts_a_revert_and_a_deletion
     tenant.send(ROLLOUTS.delete(tenant.key()))
     eventually(lambda: not tenant.get(ROLLOUTS))
     assert team.replicas() == {first: 2, second: 2}
+
+
+def test_a_rollout_that_had_a_stable_takes_a_template_and_leaves_that_unscaled(tenant, team):
+    team.set_template(replicas=3)
+    ready = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas"), 3)
+    tenant.patch(DEPLOYMENTS, NAME, {"status": ready | {"observedGeneration": 2}}, "status")
+    tenant.apply(LASTING, stable=tenant.backend("v1", workload={"name": NAME}))
+    tenant.until(serving="v1")
+    tenant.apply(LASTING, **TEMPLATE, scaleDownAfter="0s")
+    first = tenant.until(run=0, previous="v1")["serving"]
+    eventually(lambda: team.replicas() == {first: 3})
+    team.release("model:2")
+    [earlier] = status_of(tenant.get(ROLLOUTS)).state.earlier
+    assert (earlier.parked_replicas, tenant.get(DEPLOYMENTS)["spec"]["replicas"]) == (None, 0)
+
+
+def test_an_object_that_has_a_revisions_name_and_is_anothers_is_left_alone(cluster, tenant, team):
+    name = read_template_status(cluster.api, tenant.key(), NAME).revision
+    theirs = tenant.create(CONFIG_MAPS, f"{name}-prompt", data={"P": "Be rude."})
+    tenant.apply(LASTING, **TEMPLATE)
+    tenant.until(reason="InvalidSpec", saying=f"the ConfigMap {name}-prompt is not Rampgate's")
+    assert (team.replicas(), tenant.get(CONFIG_MAPS, f"{name}-prompt")) == ({name: 0}, theirs)
