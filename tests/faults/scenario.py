@@ -71,7 +71,7 @@ class Scenario:
         rounds = max(round(minutes * 60 / SECONDS_A_ROUND), 1)
         self._rounds = [len(range(place, rounds, 4)) for place in (2, 1, 0, 3)]
         """In the first run's three stages, and in the last run."""
-        self._policy = policy("As planned", max(10, SECONDS_A_ROUND * rounds // 4))
+        self._policy = policy("As planned", max(20, SECONDS_A_ROUND * rounds // 4))
         self._candidate = {"body": {"temperature": 0}}
         self._until_retry = contextlib.ExitStack()
 
@@ -108,9 +108,9 @@ class Scenario:
         faults = self.faults
         one, other = self.installation.routers
         with (
-            self._hung(Step.HUNG_IN_SHADOW),
-            faults.large_bodies(one),
             faults.idle_connections(other),
+            faults.large_bodies(one),
+            self._hung(Step.HUNG_IN_SHADOW),
         ):
             time.sleep(2 * SLOW)
 
