@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.faults.workers import FAILURES, Workers, connect, post
 from tests.support.processes import eventually
 
-BUYERS = {"v1": 0.3, "v2": 0.6}
+BUYERS = {"v1": 0.3, "v2": 0.6, "v3": 0.3}
 _BACKFILL_POSTS = 3
 _OUTCOMES_A_POST = 20_000
 

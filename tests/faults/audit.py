@@ -1,6 +1,7 @@
 """Reads what Rampgate has kept: its counts, its history, and each text that could hold a secret."""
 
 import json
+import re
 import time
 
 from sqlalchemy import MetaData, func, select
@@ -10,6 +11,7 @@ from rampgate.spec.state import CANDIDATE
 from rampgate.store.tables import OutcomeRow
 from tests.faults.observations import Count
 from tests.faults.watcher import measure_until
+from tests.support.tenant import NAME
 
 
 def audit_counts(scenario):
@@ -67,6 +69,14 @@ def read_history(installation, seen):
         due.issubset,
         timeout=90,
     )
+
+
+def read_screens(installation, seen):
+    for command in ("status", NAME), ("list",):
+        seen.screens[f"rampgate {command[0]}"] = installation.tenant.cli(*command).stdout
+    for page in "/", f"/rollouts/{installation.key}":
+        main = installation.get(page).partition("<main")[2]
+        seen.screens[f"the dashboard's {page}"] = re.sub("<[^>]*>", " ", main)
 
 
 def read_stored_texts(installation, seen):

@@ -40,7 +40,7 @@ class Installation:
         self._environment = {name.upper(): SECRETS[name] for name in _IN_ENVIRONMENT}
         self._environment["WEBHOOK_SECRET"] = signing_key = secrets.token_hex(12)
         self.credentials = [signing_key, self.postgres.password, self.cluster.token]
-        self._network = stack.enter_context(Network())
+        self.network = stack.enter_context(Network())
         self.controllers = [self._controller(f"controller-{n}") for n in (1, 2)]
         self.routers = [self.router(f"router-{n}") for n in (1, 2)]
         self.processes = self.controllers + self.routers
@@ -121,9 +121,9 @@ class Installation:
         return f"--kubeconfig={path}"
 
     def _to(self, server):
-        return self._network.link(lambda: [server.port])
+        return self.network.link(lambda: [server.port])
 
     def _service(self):
-        return self._network.link(
+        return self.network.link(
             lambda: [process.port for process in self.controllers if process.ready]
         )

@@ -1,4 +1,4 @@
-"""Two models with separate stores. They repeat any secret that they are sent."""
+"""Three models with separate stores. They repeat any secret that they are sent."""
 
 import secrets
 import threading
@@ -27,15 +27,15 @@ class Models:
         self.awake.set()
         self.dead = set()
         """Those that answer everything with a 500."""
-        self.urls = {}
+        self.ports = {}
         self._calls = calls
         self._application = application
         self._requests = set()
-        self._stores = {"v1": set(), "v2": set()}
+        self._stores = {"v1": set(), "v2": set(), "v3": set()}
         for name in self._stores:
             server = stack.enter_context(ModelServer(partial(self._answer, name)))
             server.received = deque(maxlen=0)
-            self.urls[name] = server.url
+            self.ports[name] = server.server_port
         stack.callback(self.awake.set)
 
     def _answer(self, model, request):

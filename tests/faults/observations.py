@@ -22,6 +22,7 @@ class Step(StrEnum):
     NO_OUTCOMES = "reports no outcomes"
     PROMOTED = "promoted"
     DEAD_IN_BAKE = "dead just after its promotion"
+    GONE = "gone while an earlier version runs"
     DEAD_ALONE = "dead with no other version"
 
 

@@ -14,8 +14,8 @@ SLOW = 2.0
 MOST_HARMED = 25 + 2
 """Requests to one router: those that a trip allows, and those in flight."""
 UNREADY_WITHIN = 30.0
-_OPENING = 20
-"""The characters of a message by which it is known, since its numbers change."""
+_STATE = re.compile(r"failing|Idle|Promoted|Rolled ?[bB]ack|\bserv(es|ing)\b")
+"""The words in which a screen may say how a rollout stands."""
 _FOLLOWS_WITHIN = 1.0
 _REWATCHES_WITHIN = 10.0
 """A watch on a silent link is given up after 8 s."""
@@ -263,6 +263,15 @@ def harm_is_bounded(seen):
         yield Finding(status.phase == "RolledBack", f"and then: {status.message}")
 
 
+def a_good_version_stands_in(seen):
+    gone = seen.period(Step.GONE)
+    answers = [answer for answer in seen.answers_in(gone) if not _needs_v2(answer)]
+    wrong = [answer for answer in answers if answer.model != "v1"]
+    yield _none_of(wrong, answers, "requests missed v1 while v3 was gone and v2 rolled back")
+    said = seen.samples_in(gone)[-1].ready_message
+    yield Finding("v3 cannot" in said, f"status said: {said}")
+
+
 def ready_is_true(seen):
     death = seen.period(Step.DEAD_ALONE)
     since = seen.sample_before(death).asked
@@ -278,9 +287,9 @@ def ready_is_true(seen):
 
 def screens_say_so_first(seen):
     death = seen.period(Step.DEAD_ALONE)
-    said = seen.samples_in(death)[-1].ready_message[:_OPENING]
-    silent = [name for name, text in seen.screens.items() if said not in text.partition("\n")[0]]
-    yield _none_of(silent, seen.screens if said else [], "screens did not say so first")
+    first = {name: _STATE.search(text) for name, text in seen.screens.items()}
+    silent = [name for name, word in first.items() if not word or word[0] != "failing"]
+    yield _none_of(silent, seen.screens, "screens did not say so first")
     alerts = {e.id for e in seen.history if e.alert and death.contains(e.time)}
     yield Finding(bool(alerts & set(seen.notices)), f"{len(alerts)} alerts told of the outage")
 
@@ -325,7 +334,11 @@ PROMISES = {
     "7. Serving does not depend on deciding": (routers_serve,),
     "8. Every decision explains itself, and is kept": (history_is_whole, decisions_are_told),
     "9. Harm is bounded": (harm_is_bounded,),
-    "10. Traffic goes only where it can be served": (ready_is_true, screens_say_so_first),
+    "10. Traffic goes only where it can be served": (
+        a_good_version_stands_in,
+        ready_is_true,
+        screens_say_so_first,
+    ),
     "11. No secret is kept": (no_secret_is_kept,),
     "Stored counts equal what the backends saw, or the loss is reported": (requests_are_counted,),
     "Each acknowledged outcome counts once": (outcomes_are_counted,),

@@ -4,7 +4,8 @@ Run 1 meets most of the drawn faults, and is rolled back by a person during an o
 Run 2 wins, hangs, and is rolled back by a guardrail. Then backups are restored.
 Run 3 is vetoed, and gives way to a push.
 Run 4 dies while the controllers are down.
-Run 5 is promoted, and dies in its bake. Last, stable dies too.
+Run 5 is promoted, and dies in its bake.
+Last, a new stable version goes away, and the one before it dies.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import time
 from functools import partial
 
 from rampgate.routing import routing_of
+from rampgate.spec.reasons import Reason
 from tests.faults import audit
 from tests.faults.application import Application
 from tests.faults.clients import Clients
@@ -19,9 +21,8 @@ from tests.faults.injector import FaultInjector, between
 from tests.faults.models import Models
 from tests.faults.observations import Observations, Step
 from tests.faults.promises import SLOW
-from tests.faults.watcher import StatusWatcher, measure_until, ready_condition
+from tests.faults.watcher import StatusWatcher, is_ready, measure_until
 from tests.support.processes import eventually
-from tests.support.tenant import NAME
 
 SECONDS_A_ROUND = 15
 WINDOW = 3
@@ -89,6 +90,7 @@ class Scenario:
         self._retry()
         self._promote()
         self._die_in_the_bake()
+        self._lose_a_new_stable()
         self._lose_the_last_version()
         audit.read_history(self.installation, self.seen)
         audit.read_stored_texts(self.installation, self.seen)
@@ -242,20 +244,29 @@ class Scenario:
             self._wait(lambda status: status.phase == "RolledBack")
             self._keep_out()
 
-    def _lose_the_last_version(self):
-        def is_ready(status):
-            return ready_condition(status).status == "True"
+    def _lose_a_new_stable(self):
+        link = self.installation.network.link(lambda: [self.models.ports["v3"]])
+        self._serve_alone(self._backend("v3", "stable", link.port))
+        with self.clients.resting():
+            link.set("refusing")
+            self.clients.give_up_conversations("v3")
+        with self.faults.period(Step.GONE, "v3"):
+            self._serve(200)
+            self._wait(partial(_is_announced, Reason.FAILED_OVER))
 
-        self._tenant.apply(self._policy, stable=self._backend("v1", "stable"))
-        self._wait(is_ready)
+    def _lose_the_last_version(self):
+        self._serve_alone(self._backend("v1", "stable"))
         with self._dead(Step.DEAD_ALONE, "v1"):
-            self._wait(lambda status: not is_ready(status))
-            self._read_screens()
+            self._wait(partial(_is_announced, Reason.CLIENTS_FAILING))
+            audit.read_screens(self.installation, self.seen)
         self._wait(is_ready, 120)
         self._serve(100)
 
-    def _read_screens(self):
-        self.seen.screens["rampgate status"] = self._tenant.cli("status", NAME).stdout
+    def _serve_alone(self, stable):
+        self._tenant.apply(self._policy, stable=stable)
+        self._tenant.until(serving=stable["name"])
+        self._wait(is_ready, 120)
+        self._serve(100)
 
     def _keep_out(self):
         """v2 has just been rolled back."""
@@ -316,9 +327,10 @@ class Scenario:
         enough = len(self.seen.answers) + requests
         eventually(lambda: len(self.seen.answers) >= enough, timeout=120)
 
-    def _backend(self, name, secret):
+    def _backend(self, name, secret, port=None):
         headers = {"x-team": {"env": secret.upper()}}
-        return {"name": name, "url": self.models.urls[name], "headers": headers}
+        url = f"http://127.0.0.1:{port or self.models.ports[name]}"
+        return {"name": name, "url": url, "headers": headers}
 
     def _apply(self, **options):
         candidate = self._backend("v2", "candidate") | self._candidate | options
@@ -337,3 +349,7 @@ class Scenario:
         one, other = self.installation.controllers
         with self.faults.killed(one), self.faults.killed(other):
             yield
+
+
+def _is_announced(reason, status):
+    return status.state.journal[-1].reason == reason

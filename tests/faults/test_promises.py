@@ -17,7 +17,7 @@ from tests.faults.observations import (
 )
 from tests.support.planted_secrets import SECRETS
 
-OUTAGE = "No client is being answered: v1 fails every request."
+OUTAGE = "Clients' requests are failing: v1 gave a 5xx to 100% of them."
 ROLLED_BACK = {"phase": "RolledBack", "message": "Rolled back: errors rose to 100%."}
 STRETCHES = [
     # Ten seconds each: the run, its stage, the step of the scenario, and what else status says.
@@ -36,6 +36,8 @@ STRETCHES = [
     (5, None, Step.PROMOTED, {"phase": "Promoted", "won": True}),
     (5, None, Step.DEAD_IN_BAKE, {"phase": "Promoted"}),
     (5, None, None, ROLLED_BACK | {"ready": True}),
+    (5, None, Step.GONE, {"ready_message": "v3 cannot be connected to."}),
+    (5, None, None, {"ready": True}),
     (5, None, Step.DEAD_ALONE, {"ready_message": OUTAGE}),
     (5, None, None, {"ready": True}),
 ]
@@ -61,7 +63,7 @@ def good_run():
         began = 10 * place
         if step:
             goes_on = place + 1 < len(STRETCHES) and not STRETCHES[place + 1][2]
-            ended = began + (15 if goes_on and step != Step.DEAD_ALONE else 9.99)
+            ended = began + (15 if goes_on and step not in (Step.GONE, Step.DEAD_ALONE) else 9.99)
             seen.periods.append(Period(step, "router-1", began, ended))
         sample = StatusSample(
             asked=0,
@@ -81,7 +83,7 @@ def good_run():
         add_traffic(seen, began, stage, step)
     seen.request_counts = [Count("requests", 90, 100, 20)]
     seen.outcome_counts = [Count("outcomes", 100, 100)]
-    seen.screens = {"status": f"{OUTAGE}\nRun 5 was rolled back."}
+    seen.screens = {"status": f"{OUTAGE}\nbot  Idle"}
     for place in promises.KEEP_NONE:
         seen.texts[place].add("Nothing of any user's.")
     for place in promises.KEEP_EXCHANGES:
@@ -177,10 +179,13 @@ DOCTORED = {
     "9. no trip in a bake": changed("answers", Step.DEAD_IN_BAKE, 0, 2, model=None),
     "9. a bake misses it": changed("samples", Step.DEAD_IN_BAKE, 10, 20, phase="Promoted"),
     "9. it never died": changed("answers", Step.DEAD_UNWATCHED, 0, 10, model="v2"),
+    "10. a request goes to what is gone": changed("answers", Step.GONE, model=None),
+    "10. a rolled-back version stands in": changed("answers", Step.GONE, model="v2"),
+    "10. a failover is not shown": changed("samples", Step.GONE, 0, 10, ready_message=""),
     "10. Ready while clients fail": changed("samples", Step.DEAD_ALONE, 0, 10, ready=True),
     "10. Ready flaps": changed("samples", Step.DEAD_ALONE, ready=True),
     "10. Ready never returns": changed("samples", Step.DEAD_ALONE, 10, 20, ready=False),
-    "10. a screen buries it": replaced(screens={"status": f"Run 5 was rolled back.\n{OUTAGE}"}),
+    "10. a screen buries it": replaced(screens={"status": f"bot  Idle\n{OUTAGE}"}),
     "10. nobody is told": lambda seen: seen.notices.pop(),
     "11. a key is stored": written("database", SECRETS["provider"]),
     "11. a judge gets half a key": written("judge", SECRETS["bearer"][:8]),

@@ -31,13 +31,16 @@ class StatusWatcher(Workers):
                 self._seen.texts["status"].add(json.dumps(status.dump()))
 
 
-def ready_condition(status):
+def is_ready(status):
+    return _ready_condition(status).status == "True"
+
+
+def _ready_condition(status):
     return next(condition for condition in status.conditions if condition.type == "Ready")
 
 
 def _sample_of(status, asked):
     routing = routing_of(status)
-    ready = ready_condition(status)
     sample = StatusSample(
         asked,
         time.time(),
@@ -49,8 +52,8 @@ def _sample_of(status, asked):
         vetoed=status.state.holds.veto is not None,
         won=any(metric.verdict == "won" for metric in status.metrics),
         warnings=status.warnings,
-        ready=ready.status == "True",
-        ready_message=ready.message,
+        ready=is_ready(status),
+        ready_message=_ready_condition(status).message,
         journal=status.state.journal,
         results=status.results or (),
     )
