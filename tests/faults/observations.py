@@ -97,6 +97,7 @@ class StatusSample(NamedTuple):
     warnings: tuple = ()
     ready: bool = False
     ready_message: str = ""
+    outage: str | None = None
     journal: tuple = ()
     results: tuple = ()
 

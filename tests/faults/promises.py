@@ -16,6 +16,7 @@ MOST_HARMED = 25 + 2
 UNREADY_WITHIN = 30.0
 _STATE = re.compile(r"failing|Idle|Promoted|Rolled ?[bB]ack|\bserv(es|ing)\b")
 """The words in which a screen may say how a rollout stands."""
+_CALM_AFTER = 40.0
 _FOLLOWS_WITHIN = 1.0
 _REWATCHES_WITHIN = 10.0
 """A watch on a silent link is given up after 8 s."""
@@ -291,7 +292,22 @@ def screens_say_so_first(seen):
     silent = [name for name, word in first.items() if not word or word[0] != "failing"]
     yield _none_of(silent, seen.screens, "screens did not say so first")
     alerts = {e.id for e in seen.history if e.alert and death.contains(e.time)}
-    yield Finding(bool(alerts & set(seen.notices)), f"{len(alerts)} alerts told of the outage")
+    ends = {e.id for e in seen.history if e.reason == "Recovered" and e.time > death.began}
+    told = [len(ids.intersection(seen.notices)) for ids in (alerts, ends)]
+    yield Finding(all(told), f"{told[0]} notices told of the outage, and {told[1]} of its end")
+
+
+def no_alarm_is_false(seen):
+    """Rampgate's own faults are no outage, while its routers answer."""
+    steps = (*_V2_FAILS, Step.GONE, Step.DEAD_ALONE)
+    harms = [period for period in seen.periods if period.what in steps]
+    calm = [
+        sample
+        for sample in seen.samples
+        if not any(harm.overlaps(sample.asked, sample.answered, _CALM_AFTER) for harm in harms)
+    ]
+    alarms = [(sample.asked, sample.ready_message) for sample in calm if sample.outage]
+    yield _none_of(alarms, calm, "statuses showed an outage while clients were answered")
 
 
 def no_secret_is_kept(seen):
@@ -338,6 +354,7 @@ PROMISES = {
         a_good_version_stands_in,
         ready_is_true,
         screens_say_so_first,
+        no_alarm_is_false,
     ),
     "11. No secret is kept": (no_secret_is_kept,),
     "Stored counts equal what the backends saw, or the loss is reported": (requests_are_counted,),

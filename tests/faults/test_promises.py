@@ -56,6 +56,7 @@ def good_run():
     seen.history = [
         line(1, 0, "transition", "Started run 1."),
         line(2, BEGAN[Step.DEAD_ALONE] + 1, "hold", OUTAGE, alert=True),
+        line(3, BEGAN[Step.DEAD_ALONE] + 11, "hold", "It is over.").replace(reason="Recovered"),
     ]
     seen.notices = [entry.id for entry in seen.history]
     refused = CommandResult(id="old", command="approve", outcome="refused", message="Too late.")
@@ -186,7 +187,9 @@ DOCTORED = {
     "10. Ready flaps": changed("samples", Step.DEAD_ALONE, ready=True),
     "10. Ready never returns": changed("samples", Step.DEAD_ALONE, 10, 20, ready=False),
     "10. a screen buries it": replaced(screens={"status": f"bot  Idle\n{OUTAGE}"}),
-    "10. nobody is told": lambda seen: seen.notices.pop(),
+    "10. nobody is told": lambda seen: seen.notices.pop(1),
+    "10. nobody is told of its end": lambda seen: seen.notices.pop(2),
+    "10. a false alarm": changed("samples", Step.ALONE, outage="ClientsFailing"),
     "11. a key is stored": written("database", SECRETS["provider"]),
     "11. a judge gets half a key": written("judge", SECRETS["bearer"][:8]),
     "11. a token is logged": written("logs", "Bearer t0ken"),

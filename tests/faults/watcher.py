@@ -54,6 +54,7 @@ def _sample_of(status, asked):
         warnings=status.warnings,
         ready=is_ready(status),
         ready_message=_ready_condition(status).message,
+        outage=status.outage and str(status.outage.reason),
         journal=status.state.journal,
         results=status.results or (),
     )
