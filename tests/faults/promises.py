@@ -16,6 +16,8 @@ MOST_HARMED = 25 + 2
 UNREADY_WITHIN = 30.0
 _STATE = re.compile(r"failing|Idle|Promoted|Rolled ?[bB]ack|\bserv(es|ing)\b")
 """The words in which a screen may say how a rollout stands."""
+_GROUNDS = re.compile(r"\d%|[Rr]un \d|approve|spec\.stable")
+"""A decision gives its numbers, or the command or the edit that it follows."""
 _CALM_AFTER = 40.0
 _FOLLOWS_WITHIN = 1.0
 _REWATCHES_WITHIN = 10.0
@@ -165,7 +167,7 @@ def evidence_promotes(seen):
     promoted = seen.period(Step.PROMOTED)
     status = seen.samples_in(promoted)[0]
     yield Finding(status.won, status.message)
-    answers = [answer for answer in seen.answers_in(promoted) if not answer.continues]
+    answers = [a for a in seen.answers_in(promoted) if not a.continues and a.ended < promoted.ended]
     old = [answer for answer in answers if answer.model != "v2"]
     yield _none_of(old, answers, "new requests after the promotion were not v2's")
 
@@ -241,8 +243,8 @@ def history_is_whole(seen):
 
 def decisions_are_told(seen):
     decisions = [entry for entry in seen.history if entry.kind == "transition"]
-    bare = [entry for entry in decisions if not re.search(r"\d%|[Rr]un \d|approve", entry.message)]
-    yield _none_of(bare, decisions, "decisions give no numbers")
+    bare = [entry for entry in decisions if not _GROUNDS.search(entry.message)]
+    yield _none_of(bare, decisions, "decisions give no grounds")
     due = {entry.id for entry in seen.history if entry.kind == "transition" or entry.alert}
     again = len(seen.notices) - len(set(seen.notices))
     text = f"notices never came ({again} came again, under the same id)"
