@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
+from rampgate.cluster.endpoints import SERVICE_LABEL, SLICES
 from rampgate.cluster.pods import summary_of
 from rampgate.cluster.workloads import WorkloadWatch, template_of
-from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, PODS, Kind
+from rampgate.kube.calls import AUTOSCALERS, DEPLOYMENTS, PODS, SERVICES, Kind
 from rampgate.spec.backend import Workload
 from rampgate.spec.base import REVISION_LABEL
 from rampgate.spec.resources import Key
@@ -178,6 +179,19 @@ def test_a_crash_loop_is_named_and_ends_its_run(tenant, controller):
     tenant.apply(LASTING, progressDeadline="1s", **versions)
     tenant.until(phase="Stopped", reason="ProgressDeadlineExceeded", saying="OOMKilled")
     assert tenant.condition("Stalled") == "True"
+
+
+def test_a_slow_starter_with_only_a_service_waits_for_an_endpoint(tenant, controller):
+    tenant.create(SERVICES, "v2", spec={"selector": {"app": "v2"}, "ports": [{"port": 80}]})
+    endpoint = {"addresses": ["10.0.0.2"], "conditions": {"ready": False}}
+    fields = {"addressType": "IPv4", "ports": [{"port": 80}], "endpoints": [endpoint]}
+    tenant.create(SLICES, "v2", {"labels": {SERVICE_LABEL: "v2"}}, **fields)
+    candidate = {"name": "v2", "service": {"name": "v2"}}
+    tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=candidate)
+    status = tenant.until(reason="AwaitingCapacity", saying="no ready endpoint")
+    assert "enteredAt" not in status["state"]["run"]
+    tenant.patch(SLICES, "v2", {"endpoints": [endpoint | {"conditions": {"ready": True}}]})
+    eventually(lambda: tenant.status()["state"]["run"]["enteredAt"])
 
 
 async def test_a_revisions_pods_count_until_they_are_gone(tenant, api):

@@ -7,6 +7,7 @@ import pytest
 
 from rampgate.errors import UserError
 from rampgate.routing import awaiting_pods, bucket
+from rampgate.spec.status import Status
 from tests.support.lifecycle import POLICY
 from tests.support.sizing import ReplicaSet, SizedRollout
 
@@ -54,6 +55,17 @@ def test_stable_keeps_its_size_and_the_candidate_has_its_share():
         assert sized.sizes["v1"] == 10
     assert [a for a, b in zip(sizes, [0, *sizes], strict=False) if a != b] == [10, 1, 5, 10]
     assert sized.sizes == {"v1": 10, "v2": 10}
+
+
+def test_a_rollout_first_turns_ready_at_its_full_size_and_stays_so_as_it_grows():
+    sized = SizedRollout()
+    sized.status, first = Status(), sized.revisions["v1"]
+    first.ready, first.starting = 1, 3
+    assert "Only 1 of the 4 pods" in sized.step().conditions[0].message
+    assert sized.true_conditions() == {"Reconciling"}
+    sized.tick()
+    sized.edit(replicas=8)
+    assert sized.true_conditions() == {"Ready"}
 
 
 def test_without_max_surge_a_rollback_is_instant_though_stable_has_lost_a_pod():
@@ -126,8 +138,9 @@ def test_a_forced_promotion_moves_users_as_the_candidate_gets_its_pods():
     early = users_of(sized, "v2")
     assert sized.command(promote={"run": 1, "reason": "now"}).phase == "Promoted"
     assert (sized.shares, users_of(sized, "v2")) == ({"v2": 0.5, "v1": 0.5}, early)
+    assert sized.true_conditions() == {"Promoted", "Reconciling"}
     sized.settle()
-    assert (sized.shares, sized.status.warnings) == ({"v2": 1}, ())
+    assert (sized.shares, sized.true_conditions()) == ({"v2": 1}, {"Promoted", "Ready"})
 
 
 def test_a_shadow_mirrors_no_more_than_the_surge_can_take():
@@ -165,7 +178,7 @@ def test_under_max_surge_a_rollback_moves_users_as_pods_return():
     assert (awaiting_pods(sized.status).name, sized.shares["v2"]) == ("v1", 0.5)
     status = sized.step()
     assert (status.phase, sized.shares["v2"]) == ("RolledBack", 0.375)
-    assert "37.5% of users are still on v2" in status.warnings[0]
+    assert "37.5% of users are still on v2" in status.message
     while "v2" in sized.shares:
         assert users_of(sized, "v2") <= exposed
         exposed = users_of(sized, "v2")

@@ -9,6 +9,7 @@ from rampgate.errors import UserError
 from rampgate.kube.calls import CONFIG_MAPS, DEPLOYMENTS, SERVICES, key_of
 from rampgate.kube.client import KubeClient, load_credentials
 from rampgate.spec.base import REVISION_LABEL
+from tests.support.processes import eventually
 from tests.support.tenant import LASTING, NAME, ControllerProcess
 
 QUICKLY_SETTLING = """
@@ -82,6 +83,7 @@ class Team:
         name = self.release(image)
         self.tenant.command(promote={"run": self.tenant.status()["run"], "reason": "a test"})
         self.tenant.until(phase="Promoted", serving=name)
+        eventually(lambda: "leaving" not in self.tenant.status()["state"])
         return name
 
     def made(self, kind=DEPLOYMENTS):

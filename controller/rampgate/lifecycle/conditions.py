@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from rampgate.lifecycle.handover import why_short_of_pods
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, StatusUpdate
 from rampgate.lifecycle.snapshot import Snapshot, entrants_of, same_backend, version_of
 from rampgate.messages import lifecycle as messages
@@ -21,6 +22,7 @@ def conditions(update: StatusUpdate) -> tuple[Condition, ...]:
     stalled = not under_way and _asks_for_loser(update)
     cause = Cause(status.reason or Reason.NO_CANDIDATE, status.message or "")
     unready = snapshot.unready or update.state.why_unavailable(update.state.serving)
+    unready = unready or why_short_of_pods(update)
     if unready and not (under_way or stalled):
         cause = Cause(Reason.NOT_READY, messages.sentence(unready))
     reconciling = not stalled and bool(under_way or unready)

@@ -8,6 +8,7 @@ keeps them, as `state.leaving`, and gives them up as the serving revision's pods
 from rampgate.lifecycle.phases import Cause, StatusUpdate
 from rampgate.lifecycle.sizing import planned_replicas, ready_share, revision_pods
 from rampgate.messages import capacity as messages
+from rampgate.messages.lifecycle import sentence
 from rampgate.routing import routing_of, shares_by_version
 from rampgate.spec.reasons import Reason
 from rampgate.spec.rollout import DEFAULT_PROGRESS_DEADLINE
@@ -25,8 +26,31 @@ def follow_handover(update: StatusUpdate) -> None:
         update.record("hold", Cause(Reason.PROGRESS_DEADLINE_EXCEEDED, message, alert=True))
         leaving = None
     update.state = update.state.replace(leaving=leaving)
-    if leaving:
-        update.warnings.append(messages.handing_over(state.serving, leaving))
+
+
+def show_handover(update: StatusUpdate) -> None:
+    """Between runs it is part of the message, which would otherwise say that all is done."""
+    state = update.state
+    if state.leaving is None:
+        return
+    text = sentence(messages.handing_over(state.serving, state.leaving))
+    if state.run or state.returning:
+        update.warnings.append(text)
+    else:
+        update.status = update.status.replace(message=f"{update.status.message} {text}")
+
+
+def why_short_of_pods(update: StatusUpdate) -> str | None:
+    """Why the serving revision cannot be said to carry all traffic yet, as a clause. A team moves
+    its clients over when the rollout first turns Ready, so the first must have its full size."""
+    state, seen = update.state, update.snapshot.status
+    if state.leaving:
+        return messages.handing_over(state.serving, state.leaving)
+    pods = revision_pods(update.snapshot, state.serving)
+    was_ready = any((each.type, each.status) == ("Ready", "True") for each in seen.conditions)
+    if not (pods and state.sizing) or was_ready or seen.run or pods.ready >= state.sizing.replicas:
+        return None
+    return messages.first_pods(state.serving, pods.ready, state.sizing.replicas)
 
 
 def _still_leaving(update: StatusUpdate, sizing: Sizing) -> Handover | None:

@@ -10,6 +10,7 @@ from rampgate.lifecycle import checkpoints, commands, revisions, serving_version
 from rampgate.lifecycle.conditions import conditions, conditions_of_obstacle
 from rampgate.lifecycle.edits import follow_spec
 from rampgate.lifecycle.failover import note_unavailable, with_outage
+from rampgate.lifecycle.handover import show_handover
 from rampgate.lifecycle.outages import follow_outage
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.progress import awaited, follow_progress
@@ -179,6 +180,7 @@ def finish(update: StatusUpdate) -> Status:
         _show_why_idle(update)
     elif update.obstacle:
         update.warnings.append(update.obstacle.cause.message)
+    show_handover(update)
     baking = _show_bake(update)
     if update.status.phase == "Promoted" and not state.run:  # A holdback has its own.
         update.warnings += state.promotion_warnings or ()

@@ -1,6 +1,6 @@
 """What is said of pods: why they are not ready, and how users follow them."""
 
-from rampgate.messages.numbers import planned_percent
+from rampgate.messages.numbers import percent, planned_percent
 from rampgate.spec.quantities import format_duration
 from rampgate.spec.state import Handover, Version
 
@@ -22,9 +22,13 @@ def not_ready_in_time(candidate: Version, cause: str, deadline: float, control: 
 
 def handing_over(serving: Version, leaving: Handover) -> str:
     return (
-        f"{planned_percent(leaving.share)} of users are still on {leaving.version.name}, "
-        f"and move to {serving.name} as its pods become ready."
+        f"{percent(leaving.share)} of users are still on {leaving.version.name}, "
+        f"and move to {serving.name} as its pods become ready"
     )
+
+
+def first_pods(serving: Version, ready: int, replicas: int) -> str:
+    return f"only {ready} of the {replicas} pods of {serving.name} are ready"
 
 
 def handover_cut_short(serving: Version, left: Version) -> str:

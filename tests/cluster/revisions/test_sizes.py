@@ -78,8 +78,8 @@ def test_an_autoscaler_and_a_rollback_stay_within_the_surge(tenant, team, tmp_pa
         eventually(lambda: len(selected(tenant, scale["status"]["selector"])) == 7)
         assert (scale["spec"]["replicas"], scale["status"]["replicas"]) == (6, 7)
 
-        tenant.command(rollback={})
-        tenant.until(phase="RolledBack", saying=f"of users are still on {candidate}")
+        answer = tenant.cli("rollback", "bot")
+        assert f"of users are still on {candidate}" in answer.stdout
         eventually(lambda: team.replicas() == {stable: 6, candidate: 0})
         eventually(lambda: "leaving" not in tenant.status()["state"])
     assert team.most_pods == 7
