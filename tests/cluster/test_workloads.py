@@ -188,7 +188,8 @@ def test_a_slow_starter_with_only_a_service_waits_for_an_endpoint(tenant, contro
     tenant.create(SLICES, "v2", {"labels": {SERVICE_LABEL: "v2"}}, **fields)
     candidate = {"name": "v2", "service": {"name": "v2"}}
     tenant.apply(LASTING, stable=tenant.backend("v1"), candidate=candidate)
-    status = tenant.until(reason="AwaitingCapacity", saying="no ready endpoint")
+    run_pod(tenant, "v2-a", {"app": "v2"}, {"phase": "Running"})
+    status = tenant.until(reason="AwaitingCapacity", saying="endpoint (pod v2-a is running, and")
     assert "enteredAt" not in status["state"]["run"]
     tenant.patch(SLICES, "v2", {"endpoints": [endpoint | {"conditions": {"ready": True}}]})
     eventually(lambda: tenant.status()["state"]["run"]["enteredAt"])

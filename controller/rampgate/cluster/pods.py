@@ -6,11 +6,13 @@ A cluster has too many pods to watch, so they are listed, and only while they ar
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rampgate.errors import UserError
 from rampgate.kube.async_client import AsyncKubeClient
 from rampgate.kube.calls import PODS, Object, dig
+from rampgate.lifecycle.snapshot import Snapshot
+from rampgate.spec.state import CANDIDATE
 
 _LIST_AGAIN_SECONDS = 0.9
 _LIST_TIMEOUT = 2
@@ -47,16 +49,32 @@ class PodLister:
         settled = pods == PodList(live=desired, ready=desired)
         if known == version and (settled or time.monotonic() - listed_at < _LIST_AGAIN_SECONDS):
             return pods
-        try:
-            call = PODS.list(namespace, labelSelector=selector)
-            pods = summary_of((await self._api.send(call, _LIST_TIMEOUT))["items"])
-        except UserError as error:
-            pods = PodList(problem=f"pods cannot be listed: {error}")
+        pods = await _list_pods(self._api, namespace, selector)
         self._listed[namespace, selector] = version, time.monotonic(), pods
         return pods
 
     def forget(self, namespace: str, selector: str) -> None:
         self._listed.pop((namespace, selector), None)
+
+
+async def with_service_troubles(api: AsyncKubeClient, snapshot: Snapshot) -> Snapshot:
+    """A candidate that names no workload has its pods found by its Service's selector."""
+    namespace, ports = snapshot.key.namespace, dict(snapshot.service_ports)
+    run = snapshot.status.state.run if snapshot.status.state else None
+    for backend in (arm.backend for arm in run.arms[CANDIDATE:]) if run else ():
+        port = snapshot.service_port(backend)
+        if port and port.selector and not (port.ready or backend.workload):
+            pods = await _list_pods(api, namespace, selector_text({"matchLabels": port.selector}))
+            ports[backend.address(namespace)] = replace(port, trouble=pods.trouble)
+    return replace(snapshot, service_ports=ports)
+
+
+async def _list_pods(api: AsyncKubeClient, namespace: str, selector: str) -> PodList:
+    try:
+        found = await api.send(PODS.list(namespace, labelSelector=selector), _LIST_TIMEOUT)
+    except UserError as error:
+        return PodList(problem=f"pods cannot be listed: {error}")
+    return summary_of(found["items"])
 
 
 def selector_text(selector: Object) -> str:

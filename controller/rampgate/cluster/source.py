@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rampgate.cluster.backend_services import BackendServices
+from rampgate.cluster.pods import with_service_troubles
 from rampgate.cluster.revisions.manager import RevisionManager
 from rampgate.cluster.routers.manager import RouterManager
 from rampgate.cluster.routers.manifests import RouterPodSettings
@@ -186,7 +187,8 @@ class ClusterSource:
             revisions=revisions and as_watched(revisions, workloads),
             no_router=None if has_route else self._why_no_router(key, spec),
         )
-        return await self._backend_services.added_to(snapshot, backends)
+        snapshot = await self._backend_services.added_to(snapshot, backends)
+        return await with_service_troubles(self._api, snapshot)
 
     async def write(self, snapshot: Snapshot, status: Status) -> None:
         try:

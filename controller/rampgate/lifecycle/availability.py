@@ -41,7 +41,7 @@ def why_no_endpoint(snapshot: Snapshot, version: Version) -> str | None:
     port = snapshot.service_port(backend)
     if port is None or port.ready or (port.ready is None and backend.workload):
         return None
-    return messages.no_endpoint(port.service)
+    return messages.no_endpoint(port.service, port.trouble)
 
 
 def failing_counts(snapshot: Snapshot, version: Version) -> RecentCounts | None:

@@ -63,6 +63,8 @@ class ServicePort:
     """Each pod's name and port, whether it is ready or not."""
     ready: bool | None = None
     """Whether any endpoint is ready. None if the Service has no EndpointSlice."""
+    trouble: str | None = None
+    """Why a pod behind a candidate that names no workload is not ready, as a clause."""
 
 
 class Standing(StrEnum):

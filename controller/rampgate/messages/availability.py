@@ -22,8 +22,8 @@ def no_port(service: Service) -> str:
     return f"the Service {service.name} has no port {service.port}"
 
 
-def no_endpoint(service: str) -> str:
-    return f"the Service {service} has no ready endpoint"
+def no_endpoint(service: str, trouble: str | None) -> str:
+    return f"the Service {service} has no ready endpoint{f' ({trouble})' if trouble else ''}"
 
 
 def no_pods(version: Version, desired: int, trouble: str | None) -> str:
