@@ -133,7 +133,7 @@ def test_a_service_is_taken_only_by_adopt_and_given_back_by_eject(tenant):
     assert tenant.cli("adopt", NAME).returncode == 0
     assert route(tenant) == (selector_of(tenant.key()), 443, 8080)
     assert route(tenant, "v1") == ({"app": "v1"}, 8000, "model")
-    set_endpoint(tenant, "v1", port_name="web")
+    set_endpoint(tenant, "v1", port_name="")
     eventually(lambda: tenant.condition("Ready") == "True")
 
     # GitOps puts the old selector back.
@@ -297,7 +297,8 @@ def test_adopt_takes_every_port_or_none(tenant):
 
     tenant.cluster.apply(tenant.namespace, manifest({"app": "v1"}, GRPC, WEB))
     ports = tenant.get(SERVICES)["spec"]["ports"]
-    is_ready(tenant)
+    lacking = "The Service v1 does not exist"  # Said once nothing else is in the way.
+    eventually(lambda: pods_come_up(tenant) and lacking in str(tenant.status()["conditions"]))
     assert to_commit(adopt(tenant)) == [{"selector": declared_selector(tenant.key())}]
     assert tenant.get(SERVICES)["spec"]["ports"] == ports
     behind = tenant.get(SERVICES, "v1")["spec"]["ports"]

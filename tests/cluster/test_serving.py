@@ -1,5 +1,7 @@
 """Versions that are deleted or lose their pods. The tests play the cluster's controllers."""
 
+import pytest
+
 from rampgate.kube.calls import DEPLOYMENTS, SERVICES
 from tests.cluster.test_shared_pods import V1, V2, has_begun, list_pods, service
 from tests.cluster.test_workloads import deployed, report
@@ -14,6 +16,7 @@ def promote(tenant, stable, candidate):
     tenant.until(phase="Promoted")
 
 
+@pytest.mark.slow
 def test_a_helm_rollback_that_deletes_the_promoted_version_fails_no_request(
     tenant, controller, tmp_path
 ):

@@ -248,6 +248,13 @@ def test_a_first_version_that_is_starting_is_awaited_until_clients_fail():
     assert watched.servers == {"v2"}
 
 
+def test_a_stable_whose_service_adopt_has_yet_to_make_is_not_taken_for_stale():
+    watched = WatchedRollout(stable=served("v1"), candidate=served("v2"))
+    watched.endpoints["v2"], watched.seen = ["b"], {"missing_services": {"v1"}}
+    watched.wait(10)
+    assert (watched.servers, watched.told()) == ({"v1"}, [])
+
+
 def test_a_slow_starter_with_only_a_service_is_awaited():
     watched = WatchedRollout(LASTING, stable=served("v1"), candidate=served("v2"))
     watched.endpoints = {"v1": ["a"], "v2": []}

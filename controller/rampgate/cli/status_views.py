@@ -80,7 +80,8 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
     yield Text("  ").join([plain(name, "bold"), phase, plain(", ".join(facts), "dim")])
     if status.bake and status.bake.alert:
         yield plain(f"{bake_status.headline(status, status.bake)}.", "bold red")
-    yield plain(availability.message_besides(status) or "")
+    if message := availability.message_besides(status):
+        yield plain(message)
     if status.bake:
         yield plain(bake_status.outlook(status, status.bake, time.time()), "cyan")
     for warning in availability.warnings_besides(status):

@@ -54,9 +54,10 @@ def failing_counts(snapshot: Snapshot, version: Version) -> RecentCounts | None:
 
 
 def is_starting(snapshot: Snapshot, version: Version) -> bool:
-    """Whether it has pods on their way, ready or not."""
+    """Whether it may have pods, ready or not. Those of a Service that `adopt` has yet to make are
+    serving already."""
     port, pods = snapshot.service_port(version.backend), snapshot.pods(version.backend)
-    return bool(pods.desired if pods else port and port.endpoints)
+    return bool(pods.desired if pods else port is None or port.endpoints)
 
 
 def has_all_pods(snapshot: Snapshot, version: Version) -> bool:
