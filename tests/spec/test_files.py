@@ -112,6 +112,10 @@ def test_a_metric_that_nothing_can_produce_is_refused():
         ("candidate.headers", {"x-a": "b\r\nx-c: d"}, "spec.candidate.headers.x-a: has a form"),
         ("candidate.headers", {"x-a": {"evn": "B"}}, "did you mean env?"),
         ("candidate.headers", {"content-length": "1"}, "is set by the router"),
+        ("workloadRef", {"name": "bot"}, "spec.stable: comes from the template in workloadRef"),
+        ("replicas", 2, "spec.replicas: is only for a rollout with workloadRef"),
+        ("port", "grpc", "spec.port: grpc is not among router.ports"),
+        ("backend", {"headers": {"x-api-key": "hunter2"}}, "spec.backend.headers.x-api-key: a "),
     ],
 )
 def test_a_mistake_in_a_rollout_is_named_without_echoing_a_secret(path, value, expected):
@@ -148,7 +152,7 @@ def test_any_change_of_the_plan_changes_its_hash():
         (TEXT + "  deadline: 9d\n", "deadline is given twice"),
         (TEXT.replace("  unit:", "\tunit:"), "indent with spaces"),
         (TEXT.replace("new prompt", "n\xe9w").encode("latin-1"), "save it as UTF-8"),
-        (TEXT.replace("RolloutPolicy", "Policy"), "must be RolloutPolicy or ModelRollout"),
+        (TEXT.replace("RolloutPolicy", "Policy"), "ClusterRolloutPolicy or ModelRollout"),
         (TEXT.replace("deadline: 7d", "deadline: 10:30"), "'10:30' is no duration"),
         (TEXT.replace("kind: ", "kind:\N{NO-BREAK SPACE}"), "no-break spaces"),
         ("", "holds no RolloutPolicy"),

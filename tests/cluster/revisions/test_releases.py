@@ -224,3 +224,16 @@ def test_an_object_that_has_a_revisions_name_and_is_anothers_is_left_alone(clust
     tenant.apply(LASTING, **TEMPLATE)
     tenant.until(reason="InvalidSpec", saying=f"the ConfigMap {name}-prompt is not Rampgate's")
     assert (team.replicas(), tenant.get(CONFIG_MAPS, f"{name}-prompt")) == ({name: 0}, theirs)
+
+
+def test_a_paused_template_waits_and_a_lost_status_goes_on_from_the_database(tenant, team):
+    team.add_rollout()
+    tenant.patch(DEPLOYMENTS, NAME, {"spec": {"paused": True}})
+    team.set_template("model:2")
+    tenant.until(run=0, reason="AwaitingTemplate", saying="is paused")
+    tenant.patch(DEPLOYMENTS, NAME, {"spec": {"paused": False}})
+    tenant.until(run=1, saying="'percent': 50")
+    run = status_of(tenant.get(ROLLOUTS)).state.run
+    tenant.patch(ROLLOUTS, NAME, {"status": None}, "status")
+    tenant.until(run=1, candidate=run.candidate.name, saying="'percent': 50")
+    assert status_of(tenant.get(ROLLOUTS)).state.run.salt == run.salt

@@ -3,16 +3,21 @@
 import copy
 
 import pytest
+import yaml
 
 from rampgate.cluster.revisions import manifests, template_watch
 from rampgate.cluster.revisions.exposure import exposing
 from rampgate.cluster.revisions.template import Template, config_map_names, ports_of
 from rampgate.cluster.revisions.template_watch import TemplateWatch
-from rampgate.kube.calls import CONFIG_MAPS, DEPLOYMENTS, SERVICES
+from rampgate.control.rollout_file import RolloutFile
+from rampgate.errors import UserError
+from rampgate.kube.calls import CONFIG_MAPS, DEPLOYMENTS, POLICIES, ROLLOUTS, SERVICES
 from rampgate.kube.informer import Informer
 from rampgate.lifecycle.revision_names import is_revision_name
 from rampgate.spec.resources import Key
+from tests.support.processes import rampgate
 from tests.support.templates import pod
+from tests.support.tenant import LASTING
 
 BOT = Key("shop", "bot")
 WHOLE = {"name": "settings"}
@@ -168,3 +173,13 @@ async def test_a_change_counts_once_all_of_it_has_stood_a_while(api, tenant, tea
     whole = await after(2)
     assert whole.settled
     assert whole.revision != half.revision
+
+
+def test_a_file_with_a_template_is_checked_and_is_not_run(tmp_path):
+    policy = POLICIES.new(BOT, spec=LASTING)
+    rollout = ROLLOUTS.new(BOT, spec={"policy": "bot", "workloadRef": {"name": "bot"}})
+    (file := tmp_path / "bot.yaml").write_text(yaml.safe_dump_all([policy, rollout]))
+    checked = rampgate("validate", "-f", file)
+    assert (checked.returncode, "It needs a cluster" in checked.stdout) == (0, True)
+    with pytest.raises(UserError, match=r"spec\.workloadRef: needs a cluster"):
+        RolloutFile(file, None)
