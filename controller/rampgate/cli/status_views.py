@@ -78,6 +78,21 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
         facts += [f"run {status.run} of {status.candidate}", f"plan {(status.plan_hash or '')[:8]}"]
     phase = _styled(status.phase or "Not seen by a controller yet")
     yield Text("  ").join([plain(name, "bold"), phase, plain(", ".join(facts), "dim")])
+    yield from _notices(status)
+    if status.stage:
+        yield Text()
+        yield _stages(status, status.stage)
+        if status.stage.progress is not None:
+            yield _progress(status.stage.progress, status.stage.seconds_left)
+    if status.metrics:
+        yield Text()
+        if title := bake_status.metrics_title(status):
+            yield plain(title, "dim")
+        yield _metrics(status.metrics)
+        yield from (plain(line, "dim") for metric in status.metrics for line in _notes(metric))
+
+
+def _notices(status: Status) -> Iterator[Text]:
     if status.bake and status.bake.alert:
         yield plain(f"{bake_status.headline(status, status.bake)}.", "bold red")
     if message := availability.message_besides(status):
@@ -90,17 +105,6 @@ def status_view(name: str, status: Status) -> Iterator[RenderableType]:
         yield plain(outlook, "dim")
     if waiting := status.pending.names:
         yield plain(f"Waiting for the controller: {', '.join(waiting)}.", "yellow")
-    if status.stage:
-        yield Text()
-        yield _stages(status, status.stage)
-        if status.stage.progress is not None:
-            yield _progress(status.stage.progress, status.stage.seconds_left)
-    if status.metrics:
-        yield Text()
-        if title := bake_status.metrics_title(status):
-            yield plain(title, "dim")
-        yield _metrics(status.metrics)
-        yield from (plain(line, "dim") for metric in status.metrics for line in _notes(metric))
 
 
 def _notes(metric: MetricStatus) -> Iterator[str]:
