@@ -270,6 +270,7 @@ def test_a_service_that_the_first_release_adopted_keeps_working(tenant):
     tenant.cluster.apply(tenant.namespace, manifest({"app": "v1"}, GRPC, WEB))
     tenant.until(saying="81 of the Service bot leads to 9000, which routers do not carry")
     assert tenant.condition("Ready") == "False"
+    assert "which routers do not carry" in tenant.status()["outage"]["message"]
     eventually(lambda: route(tenant)[0] == selector_of(tenant.key()))
     targets = {each["port"]: each["targetPort"] for each in tenant.get(SERVICES)["spec"]["ports"]}
     assert targets == {80: 8080, 81: 9000}

@@ -2,17 +2,30 @@
 
 import asyncio
 import contextlib
+import json
+import os
+import subprocess
+import sys
 
 from rampgate.cluster.routers.manager import RouterManager
 from rampgate.cluster.routers.manifests import RouterPodSettings, routers_key
 from rampgate.cluster.routers.upgrades import BATCH, UPGRADING_LABEL
 from rampgate.cluster.services import ServiceIndex
-from rampgate.kube.calls import DEPLOYMENTS
+from rampgate.kube.calls import DEPLOYMENTS, dig
 from rampgate.spec.rollout import RolloutSpec
 from rampgate.spec.status import Status
+from tests.released.release import released_source
 from tests.support.router_pods import pods_come_up, router_container
 
 SPEC = {"policy": "any", "stable": {"name": "v1", "service": {"name": "v1"}}}
+
+# This runs in the release, so its names are the release's.
+AS_RELEASED = """
+import json, sys
+from rampgate.control.cluster.objects import Key, Router, RouterSetup, deployment
+keys = [Key(sys.argv[1], name) for name in sys.argv[2:]]
+print(json.dumps([deployment(key, Router(), RouterSetup("old", "url"), {}, 2) for key in keys]))
+"""
 
 
 class Fleet:
@@ -64,7 +77,7 @@ class Fleet:
 
 
 def version_of(item):
-    return (item and item["metadata"]["resourceVersion"]) or None
+    return dig(item, "metadata", "resourceVersion")
 
 
 async def test_each_batch_waits_for_all_of_the_last_across_a_restart(tenant, api):
@@ -90,6 +103,24 @@ async def test_each_batch_waits_for_all_of_the_last_across_a_restart(tenant, api
         assert not fleet.running("old")
         labels = [fleet.deployment(key)["metadata"]["labels"] for key in fleet.specs]
         assert not any(UPGRADING_LABEL in each for each in labels)
+
+
+async def test_routers_of_the_first_release_wait_their_turn_untouched(tenant, api):
+    fleet = Fleet(tenant, api, BATCH + 1)
+    names = [key.name for key in fleet.specs]
+    made = subprocess.check_output(
+        [sys.executable, "-P", "-c", AS_RELEASED, tenant.namespace, *names],
+        env=os.environ | {"PYTHONPATH": str(released_source())},
+    )
+    for body in json.loads(made):
+        tenant.send(DEPLOYMENTS.apply(body))
+        pods_come_up(tenant, body["metadata"]["name"])
+    async with fleet.controller("new"):
+        [waiting] = fleet.running("old")
+        assert fleet.deployment(waiting)["metadata"]["generation"] == 1
+        assert fleet.manager.unready(waiting, fleet.specs[waiting], Status()) is None
+        await fleet.turn_ready(fleet.running("new"))
+        assert not fleet.running("old")
 
 
 async def test_routers_that_wait_still_follow_their_rollout_and_broken_ones_hold_nobody(

@@ -185,7 +185,7 @@ class ClusterSource:
             self._routes.carried(key),
             warnings=() if isinstance(spec, str) else self._routes.warnings(key, spec),
             revisions=revisions and as_watched(revisions, workloads),
-            no_router=None if has_route else self._why_no_router(key, spec),
+            no_router=None if has_route else self._why_no_router(key, spec, revisions),
         )
         snapshot = await self._backend_services.added_to(snapshot, backends)
         return await with_service_troubles(self._api, snapshot)
@@ -297,11 +297,14 @@ class ClusterSource:
         found = await self._revisions.read(key, spec, status, make=not rollout.deleting)
         return self._revisions.resolved(spec, found, status) or found.problem or "", found
 
-    def _why_no_router(self, key: Key, spec: RolloutSpec | str) -> str | None:
+    def _why_no_router(
+        self, key: Key, spec: RolloutSpec | str, revisions: Revisions | None
+    ) -> str | None:
         """A route that the rollout owns may lead past the routers, whatever the spec says."""
         if self._routers is None or self._routes.carried(key) is not None:
             return None
-        return self._routers.why_unreached(key, None if isinstance(spec, str) else spec)
+        settling = bool(revisions and revisions.waiting)
+        return self._routers.why_unreached(key, None if isinstance(spec, str) else spec, settling)
 
     def _admitted(self, key: Key, spec: RolloutSpec | str) -> RolloutSpec | str:
         """The spec, or why this cluster cannot serve it."""

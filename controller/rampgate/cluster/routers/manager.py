@@ -158,15 +158,14 @@ class RouterManager:
             yield messages.WAITS_FOR_UPGRADE
         yield from map(sentence, problems.before_commit(self._services, key, rollout))
 
-    def why_unreached(self, key: Key, rollout: RolloutSpec | None) -> str | None:
-        """See `Snapshot.no_router`."""
+    def why_unreached(self, key: Key, rollout: RolloutSpec | None, settling: bool) -> str | None:
+        """See `Snapshot.no_router`. A `settling` template may bring a Service's new port."""
         leading_here = self._services.of_routers(key)
         if leading_here and not dig(self.deployments.get(routers_key(key)), "ready"):
             return NO_READY_ROUTER
-        for service in filter(services.is_declared, leading_here):
-            if rollout and (cause := next(problems.selector_problems(service, key, rollout), None)):
-                return cause
-        return None
+        if rollout is None:
+            return None
+        return next(problems.dead_ends(self._services, key, rollout, with_ports=not settling), None)
 
     def sync(
         self, key: Key, rollout: RolloutSpec, status: Status, has_pods: Callable[[Key], bool]
@@ -278,9 +277,14 @@ class RouterManager:
         if sync.supporting_objects_for != inputs.router:
             await self._apply(key, manifests.supporting_objects(key, inputs.router))
             sync.supporting_objects_for = inputs.router
-        await self._write_deployment(key, inputs)
+        try:
+            await self._write_deployment(key, inputs)
+        finally:  # A pod template that is refused must not keep clients from the pods that run.
+            await self._write_services(key, inputs)
+
+    async def _write_services(self, key: Key, inputs: _Inputs) -> None:
         found = self.deployments.get(routers_key(key))
-        if found is None:  # It has just been deleted, which brings another sync.
+        if found is None:
             return
         if self._services.is_free(key):
             ports = found["ports"] if found["ready"] else inputs.ports

@@ -43,19 +43,28 @@ def _plans_a_commit(rollout: RolloutSpec) -> bool:
     return bool(declares_ports and not rollout.traffic)
 
 
+def dead_ends(
+    index: ServiceIndex, key: Key, rollout: RolloutSpec, with_ports: bool = True
+) -> Iterator[str]:
+    """No router sees the requests that fail in these ways."""
+    for service in index.of_routers(key):
+        if is_declared(service):
+            yield from selector_problems(service, key, rollout)
+        if with_ports:
+            yield from port_problems(service, ports_for(rollout), rollout)
+
+
 def of_services(
     index: ServiceIndex, key: Key, rollout: RolloutSpec, status: Status
 ) -> Iterator[str]:
     """Of all those that lead to the routers."""
-    ports = ports_for(rollout)
+    yield from dead_ends(index, key, rollout)
+    if rollout.workload_ref:  # A revision's Service has every port that its pods have.
+        return
     serving = status.state.serving.backend if status.state else rollout.stable
     backends = list(filter(None, (serving, rollout.candidate, *rollout.challengers)))
     for service in index.of_routers(key):
-        if is_declared(service):
-            yield from selector_problems(service, key, rollout)
-        yield from port_problems(service, ports, rollout)
-        if not rollout.workload_ref:  # A revision's Service has every port that its pods have.
-            yield from relay_problems(service, ports, backends, index.get)
+        yield from relay_problems(service, ports_for(rollout), backends, index.get)
 
 
 def pod_labels(key: Key, rollout: DeclaredRollout) -> dict[str, str]:
