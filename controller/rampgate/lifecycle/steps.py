@@ -15,8 +15,8 @@ from rampgate.lifecycle.outages import follow_outage
 from rampgate.lifecycle.phases import MESSAGE_LENGTH, Cause, Obstacle, StatusUpdate
 from rampgate.lifecycle.progress import awaited, follow_progress
 from rampgate.lifecycle.scaling import contenders, end_mixed_run, follow_workloads, with_capacity
-from rampgate.lifecycle.size import make_room
 from rampgate.lifecycle.snapshot import Snapshot, version_of
+from rampgate.lifecycle.status_size import make_room
 from rampgate.lifecycle.suspension import follow_suspension, is_suspended
 from rampgate.messages import lifecycle as messages
 from rampgate.messages.availability import breach_unattended, not_up_yet

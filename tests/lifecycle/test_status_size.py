@@ -4,7 +4,7 @@ import json
 import random
 import string
 
-from rampgate.lifecycle.size import ETCD_BYTES
+from rampgate.lifecycle.status_size import ETCD_BYTES
 from rampgate.routing import routing_of
 from rampgate.spec.router_status import read_router_status
 from rampgate.spec.status import Status
