@@ -50,8 +50,12 @@ class Namespace:
         self.kubectl("create", "configmap", "code", f"--from-file={HERE / 'pod.py'}")
 
     def delete(self):
+        """Its pods go first, or Kubernetes would sit out half of the routers' grace period."""
+        self.kubectl("delete", "mr/bot", "--wait=false", check=False)
         unblock = '-p={"metadata":{"finalizers":null}}'
         self.kubectl("patch", "mr/bot", "--type=merge", unblock, check=False)
+        self.kubectl("delete", "deployments,pods", "--all", "--wait=false")
+        wait_for(lambda: not self.items("pods"))
         kubectl("delete", "namespace", self.name, "--ignore-not-found", "--wait=false")
 
     def await_deletion(self):

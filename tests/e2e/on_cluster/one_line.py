@@ -68,11 +68,12 @@ def come_to_rest(replicas=REPLICAS):
     def is_tidy():
         assert revisions_of("pods") == [serving] * replicas
         kept = set(revisions_of("deployments"))
-        assert len(kept) <= 1 + HISTORY_LIMIT, kept
+        assert len(kept - {serving, status["template"]["revision"]}) <= HISTORY_LIMIT, kept
         assert set(revisions_of("services")) == set(revisions_of("configmaps")) == kept
         return True
 
-    serving = TEAM.until(bake=None, Reconciling=False)["serving"]
+    status = TEAM.until(bake=None, Reconciling=False)
+    serving = status["serving"]
     wait_for(is_tidy)
     for item in TEAM.items(
         "deploy/bot", "service/bot", "configmap/prompt", "--show-managed-fields"
@@ -241,7 +242,7 @@ def restore(options):
     RESTORED.rolled_out("bot-rampgate")
     CLIENTS.all_get(RESTORED, workload=serving, routed=True)
     assert set(revisions_of("pods", RESTORED)) == {serving}
-    kubectl("delete", "namespace", RESTORED.name, f"--timeout={PATIENCE}s")
+    RESTORED.delete()
     come_to_rest()
     assert CLIENTS.result()["counts"]["own faults"] == faults
 

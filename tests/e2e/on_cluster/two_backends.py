@@ -118,4 +118,4 @@ def eject(options):
     TEAM.rolled_out("bot-rampgate")
     CLIENTS.all_get(weights="v2", routed=True)
     CLIENTS.stop()
-    TEAM.kubectl("delete", "namespace", TEAM.name, "--wait=false")
+    TEAM.delete()
