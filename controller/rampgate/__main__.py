@@ -1,5 +1,6 @@
 """Where the `rampgate` command starts. It imports next to nothing before it is ready for Ctrl-C."""
 
+import os
 import signal
 
 
@@ -8,6 +9,10 @@ def main() -> None:
     handler = signal.getsignal(signal.SIGINT)
     if handler is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # A container's first process gets no signal that it does not handle. A pod that is stopped as
+    # it starts would run on for its whole grace period.
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
 
     from rampgate.logs import open_standard_streams
 

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -173,6 +175,25 @@ def test_ctrl_c_at_any_point_of_the_start_prints_no_traceback(run):
             log = process.communicate(timeout=60)[1]
         assert "Traceback" not in log
         assert process.returncode in (0, 130, -signal.SIGINT), log
+
+
+def test_a_containers_first_process_stops_when_it_is_told_to_as_it_starts():
+    first = ("unshare", "--pid", "--fork", "--kill-child")
+    if not shutil.which("unshare") or subprocess.run([*first, "true"]).returncode:
+        pytest.skip("needs the right to make a PID namespace")
+    command = (*first, *RAMPGATE, "validate", "-f", "-")  # It waits for input, and never serves.
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as parent:
+        children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children")
+        child = os.pidfd_open(int(eventually(children.read_text)))
+
+        def has_stopped():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(child, signal.SIGTERM)
+            return parent.poll() is not None
+
+        eventually(has_stopped, interval=0.5)
+        os.close(child)
+    assert parent.returncode == 128 + signal.SIGTERM
 
 
 def open_stream(run, seconds):

@@ -24,7 +24,7 @@ from tests.e2e.on_cluster.cluster import (
 TEAM = Namespace("rampgate-scenario")
 RESTORED = Namespace("rampgate-scenario-restored")
 CLIENTS = Clients(TEAM)
-REPLICAS, HISTORY_LIMIT = 3, 3
+REPLICAS, HISTORY_LIMIT = 2, 3
 REVISION = "rampgate.dev/revision"
 MADE = "-l=rampgate.dev/rollout=bot"
 SETTLING = 8

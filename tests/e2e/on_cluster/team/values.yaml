@@ -2,7 +2,7 @@ image: ""
 weights: first
 failureRate: 0
 prompt: Be brief.
-templateReplicas: 3
+templateReplicas: 2
 rollout: false
 throughRouters: false
 maxSurge: null

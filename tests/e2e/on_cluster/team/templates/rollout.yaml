@@ -5,7 +5,7 @@ metadata: {name: bot}
 spec:
   clusterPolicy: scenario
   workloadRef: {kind: Deployment, name: bot}
-  replicas: 3
+  replicas: 2
   {{- with .Values.maxSurge }}
   maxSurge: {{ . }}
   {{- end }}
