@@ -210,6 +210,19 @@ def test_an_adopted_service_is_applied_again_and_then_committed(tenant, tool, po
     assert route(tenant)[::2] == on_pods
 
 
+def test_an_adopted_service_stays_so_when_its_team_changes_to_server_side_apply(tenant, tmp_path):
+    in_git = manifest({"app": "v1"}, WEB)
+    applier(tenant, "client-side", tmp_path)(in_git)
+    tenant.apply(LASTING, stable=served(tenant, "v1"))
+    pods_come_up(tenant)
+    adopt(tenant)
+    on_routers = selector_of(tenant.key()), 8080
+    for tool in ("client-side", "server-side", "server-side", "client-side", "server-side"):
+        applier(tenant, tool, tmp_path)(in_git)
+        assert ROLLOUT_LABEL in tenant.get(SERVICES)["metadata"].get("labels", {}), tool
+        eventually(lambda: route(tenant)[::2] == on_routers and is_disowned(tenant))
+
+
 def test_helm_3_is_kept_from_merging_two_selectors_into_one_that_matches_nothing(tenant, tmp_path):
     apply = applier(tenant, "helm, client-side", tmp_path)
     in_git = manifest({"app": "v1"}, WEB)

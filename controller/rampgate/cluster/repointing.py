@@ -32,7 +32,15 @@ from rampgate.cluster.services import (
     steered_port,
 )
 from rampgate.errors import UserError
-from rampgate.kube.calls import LAST_APPLIED, ROLLOUT_LABEL, Object, dig, label, version_guard
+from rampgate.kube.calls import (
+    LAST_APPLIED,
+    MANAGER,
+    ROLLOUT_LABEL,
+    Object,
+    dig,
+    label,
+    version_guard,
+)
 from rampgate.routing import routing_of
 from rampgate.spec.base import GROUP
 from rampgate.spec.compatibility import router_work
@@ -46,6 +54,7 @@ FORMER_PODS_ANNOTATION = f"{GROUP}/former-pods"
 _NO_NOTES = dict.fromkeys(
     (ADOPTED_PORT_ANNOTATION, FORMER_SELECTOR_ANNOTATION, FORMER_PODS_ANNOTATION)
 )
+_CLIENT_SIDE_APPLY = "kubectl-client-side-apply"
 _RELAY = "relay-"
 """Begins the name of each port that the controller adds to a Service of its own."""
 
@@ -228,9 +237,24 @@ def disowning(service: Object) -> Object | None:
                 _managed_ports(manager)[port] = (fields or {".": {}}) | {"f:targetPort": {}}
             elif fields and fields.pop("f:targetPort", None) is not None and not fields:
                 del _managed_ports(manager)[port]
+    _return_last_applied(managers)
     if managers == before:
         return None
     return {"metadata": version_guard(service) | {"managedFields": managers}}
+
+
+def _return_last_applied(managers: list[Object]) -> None:
+    """kubectl's first server-side apply takes over every field of whoever manages that annotation.
+    It would then remove Rampgate's label, and with it the adoption."""
+    field = f"f:{LAST_APPLIED}"
+    ours = (manager for manager in managers if manager["manager"] == MANAGER)
+    for manager in ours:
+        notes = dig(manager, "fieldsV1", "f:metadata", "f:annotations", default={})
+        if notes.pop(field, None) is None:
+            continue
+        for kubectl in (each for each in managers if each["manager"] == _CLIENT_SIDE_APPLY):
+            metadata = kubectl["fieldsV1"].setdefault("f:metadata", {})
+            metadata["f:annotations"] = (metadata.get("f:annotations") or {".": {}}) | {field: {}}
 
 
 def _managed_ports(manager: Object) -> Object:
