@@ -198,6 +198,9 @@ def _pod(
     return {
         "serviceAccountName": routers_key(key).name,
         "enableServiceLinks": False,
+        # So that the router is not process 1, which would miss a SIGTERM that came as Python
+        # started, and run on for the whole grace period.
+        "shareProcessNamespace": True,
         "terminationGracePeriodSeconds": LINGER + DRAIN + 20,
         "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
         "securityContext": security,
