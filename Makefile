@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 LOWEST := build/lowest
 UV := $(BIN)/python -m uv --quiet
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# The tests start hundreds of processes, each of which would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-lowest test-cluster lint bench simulations manifests crds reference image released-image clean
 

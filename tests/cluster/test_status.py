@@ -2,7 +2,7 @@
 
 from rampgate.kube.calls import ROLLOUTS, Kind
 from rampgate.spec.resources import Key
-from tests.lifecycle.test_size import noise
+from tests.lifecycle.test_status_size import noise
 from tests.support.processes import eventually
 from tests.support.tenant import LASTING, NAME
 

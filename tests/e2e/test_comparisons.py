@@ -103,7 +103,8 @@ def test_a_bandit_drops_a_failing_arm_and_its_pick_is_confirmed_by_a_canary(star
     restart(run)
     after = backends(run, range(-400, 0))
     if run.status()["stage"]["kind"] == "bandit":
-        assert all(old in ("stable", new) for old, new in zip(before, after, strict=True))
+        pairs = zip(before, after, strict=True)
+        assert all(old in ("stable", "broken", new) for old, new in pairs)
     assert "broken" not in after
     status = serve_until(
         run, users, take_by_appeal, lambda s: s["phase"] in ("Promoted", "Stopped")

@@ -43,6 +43,8 @@ def ask(router, units, count, threads=1):
     """A client gives up on a request that the candidate has and does not answer."""
 
     def one(unit):
+        # The budget holds while the scorer gets some CPU, which a busy machine may not give it.
+        eventually(lambda: router.worker.stats().scoring_delay < 0.005, interval=0.002)
         with closing(connect(router.address)) as client, suppress(TimeoutError):
             client.send(post(unit, path="/v1/chat/completions"))
             client.socket.settimeout(router.patience)

@@ -1,6 +1,7 @@
 """A holdback and a bake through the real router and controller, as a person sees them."""
 
 import itertools
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -55,7 +56,9 @@ def test_a_bake_and_a_shared_outage_are_on_the_overview_and_in_the_report(page, 
         for model in models:
             model.answer = lambda request: Reply({}, 500)
         serve_until(run, lambda status: status["bake"].get("alert") == "SharedOutage")
-        expect(page.locator(".hero h2")).to_contain_text("is failing, as v1 did too")
+        # Once the guardrails have had their time to act, the outage comes first.
+        either = re.compile("is failing, as v1 did too|Clients' requests are failing")
+        expect(page.locator(".hero h2")).to_contain_text(either)
         report = run.cli("report").stdout
     assert f"Warning: {warning[:15]}" in report
     assert "**At present** v2 serves everyone and is failing" in report
