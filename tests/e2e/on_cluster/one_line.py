@@ -101,7 +101,9 @@ def no_new_run():
     yield
     time.sleep(SETTLING)
     after = TEAM.status()
-    assert (after["run"], after["serving"]) == (before["run"], before["serving"]), after["message"]
+    assert after["serving"] == before["serving"], after["message"]
+    # After a revert within a minute, status shows the run before the reverted one again.
+    assert after["run"] <= before["run"], after["message"]
 
 
 @contextmanager
@@ -185,7 +187,8 @@ def push_bad_release(**values):
     with surge_of_one():
         commit_one_line(**values)
         TEAM.cli("wait", f"--timeout={PATIENCE}s", status=1)
-        status = TEAM.until(Stalled=True, run=before["run"] + 1, serving=before["serving"])
+        status = TEAM.until(Stalled=True, serving=before["serving"])
+        assert status["run"] > before["run"]
         say(status["message"])
         CLIENTS.all_get(workload=before["serving"])
     return status
