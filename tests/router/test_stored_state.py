@@ -256,3 +256,21 @@ def test_mirroring_stops_while_a_run_has_no_use_for_it(router, run):
     turn(router, "u", input="Again")
     router.evidence()
     assert [each.json["input"] for each in router.candidate.requests] == ["Again"]
+
+
+@pytest.mark.parametrize("path", ["/tasks/summarize", "/responses/v1", "/jobs/text-to-speech"])
+def test_a_route_that_the_candidate_lacks_is_its_failure(unrouted, path):
+    unrouted.route()
+    unrouted.candidate.always(response({"detail": "Not Found"}, 404))
+    assert unrouted.post(unrouted.unit(CANDIDATE), path=path).status == 404
+    assert unrouted.evidence().endings(CANDIDATE) == Endings(failed=1)
+
+
+def test_a_candidate_is_not_excused_for_what_it_has_shown_that_it_holds(unrouted):
+    unrouted.route()
+    refusal, statuses = response({"detail": "Not Found"}, 404), []
+    for answer in (refusal, response({"model": "candidate"}), refusal, refusal):
+        unrouted.candidate.always(answer)
+        statuses.append(unrouted.post(unrouted.unit(CANDIDATE), path="/tasks/llama3").status)
+    assert statuses == [200, 200, 404, 404]
+    assert unrouted.evidence().endings(CANDIDATE).failed == 2

@@ -15,6 +15,12 @@ _IN_PATH = re.compile(
     rb"/(?:%b|responses|chat/completions|interactions|jobs|operations|tasks)"
     rb"/(?!(?:compact|input_tokens|runs|jobs|sessions)(?:/|$))([^/:]+)" % STORED_KINDS
 )
+_NAMES_A_ROUTE = re.compile(
+    rb"v\d+(?:alpha|beta)?\d*"
+    rb"|(?!(?:resp|conv|file|batch|msgbatch|thread|asst|vs|cntr|upload|chatcmpl|ftjob)[_-])"
+    rb"[a-z_-]+"
+)
+"""As in /tasks/summarize or /responses/v1: a part of the address, which no server made up."""
 TAKES_ITEMS = re.compile(LLM_CALL.pattern + rb"|/responses/(?:compact|input_tokens)$")
 _FIELDS = dict.fromkeys(
     ("previous_response_id", "previous_interaction_id", "conversation", "conversation_id",
@@ -45,7 +51,7 @@ _ISSUED_ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,%d})"' % _LONGEST_ID)
 
 def references(path: bytes, request: Any = None, text: bytes = b"") -> tuple[bytes, ...]:
     """The ids in a path and its body. `request` is the JSON of `text`, or None."""
-    found = _IN_PATH.findall(path)
+    found = [each for each in _IN_PATH.findall(path) if not _NAMES_A_ROUTE.fullmatch(each)]
     if isinstance(request, dict):
         named: list[Any] = []
         for name in request.keys() & _FIELDS.keys():

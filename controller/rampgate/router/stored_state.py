@@ -54,6 +54,8 @@ class Conversations:
         self.are_apart = False
         """One arm has lacked what another held."""
         self._issuers: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
+        self._served: OrderedDict[int, None] = OrderedDict()
+        """Hashes of an arm with the ids of a request that it has answered, and so holds."""
 
     def follow(
         self, observer: ExchangeObserver, call: "SeekingCall", references: tuple[bytes, ...]
@@ -61,12 +63,14 @@ class Conversations:
         """Decide how far a turn counts, before it is sent."""
         issuer = observer.cohort, observer.arm
         is_traced = any(self._issuers.get(each) == issuer for each in references)
-        if is_traced:
+        request = hash((observer.arm, references))
+        if is_traced or request in self._served:
             call.holders = None  # If it has lost its own, no other's answer may hide that.
         if is_traced or not references:
             self.trace(call, *issuer)
         else:
             observer.only_errors = True
+            call.observers += (_Witness(self._served, request),)
 
     def trace(self, call: BackendCall, cohort: str, arm: int) -> None:
         """Remember the ids that its answer gives."""
@@ -85,6 +89,20 @@ class _Tracer(Struct):
             self.issuers.update(dict.fromkeys(issued_ids(_text(call, call.body)), self.issuer))
         while len(self.issuers) > _REMEMBERED_IDS:
             self.issuers.popitem(last=False)
+
+
+class _Witness(Struct):
+    served: OrderedDict[int, None]
+    request: int
+
+    def waiting(self, now: float) -> None:
+        """The call is still in flight."""
+
+    def ended(self, call: BackendCall) -> None:
+        if 0 < call.status < 300 and call.is_whole and not _may_be_refusal(call):
+            self.served[self.request] = None
+        if len(self.served) > _REMEMBERED_IDS:
+            self.served.popitem(last=False)
 
 
 class _Held(Struct):
