@@ -187,6 +187,7 @@ def test_values_that_cannot_work_are_refused(values, cause):
     assert done.returncode and cause in done.stderr
 
 
+@pytest.mark.slow
 def test_helm_takes_over_an_install_of_the_first_release_and_leaves_its_data(tmp_path):
     def uids():
         kept = ("crd/modelrollouts.rampgate.dev", "pvc/rampgate-data")

@@ -113,6 +113,7 @@ def test_a_bandit_drops_a_failing_arm_and_its_pick_is_confirmed_by_a_canary(star
     assert "ArmRemoved" in [e["reason"] for e in run.client.get(f"{run.api}/history").json()]
 
 
+@pytest.mark.slow
 def test_a_holdback_keeps_its_users_and_sees_the_gain_fade(start):
     novel = {"appeal": 0.9}
     run = start(

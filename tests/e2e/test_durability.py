@@ -159,6 +159,7 @@ def test_on_postgresql_one_process_serves_and_it_rides_out_an_outage(start, post
     assert_stays_rolled_back(run)
 
 
+@pytest.mark.slow
 def test_two_that_start_in_an_outage_both_obey_the_rollback_of_the_one_with_the_claim(
     start, postgres, tmp_path, tmp_path_factory
 ):

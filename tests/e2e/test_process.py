@@ -211,6 +211,7 @@ def open_stream(run, seconds):
     return client, client.begin()
 
 
+@pytest.mark.slow
 def test_sigterm_does_not_cut_a_stream_of_45_seconds(run):
     with run.start() as process:
         client, answer = open_stream(run, 45)

@@ -95,6 +95,7 @@ def test_what_the_release_stored_is_shown_and_judged_redacted(outside, tmp_path)
         assert not any("harmless" in text for text in read(new, *for_viewers).values())
 
 
+@pytest.mark.slow
 def test_the_releases_messages_lose_their_quotations(outside, tmp_path):
     _, backends, option = outside
     paths = ("", "/history", "/report")
@@ -108,6 +109,7 @@ def test_the_releases_messages_lose_their_quotations(outside, tmp_path):
             assert "case short passes 0 of 3" in text and "harmless" not in text
 
 
+@pytest.mark.slow
 def test_answers_that_the_release_kept_with_no_captures_go(outside, tmp_path):
     _, backends, option = outside
     policy = POLICY | {"stages": SHADOW, "capture": {"samples": 0}}

@@ -150,8 +150,15 @@ def test_late_labels_stop_a_classifier_with_lower_recall_in_shadow(start):
     def ask(user=0):
         return run.ask(user, {"instances": [user % 100]}, "/v1/models/fraud:predict")
 
+    def counted(user):
+        """A burst could outrun the scorer, which would then read only a sample."""
+        answer = ask(user)
+        if user % 20 == 0:
+            eventually(lambda: run.metric("errors")["candidate"]["units"] > user)
+        return answer
+
     mirroring(run, ask)
-    answers = {user: ask(user) for user in range(200)}
+    answers = {user: counted(user) for user in range(200)}
     eventually(lambda: run.metric("errors")["candidate"]["units"] == 200)
     assert (run.status()["stage"]["kind"], values(run, "recall")) == ("shadow", (None, None))
     run.report(

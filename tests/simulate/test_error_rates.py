@@ -41,6 +41,7 @@ def test_false_promotions_are_rare(name, runs, rate):
     assert count(ended, "promote") <= most(ended, rate)
 
 
+@pytest.mark.slow
 def test_a_good_candidate_survives_an_incident():
     ended = runs_of("good, incident", 50)
     assert count(ended, "rollback") <= most(ended, 0.025)

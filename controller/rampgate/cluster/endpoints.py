@@ -32,6 +32,10 @@ class EndpointWatch:
         self.informer.start()
         await self.informer.tried.wait()
 
+    def has_pods(self, service: Key) -> bool:
+        """Whether it has a ready one, even if gateways have yet to learn of that."""
+        return service in self._ready_at
+
     def ready(self, service: Key) -> bool:
         """A gateway fails the requests that it gives to a Service with no ready pod."""
         return time.monotonic() >= self._ready_at.get(service, math.inf)

@@ -123,7 +123,7 @@ class RouteManager:
             routes = named
         await self._follow(key, routes, rollout, status)
         if rollout and self._routers and (wanted := self._router_spec(key, rollout, status)):
-            self._routers.sync(key, wanted, status, self.endpoints.ready)
+            self._routers.sync(key, wanted, status, self.endpoints.has_pods)
 
     async def release(self, key: Key, status: Status) -> str | None:
         self._states.pop(key, None)
