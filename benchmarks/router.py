@@ -40,6 +40,9 @@ done = function(summary, latency)
     latency:percentile(50), latency:percentile(99))
 end
 """
+PACED = "delay = function() return 60 end"
+"""About 500 requests a second. At full speed the router would shed copies of large requests, since
+it gives mirrored answers only a part of its time."""
 
 
 class Bench:
@@ -49,6 +52,7 @@ class Bench:
         for size in (1024, 65536):
             (folder / str(size)).write_text('{"y":"' + "y" * (size - 8) + '"}')
             (folder / f"{size}.lua").write_text(SCRIPT % (size, size))
+            (folder / f"{size}-paced.lua").write_text(SCRIPT % (size, size) + PACED)
         backends = f"""server {{
             listen 127.0.0.1:{self.fast} backlog=4096; listen 127.0.0.1:{self.other} backlog=4096;
             root {folder}; error_page 405 =200 $uri; open_file_cache max=9; etag off;
@@ -75,11 +79,12 @@ class Bench:
         return {name: [statistics.median(column) for column in columns[name]] for name in running}
 
     def wrk(
-        self, port: int, size: int, connections: int, slack: float = 0
+        self, port: int, size: int, connections: int, slack: float = 0, paced: bool = False
     ) -> tuple[int, float, float]:
         """The requests made, and their p50 and p99 in microseconds."""
         command = ["wrk", "-t1", f"-c{connections}", f"-d{self.seconds}s"]
-        command += ["-s", self.folder / f"{size}.lua", f"http://127.0.0.1:{port}"]
+        script = f"{size}-paced.lua" if paced else f"{size}.lua"
+        command += ["-s", self.folder / script, f"http://127.0.0.1:{port}"]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         requests, errors, p50, p99 = map(int, re.search("result(.*)", output)[1].split())
         assert requests and errors <= slack * requests, output
@@ -89,7 +94,8 @@ class Bench:
         def cost(proxy: Running):
             before = proxy.cpu()
             # Under load Traefik breaks a few connections that carry large bodies. We may not.
-            made = self.wrk(proxy.port, size, 32, slack=0 if proxy.controller else 0.05)[0]
+            slack = 0 if proxy.controller else 0.05
+            made = self.wrk(proxy.port, size, 32, slack, paced=mirror and size > 1024)[0]
             time.sleep(0.3)  # The last mirrored calls, and the last batch of evidence.
             proxy.made += made
             return [(proxy.cpu() - before) / made * 1e6]
