@@ -66,7 +66,7 @@ def late_failures(failures=200):
 def fortnight(random, rate):
     """By arm and minute: users, those whose first request was bad, those with any bad request,
     requests, and bad requests. Every day has an incident that hits both arms."""
-    minutes = np.arange(-(-14 * DAY // max(WINDOW_MINUTES)) * max(WINDOW_MINUTES))
+    minutes = np.arange(14 * DAY)
     rate = rate + 0.05 * (minutes % DAY < 20)
     users = random.poisson(PER_MINUTE / BURST / 2, (2, len(minutes)))
     firsts = random.binomial(users, rate)
@@ -78,7 +78,8 @@ def fortnight(random, rate):
 def suspects(counts):
     """The windows, as they stand at each minute, in which the candidate looks at all worse."""
     for size in WINDOW_MINUTES:
-        running = counts.reshape(5, 2, -1, size).cumsum(axis=3).reshape(5, 2, -1)
+        whole = np.pad(counts, [(0, 0), (0, 0), (0, -counts.shape[2] % size)])
+        running = whole.reshape(5, 2, -1, size).cumsum(axis=3).reshape(5, 2, -1)
         control, candidate = running[1:3, 0], running[1:3, 1]
         worse = (candidate - control > 3.5 * np.sqrt(candidate + control)).any(axis=0)
         for users, firsts, affected, requests, bad in np.moveaxis(
