@@ -45,6 +45,7 @@ def start(tenant):
     tenant.send(LEASES.delete(LEASE))
 
 
+@pytest.mark.slow
 def test_each_process_restarts_and_a_rollback_needs_only_the_api_server(tenant, start, tmp_path):
     controller = start(
         ControllerProcess(tenant.cluster, f"sqlite:///{tmp_path}/db", "--external-routers")

@@ -80,6 +80,7 @@ def test_an_outage_of_both_versions_rejects_neither(run, failing):
     assert "RolledBack" not in {entry["phase"] for entry in history(run)}
 
 
+@pytest.mark.slow
 def test_a_bake_and_its_rollback_outlive_kill_9(run, failing):
     kill_and_start(run)
     assert (run.status()["phase"], backends(run)) == ("Promoted", {"v2"})

@@ -86,6 +86,7 @@ def test_a_ranker_that_loses_the_interleaving_is_stopped(start):
     assert run.ask(0).json() == {"items": list("abcd")}
 
 
+@pytest.mark.slow
 def test_a_bandit_drops_a_failing_arm_and_its_pick_is_confirmed_by_a_canary(start):
     run = start(
         [{"bandit": {"percent": 50, "duration": "25s"}}, CANARY],
@@ -132,6 +133,7 @@ def test_a_holdback_keeps_its_users_and_sees_the_gain_fade(start):
     assert (run.status()["phase"], run.status()["serving"]) == ("Promoted", "new")
 
 
+@pytest.mark.slow
 def test_a_model_whose_scores_have_drifted_is_stopped_in_shadow(start):
     drift = {"name": "scores", "drift": {"jsonPath": "$.score", "of": "numbers"}, "margin": "5pp"}
     run = start(

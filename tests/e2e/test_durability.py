@@ -130,6 +130,7 @@ def test_a_second_process_is_refused_on_the_same_file_or_the_same_database(start
     assert "v2" in arms(run)
 
 
+@pytest.mark.slow
 def test_on_postgresql_one_process_serves_and_it_rides_out_an_outage(start, postgres, tmp_path):
     database = f"--database={postgres.database()}"
     run = start(database)
@@ -198,6 +199,7 @@ def test_a_corrupt_database_is_left_alone_until_a_backup_takes_its_place(start, 
     assert set(arms(run)) == {"v1"}
 
 
+@pytest.mark.slow
 def test_with_a_broken_or_missing_file_it_serves_the_last_routing(start):
     run = start()
     before = arms(run)

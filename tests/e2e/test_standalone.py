@@ -48,6 +48,7 @@ def await_split(run):
     eventually(lambda: set(backends(run, range(20))) == {"v1", "v2"})
 
 
+@pytest.mark.slow
 def test_on_call_and_ci_drive_a_rollout_from_the_command_line(tmp_path, models):
     with Standalone(tmp_path, POLICY, rollout(models)) as run:
         await_split(run)

@@ -73,6 +73,7 @@ def grade_one(run):
     eventually(lambda: run.ask(1, ASKED, CHAT) and run.client.get(f"{run.api}/review").json())
 
 
+@pytest.mark.slow
 def test_what_the_release_stored_is_shown_and_judged_redacted(outside, tmp_path):
     judge, backends, option = outside
     for_reviewers = ("/captures", "/review?kind=labelled", "/preflight")

@@ -103,6 +103,7 @@ def verdicts(status):
     return {metric["name"]: metric["verdict"] for metric in status.get("metrics", ())}
 
 
+@pytest.mark.slow
 def test_a_flatterer_is_only_warned_about_held_by_a_veto_and_stopped_by_a_calibrated_judge(start):
     crowd = Crowd(start)
     run = crowd.run
