@@ -100,12 +100,12 @@ def good_versions(update: StatusUpdate, usual: Version) -> list[Version]:
     if _why_dropped(snapshot, usual):
         served.sort(key=lambda version: not _is_named(snapshot, version))
     served.sort(key=lambda version: version != state.returning_to)
-    if state.run and _candidate_maystand_in_for(update, usual):
+    if state.run and _candidate_may_stand_in(update, usual):
         served.append(state.run.candidate)
     return [v for v in served if v.identity != usual.identity and not update.is_rejected(v)]
 
 
-def _candidate_maystand_in_for(update: StatusUpdate, usual: Version) -> bool:
+def _candidate_may_stand_in(update: StatusUpdate, usual: Version) -> bool:
     """One that no user has met may only where stable has never served: after a restore with no
     status, it is probably the version that was promoted."""
     state, run = update.state, update.state.run
